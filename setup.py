@@ -34,13 +34,13 @@ def unless_chosen(*flags):
 
 
 class BuildExtension(build_ext):
-    """Compiles each folder as one unit, so that the standard headers are not read for every file.
+    """Compiles each top folder as one unit, so that the standard headers are not read for every file.
     The units are compiled side by side, and only if they have changed."""
 
     def build_extension(self, extension):
         folders = defaultdict(list)
         for source in map(Path, extension.sources):
-            folders[source.parent.name].append(source)
+            folders[source.parts[1]].append(source)
         units = {self.unit(name, files): files for name, files in folders.items()}
         # nanobind's own source is not in the sdist, so it cannot be among the declared sources.
         units[str(NANOBIND / "src/nb_combined.cpp")] = []

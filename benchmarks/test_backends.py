@@ -8,12 +8,12 @@ from statistics import median
 
 import libucx
 import pytest
+from tensorxfer.memory.cache import Cache
 
 from benchmarks import rounds
 from benchmarks.libraries import UCX_TUNING, linked_pair
 from benchmarks.report import duration
 from tensorxfer.bench.workloads import WORKLOADS
-from tensorxfer.memory.cache import Cache
 from tests.traffic import eventually
 
 ENTRIES, ENTRY_BYTES = 10_000, 2**17

@@ -16,7 +16,7 @@ from tensorxfer.errors import (
     TransferTimeout,
     Unauthorized,
 )
-from tensorxfer.memory.pins import pin_state
+from tensorxfer.pins import pin_state
 from tensorxfer.selection import TensorInfo
 from tensorxfer.transfer import Transfer
 

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import math
 import numbers
 import operator
 import os
 import threading
-import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from tensorxfer import _core, gpu, log, routes, selection
 from tensorxfer.address import Address, Ticket, redact, text_of
-from tensorxfer.backends import switch
 from tensorxfer.errors import BackendUnavailable, Closed, TransferError
-from tensorxfer.memory import cache
 from tensorxfer.transfer import Timeout, Transfer
 from tensorxfer.worker import Worker
 
@@ -27,8 +23,10 @@ _LONGEST_PARTITION = 10**6  # seconds; the kernel counts milliseconds in an int
 # How long an endpoint delivers when nobody could hear that it failed: it is dropped, left open at
 # exit, or closed on the way out of an exception.
 _PARTING_SECONDS = 2.0
+_RESTING_SECONDS = 2.0
 
 _exiting = threading.Event()
+_open: dict[_core.Endpoint, None] = {}  # the oldest first
 
 
 class Endpoint:
@@ -69,12 +67,11 @@ class Endpoint:
         self._preferences = preferences = routes.requested(_setting(backend, "BACKEND", "auto"))
         if not preferences.stages:
             routes.require_gpu_route(preferences.gpu)
-        self._number = next(switch.numbers)
         host = _host_in(_setting(host, "HOST", "127.0.0.1"))
         self._core = _core.Endpoint(
-            self._number,
             preferences.links(),
             preferences.outranked(),
+            routes.profile(preferences),
             host,
             _count("port", port, 65535),
             _secret_of(_setting(token, "TOKEN", None)),
@@ -84,8 +81,8 @@ class Endpoint:
         )
         self._address = Address(self._core.address())
         self._worker = Worker(self._core)
-        switch.endpoints[self._number] = self._core, preferences, host
-        self._close_quietly = weakref.finalize(self, _close_quietly, self._core, self._number)
+        _open[self._core] = None
+        self._close_quietly = weakref.finalize(self, _close_quietly, self._core)
         self._close_quietly.atexit = False
         try:
             if _exiting.is_set() and threading.current_thread().daemon:
@@ -94,7 +91,7 @@ class Endpoint:
             if log.listener():
                 self._worker.start()
             if preferences.backends() == preferences.names:
-                switch.require_backend(self._number)
+                routes.require_backend(self._core, preferences.names)
         except BaseException:
             self._close_quietly()
             raise
@@ -206,18 +203,12 @@ class Endpoint:
 
     def stats(self) -> dict[str, Any]:
         """The endpoint's counters, as plain JSON values."""
-        return self._core.stats() | cache.of_process().stats()
+        return self._core.stats()
 
     def explain(self, peer: str) -> str:
         """Connects to a peer, and tells people which route serves it and why no better one does."""
-        started, timeout = time.monotonic(), self._timeout
         try:
-            link, brokered, *report = self._core.probe(peer, timeout)
-            accounts = None
-            if brokered or gpu.in_use():
-                left = timeout and max(started + timeout - time.monotonic(), 0)
-                accounts = switch.accounts(self._number, link, left)
-            account = routes.explain(self._preferences, accounts, *report)
+            account = routes.explain(self._preferences, *self._core.probe(peer, self._timeout))
         except BackendUnavailable as error:
             account = f"host memory: no route\n  {error}"
         return f"{redact(str(peer).strip())}\n{account}"
@@ -230,7 +221,7 @@ class Endpoint:
         """
         seconds = self._timeout if timeout is ... else timeout
         _core.check_timeout(seconds)
-        _close(self._core, self._number, seconds)
+        _close(self._core, seconds)
 
     def __enter__(self) -> Endpoint:
         return self
@@ -260,29 +251,34 @@ def _fetching(
     return text_of(ticket), part, into, gpu.destination(device)
 
 
-def _close(core: _core.Endpoint, number: int, timeout: float | None) -> None:
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+def _close(core: _core.Endpoint, timeout: float | None) -> None:
     try:
         core.close(timeout)
-    except KeyboardInterrupt:
-        deadline = 0.0
-        raise
     finally:
-        switch.close(number, deadline - time.monotonic())
+        _open.pop(core, None)
         log.pass_on(core)
 
 
-def _close_quietly(core: _core.Endpoint, number: int) -> None:
+def _close_quietly(core: _core.Endpoint) -> None:
     with contextlib.suppress(TransferError):
-        _close(core, number, _PARTING_SECONDS)
+        _close(core, _PARTING_SECONDS)
 
 
 @atexit.register
 def _close_all() -> None:
     """A daemon thread that answers Closed with a new endpoint must not keep this going."""
     _exiting.set()
-    for number, (core, *_) in reversed(switch.endpoints.copy().items()):
-        _close_quietly(core, number)
+    for core in reversed(_open.copy()):
+        _close_quietly(core)
+
+
+def _rest_before_fork() -> None:
+    """A child cannot use a UCX that was running, and often comes before the first peer does."""
+    for core in _open.copy():
+        core.rest(_RESTING_SECONDS)
+
+
+os.register_at_fork(before=_rest_before_fork, after_in_child=_open.clear)
 
 
 def _setting(given: Any, name: str, default: str | None) -> Any:

@@ -1,8 +1,8 @@
 """What a call has to note about its caller's GPUs, and the making of new tensors on them.
 
-The current device and stream belong to the calling thread, but the broker's thread does the work.
-So a call leaves a fence behind the work that is queued for its tensors, and a receive also says
-where new ones go.
+The current device and stream belong to the calling thread, but another may do the work. So a call
+names the streams on which work may be queued for its tensors, and a receive also says where new
+ones go.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ HOST = -1
 """In place of a GPU's ordinal."""
 _AS_SENT, _ON_HOST, _ON_GPU = range(3)  # as Where, in csrc/core/message.h
 
-Blank = tuple[int, str, list[int], int]  # a library, a dtype, a shape and a size
-Made = tuple[object, int, int]  # a tensor, its address and its device
+OutputSpec = tuple[int, str, list[int], int]  # a library, a dtype, a shape and a size
+OnDevice = tuple[int, int]  # an address or a stream's handle, and its device
 
 
 class Destination(NamedTuple):
@@ -35,61 +35,86 @@ def destination(device: object) -> Destination | None:
     where, ordinal = (_AS_SENT, None) if device is None else _parse(device)
     if where == _ON_HOST:
         return Destination(where)
-    current = {
-        library: place
-        for library in arrays.imported_gpu_libraries()
-        if (place := arrays.adapter(library).current(ordinal))
-    }
+    current = _current_places(ordinal)
     if ordinal is None:
         ordinal = next(iter(current.values()), (0,))[0]
     return Destination(where, ordinal, current)
 
 
-def fence_behind(streams: Iterable[tuple[int, int]]) -> _core.Fence:
-    """Behind each of these libraries' current stream on these devices."""
-    fence = _core.Fence()
-    for library, device in streams:
-        if (stream := arrays.adapter(library).current_stream(device)) is not None:
-            fence.add(device, stream)
-    return fence
+def current_streams(used: Iterable[tuple[int, int]]) -> list[OnDevice]:
+    """Each of these libraries' current stream on these devices, if it has streams."""
+    streams = ((arrays.adapter(library).current_stream(device), device) for library, device in used)
+    return [(stream, device) for stream, device in streams if stream is not None]
 
 
-def make(blanks: Sequence[Blank], to: Destination | None) -> tuple[list[Made], _core.Fence]:
-    """New tensors, which may be written after the fence. For the broker's thread alone.
+def started_streams() -> list[OnDevice]:
+    """The current stream of each library that uses its current device."""
+    current = _current_places(None)
+    devices = in_use() if current else {}
+    return current_streams(
+        (one, device) for one, (device, _) in current.items() if device in devices
+    )
+
+
+def can_make_here(specs: Sequence[OutputSpec], to: Destination | None) -> bool:
+    """Whether `make` would leave this thread's current device and streams as they are."""
+    if to is None:
+        return False
+    current = _current_places(None)
+    return all(
+        library in current and current[library] == to.current.get(library)
+        for library in {spec[0] for spec in specs}
+    )
+
+
+def make(
+    specs: Sequence[OutputSpec], to: Destination | None
+) -> tuple[list[object], list[OnDevice], list[OnDevice]] | None:
+    """New tensors, their addresses, and the streams to wait for before writing them.
 
     They belong to the receiver's stream, as those that it makes itself do. So their memory may have
-    been freed a moment ago, with work on it still queued there.
+    been freed a moment ago, with work on it still queued there. While that stream is capturing a
+    graph they would become the graph's, so the result is None and the core asks again.
     """
-    to, fence = to or Destination(), _core.Fence()
-    made: list[Made] = [(None, 0, 0)] * len(blanks)
+    to = to or Destination()
+    tensors: list[object] = [None] * len(specs)
+    addresses, streams = [(0, 0)] * len(specs), []
     try:
-        _core.gpus()  # for its error, which is clearer than a library's
-        for library in {blank[0] for blank in blanks}:
+        if not _core.cuda_started():
+            _core.gpus()  # for its error, which is clearer than a library's
+        _core.relax_capture_mode()
+        for library in {spec[0] for spec in specs}:
             device, stream = to.current.get(library, (to.device, None))
             empty, handle = arrays.adapter(library).allocator(device, stream)
-            _core.relax_capture()  # or an allocation would spoil a graph that is being captured
+            if handle is not None and _core.is_capturing(device, handle):
+                return None
             filled = False
-            for index, (its_library, dtype, shape, size) in enumerate(blanks):
+            for index, (its_library, dtype, shape, size) in enumerate(specs):
                 if its_library == library:
                     tensor, address = empty(dtype, shape)
                     if tensor.nbytes != size:
                         raise ValueError(f"{dtype} has another size here")
-                    made[index], filled = (tensor, address, device), filled or size > 0
+                    tensors[index], addresses[index] = tensor, (address, device)
+                    filled |= size > 0
             if filled and handle is not None:
-                fence.add(device, handle)
+                streams.append((handle, device))
     except Exception as error:
-        raise _cannot_make(error, sum(blank[3] for blank in blanks)) from None
-    finally:
-        # The libraries have made a context current, under which UCX would pin what it registers.
-        if _core.cuda_started():
-            _core.leave_context()
-    return made, fence
+        raise _cannot_make(error, sum(spec[3] for spec in specs)) from None
+    return tensors, addresses, streams
 
 
 def in_use() -> dict[int, str]:
     """The UUID of each GPU that this process has a context on. It starts no CUDA."""
     gpus = _core.gpus() if _core.cuda_started() else []
     return {ordinal: gpu.uuid for ordinal, gpu in enumerate(gpus) if gpu.in_use}
+
+
+def _current_places(device: int | None) -> dict[int, tuple[int, Any]]:
+    return {
+        library: place
+        for library in arrays.imported_gpu_libraries()
+        if (place := arrays.adapter(library).current(device))
+    }
 
 
 def _parse(device: Any) -> tuple[int, int | None]:

@@ -6,7 +6,9 @@ too unless one side prefers a backend to it. Between two GPUs, the routes for th
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorxfer import _core, gpu
@@ -15,6 +17,8 @@ from tensorxfer.errors import BackendUnavailable, UnknownBackend
 
 LINKS = ("shm", "tcp")
 _AUTO = ("cuda_ipc", "shm", *registry.OURS, "tcp")
+_STARTING_SECONDS = 300.0
+_INTERPRETER = os.urandom(8).hex()
 
 
 class Preferences(NamedTuple):
@@ -39,26 +43,8 @@ class Preferences(NamedTuple):
 
     def outranked(self) -> list[str]:
         """The links to which it prefers a backend that has a chance."""
-        hopeless = () if rdma.devices() else self.automatic
+        hopeless = () if rdma.ports() else self.automatic
         return [link for link in LINKS if set(self.backends(link)).difference(hopeless)]
-
-
-class Account(NamedTuple):
-    """What became of the backends on one link."""
-
-    backend: str = ""
-    device: str = ""
-    peer_device: str = ""
-    why_not_rdma: str = ""
-    skipped: Mapping[str, str] = {}
-    stranded: bool = False  # there is no backend, and the link may not stand in
-
-
-class Accounts(NamedTuple):
-    host: Account
-    gpus: Mapping[tuple[int, int], Account] = {}
-    """From a GPU of the peer's to one of ours."""
-    why_gpu_is_staged: str = ""
 
 
 def requested(backend: str | Sequence[str]) -> Preferences:
@@ -82,6 +68,31 @@ def requested(backend: str | Sequence[str]) -> Preferences:
     return Preferences(names or LINKS, automatic, unknown, for_gpus, stages=bool(names))
 
 
+def profile(preferences: Preferences) -> _core.Profile:
+    """What an endpoint tells the peers that choose a route from it."""
+    machine = ""  # the same in all containers on one kernel
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot_id:
+        machine = boot_id.read()
+    return _core.Profile(preferences, rdma.obstacle(), machine, f"{_INTERPRETER}-{os.getpid()}")
+
+
+def require_backend(core: _core.Endpoint, names: Sequence[str]) -> None:
+    """Raises unless one of them can start."""
+    # Starting UCX initialises CUDA, after which a forked child cannot use it. So unless the program
+    # has done that already, UCX is only loaded here, and starts when a peer needs it.
+    spare_cuda = not _core.cuda_started() and _core.cuda_installed()
+    reasons = []
+    for name in names:
+        if spare_cuda and name in registry.OURS:
+            reason = registry.why_not_loadable(name)
+        else:
+            reason = core.start_backend(name, _STARTING_SECONDS)
+        if not reason:
+            return
+        reasons.append(f"{name}: {reason.rstrip('.')}.")
+    raise BackendUnavailable(" ".join(reasons))
+
+
 def require_gpu_route(names: Sequence[str]) -> None:
     """Raises unless one of them can work in this process. It makes no CUDA context."""
     reasons = []
@@ -98,61 +109,65 @@ def require_gpu_route(names: Sequence[str]) -> None:
 
 def explain(
     preferences: Preferences,
-    accounts: Accounts | None,
     link: str,
     why_not_shm: str,
     why_not_direct: str,
+    reports: Sequence[_core.RouteReport],
 ) -> str:
-    if accounts is None:
-        hopeless = dict.fromkeys(preferences.backends(link), rdma.obstacle())
-        accounts = Accounts(Account(skipped=hopeless))
-    host = _explain_host(preferences, accounts.host, link, why_not_shm, why_not_direct)
-    gpus = [_explain_gpus(*pair, accounts, link) for pair in accounts.gpus]
+    """`reports` has the route for host memory first, unless there was none to choose."""
+    host = _explain_host(preferences, next(iter(reports), None), link, why_not_shm, why_not_direct)
+    gpus = [_explain_gpus(report, reports[0], link) for report in reports[1:]]
     if not gpus:
         idle = "the peer" if gpu.in_use() else "this process"
         gpus = [f"GPU memory: no route is chosen yet, since {idle} uses no GPU"]
     return "\n".join([host, *gpus])
 
 
-def _explain_gpus(source: int, landing: int, accounts: Accounts, link: str) -> str:
-    account, host = accounts.gpus[source, landing], accounts.host
-    lines = [f"not {name}: {why}" for name, why in account.skipped.items()]
-    if account.backend:
-        heading = account.backend
-        if account.device == account.peer_device:
+def _explain_gpus(report: _core.RouteReport, host: _core.RouteReport, link: str) -> str:
+    lines = [f"not {name}: {why}" for name, why in report.skipped.items()]
+    if report.route:
+        heading = report.route
+        if report.device == report.peer_device:
             heading += ", on one GPU"
-    elif account.stranded or host.stranded:
+    elif report.stranded or host.stranded:
         heading = "no route"
-    elif host.backend and not accounts.why_gpu_is_staged:
-        heading = f"{host.backend}, through pinned host memory where it cannot register the GPU's"
+    elif host.route and not host.why_gpu_is_staged:
+        heading = f"{host.route}, through pinned host memory where it cannot register the GPU's"
     else:
-        heading = f"{host.backend or link}, through pinned host memory"
-        lines += [f"not in place: {accounts.why_gpu_is_staged}"] if host.backend else []
-    lines.insert(0, f"from the peer's cuda:{source} to cuda:{landing} here")
+        heading = f"{host.route or link}, through pinned host memory"
+        lines += [f"not in place: {host.why_gpu_is_staged}"] if host.route else []
+    lines.insert(0, f"from the peer's cuda:{report.source} to cuda:{report.destination} here")
     return "\n  ".join([f"GPU memory: {heading}", *lines])
 
 
 def _explain_host(
-    preferences: Preferences, account: Account, link: str, why_not_shm: str, why_not_direct: str
+    preferences: Preferences,
+    report: _core.RouteReport | None,
+    link: str,
+    why_not_shm: str,
+    why_not_direct: str,
 ) -> str:
     skipped = dict.fromkeys(preferences.unknown, "there is no such backend")
     if link == "tcp":
         ruled_out = "this endpoint's backend setting rules it out, or prefers tcp"
         tried_first = preferences.links()[0] == "shm"
         skipped["shm"] = why_not_shm.removeprefix("shm: ") if tried_first else ruled_out
-    lines = [f"not {name}: {why}" for name, why in {**skipped, **account.skipped}.items()]
+    skipped |= (
+        report.skipped if report else dict.fromkeys(preferences.backends(link), rdma.obstacle())
+    )
+    lines = [f"not {name}: {why}" for name, why in skipped.items()]
 
-    if account.stranded:
+    if report and report.stranded:
         heading = "no route"
-    elif account.backend:
-        heading = account.backend + (f", over RDMA on {account.device}" if account.device else "")
-        if account.device and not account.peer_device:
-            heading = account.backend
-            lines.insert(0, f"no RDMA: {account.device} is open, but the peer has opened no device")
-        elif account.device and link == "shm":
+    elif report and report.route:
+        heading = report.route + (f", over RDMA on {report.device}" if report.device else "")
+        if report.device and not report.peer_device:
+            heading = report.route
+            lines.insert(0, f"no RDMA: {report.device} is open, but the peer has opened no device")
+        elif report.device and link == "shm":
             lines.insert(0, "the peer is on this host, so it may take shared memory instead")
-        elif account.why_not_rdma:
-            lines.insert(0, f"no RDMA: {account.why_not_rdma}")
+        elif report.why_not_rdma:
+            lines.insert(0, f"no RDMA: {report.why_not_rdma}")
         lines.append(f"inline tensors: {link}")
     elif link == "tcp":
         heading = "tcp"

@@ -13,11 +13,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-
-import tensorxfer as tx
 from tensorxfer.backends.connection import Connection
 from tensorxfer.memory import arena
 from tensorxfer.memory.cache import Cache
+
+import tensorxfer as tx
 from tests import remote
 from tests.backends import SITE, puppet
 from tests.backends.plain import Plain

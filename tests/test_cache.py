@@ -19,7 +19,6 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-
 from tensorxfer.memory import cache
 
 # Small numbers, so that ranges often touch, and sizes often just meet a limit.

@@ -8,11 +8,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-
-import tensorxfer as tx
 from tensorxfer.backends.lender import Lender
 from tensorxfer.backends.pushing_carrier import PushingCarrier
 from tensorxfer.memory import arena
+
+import tensorxfer as tx
 from tests.flights import SIZE, Flight, exchange, on_every_route, on_routes
 from tests.traffic import LARGE, MARK, SMALL, isend, number_of, numbered, port_of, recv
 

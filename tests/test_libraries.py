@@ -11,10 +11,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from tensorxfer.backends.pushing_carrier import PushingCarrier
 
 import tensorxfer as tx
 from tensorxfer.backends import libucp, station, switch
-from tensorxfer.backends.pushing_carrier import PushingCarrier
 from tests.conftest import unavailable
 from tests.remote import ROOT
 from tests.traffic import (

@@ -10,9 +10,9 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
+from tensorxfer.memory.arena import SLOT_BYTES
 
 import tensorxfer as tx
-from tensorxfer.memory.arena import SLOT_BYTES
 from tests import cuda
 from tests.registered import (
     address_of,

@@ -1,11 +1,17 @@
 #include "binding/endpoint.h"
 
+#include <thread>
+
 #include "core/selection.h"
+#include "python/platform.h"
+#include "python/threads.h"
 
 namespace tx {
 namespace {
 
 constexpr Duration kShortestDrain = 100ms;  // TCP may hold back an acknowledgement for 40 ms
+// Stopping a transport takes a moment, unless it has a read that cannot be stopped.
+constexpr Duration kShortestStop = 1s, kLongestStop = 5s;
 
 // A tag travels as it would be written: 1, or "1".
 std::string encode_tag(nb::handle tag) {
@@ -59,7 +65,7 @@ void direct(Operation& receive, nb::handle destination) {
   receive.transfer->where = Where::kAsSent;
   if (destination.is_none()) return;
   receive.transfer->where = Where(nb::cast<uint8_t>(destination.attr("where")));
-  receive.holds.destination = nb::borrow(destination);
+  receive.transfer->destination = share_with_core(nb::borrow(destination));
 }
 
 nb::dict to_dict(const Tally::ByRoute& bytes) {
@@ -81,6 +87,33 @@ nb::dict to_dict(const Tally& tally) {
   return named;
 }
 
+void add_registration_counters(nb::dict& stats) {
+  const RegistrationCounters& counters = process_host_cache().counters;
+  stats["cache_hits"] = counters.hits.load();
+  stats["cache_misses"] = counters.misses.load();
+  stats["cache_evictions"] = counters.evictions.load();
+  stats["registered_bytes"] = counters.registered_bytes.load();
+  stats["arena_bytes"] = counters.bounce_bytes.load();
+  nb::dict staged;
+  for (size_t i = 0; i < kStagingNames.size(); ++i)
+    staged[kStagingNames[i]] = counters.staged_bytes[i].load();
+  stats["staged_bytes"] = staged;
+  stats["last_refusal"] = to_str(counters.last_refusal());
+}
+
+// A snapshot of pinned memory has to wait for the stream that may be writing it.
+void wait_for_pinned_tensors(Payload& payload) {
+  if (!std::ranges::count(payload.places, kPlaceFenced)) return;
+  wait_interruptibly(kNever, [&, began = Clock::now()](Time until) {
+    while (!payload.fence->passed()) {
+      if (Clock::now() >= until) return false;
+      std::this_thread::sleep_for(pause_after(Clock::now() - began));
+    }
+    return true;
+  });
+  std::ranges::replace(payload.places, kPlaceFenced, kPlaceOffered);
+}
+
 // These two point the payload at copies of its tensors, and return what keeps those alive.
 std::vector<pool::Block> copy_host_tensors(Payload& payload) {
   constexpr size_t kSlice = 16 * MiB;
@@ -100,6 +133,7 @@ std::vector<pool::Block> copy_host_tensors(Payload& payload) {
         if (slice == kSlice && Clock::now() >= until) return false;
       }
       *region = Region({blocks.back().get(), std::exchange(copied, 0)});
+      payload.manifest.tensors[region - payload.regions.begin()].pinned_by = kHost;
     }
     return true;
   });
@@ -114,6 +148,7 @@ Holds copy_gpu_tensors(Payload& payload, const Holds& originals) {
   Payload copies;
   Holds holds;
   flatten(clones, Use::kPublish, 0, copies, holds);
+  payload.fence = copies.fence;
   for (size_t i = 0; i < originals.on_gpu.size(); ++i) {
     const size_t index = originals.on_gpu[i].first;
     payload.regions[index] = copies.regions.at(i);
@@ -123,6 +158,14 @@ Holds copy_gpu_tensors(Payload& payload, const Holds& originals) {
 }
 
 }  // namespace
+
+// An endpoint is closed before it is dropped, unless it belongs to a fork's parent.
+Endpoint::~Endpoint() { drop_publications(); }
+
+void Endpoint::drop_publications() {
+  const MayRunPython allowed;
+  std::exchange(publications_, {});
+}
 
 OperationPtr Endpoint::operation(Verb verb) {
   OperationPtr spare = std::move(spares_[size_t(verb)]);
@@ -219,15 +262,17 @@ OperationPtr Endpoint::ifetch(std::string_view ticket, nb::handle selection, nb:
 }
 
 std::string Endpoint::publish(nb::handle value, bool copy) {
-  auto publication = std::make_shared<Publication>();
+  Publication held;
   Payload payload;
-  flatten(value, Use::kPublish, inline_bytes_, payload, publication->holds);
+  flatten(value, Use::kPublish, inline_bytes_, payload, held.holds);
   if (copy) {
-    publication->snapshot = copy_host_tensors(payload);
-    publication->holds = copy_gpu_tensors(payload, publication->holds);
+    wait_for_pinned_tensors(payload);
+    held.snapshot = copy_host_tensors(payload);
+    held.holds = copy_gpu_tensors(payload, held.holds);
   }
   check_signals();  // afterwards, Ctrl-C would leave a publication whose ticket nobody has
-  payload.keeper = std::shared_ptr<Holds>(publication, &publication->holds);
+  auto publication = share_with_core(std::move(held));
+  payload.keeper = publication;
   Ticket ticket = session_->usable().publish(std::move(payload));
   publications_.emplace(ticket.publication, std::move(publication));
   return ticket.text();
@@ -237,6 +282,7 @@ void Endpoint::release(std::string_view text) {
   Engine& engine = session_->usable();
   Ticket ticket = Ticket::parse(text);
   engine.release(ticket);
+  const MayRunPython allowed;
   publications_.extract(ticket.publication);  // dropped once the map is whole again
 }
 
@@ -275,6 +321,7 @@ nb::typed<nb::dict, nb::str, nb::any> Endpoint::stats() const {
     peers[to_str(history.name)] = peer;
   }
   stats["peers"] = peers;
+  add_registration_counters(stats);
   return stats;
 }
 
@@ -286,13 +333,27 @@ std::vector<std::tuple<int, nb::str>> Endpoint::take_news() {
   return news;
 }
 
-std::tuple<uint64_t, bool, std::string, std::string, std::string> Endpoint::probe(
+std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> Endpoint::probe(
     nb::handle peer, nb::handle timeout) {
   OperationPtr connect = operation(Verb::kConnect);
   connect->run(address_in(peer), deadline_after(timeout));
   const LinkReport& report = connect->transfer->report;
-  return {report.link, report.brokered, name_of(connect->transfer->carriage.route),
-          report.why_not_shm, report.why_not_direct};
+  return {name_of(connect->transfer->carriage.route), report.why_not_shm, report.why_not_direct,
+          report.routes};
+}
+
+std::string Endpoint::start_backend(std::string route, nb::handle timeout) {
+  const RunningTransportPtr running = engine().start_transport({std::move(route)});
+  std::optional<std::string> failure;
+  wait_interruptibly(deadline_after(timeout),
+                     [&](Time until) { return bool(failure = engine().wait(running, until)); });
+  return failure.value_or("it did not start in time");
+}
+
+void Endpoint::rest(nb::handle timeout) {
+  const Time deadline = deadline_after(timeout);
+  WithoutGil released;
+  if (!session_->engine->inherited()) engine().rest(deadline);
 }
 
 void Endpoint::close(nb::handle timeout) {
@@ -309,9 +370,11 @@ void Endpoint::close(nb::handle timeout) {
     std::string undelivered;
     {
       WithoutGil released;
-      undelivered = engine.finish_closing();
+      const Time now = Clock::now();
+      undelivered =
+          engine.finish_closing(std::clamp(deadline, now + kShortestStop, now + kLongestStop));
     }
-    std::exchange(publications_, {});
+    drop_publications();
     for (const auto& [id, operation] : std::unordered_map(session_->unsettled)) {
       if (operation->transfer->done) operation->settle();
     }
@@ -320,6 +383,7 @@ void Endpoint::close(nb::handle timeout) {
   try {
     wait_interruptibly(deadline, [&](Time until) { return engine.drain(until); });
   } catch (...) {
+    deadline = {};
     finish();
     throw;
   }

@@ -12,6 +12,7 @@ class Endpoint {
  public:
   Endpoint(const Options& options, size_t inline_bytes)
       : session_(std::make_shared<Session>(options)), inline_bytes_(inline_bytes) {}
+  ~Endpoint();
 
   Engine& engine() const { return session_->usable(); }
   std::string address() const { return session_->engine->address().text(); }
@@ -39,10 +40,14 @@ class Endpoint {
   // Each event's level and text.
   std::vector<std::tuple<int, nb::str>> take_news();
   nb::typed<nb::dict, nb::str, nb::any> stats() const;
-  // Connects, and returns the link, whether it is brokered, its route, why that is not shm, and why
-  // there is no direct copy.
-  std::tuple<uint64_t, bool, std::string, std::string, std::string> probe(nb::handle peer,
-                                                                          nb::handle timeout);
+  // Connects, and returns the link's route, why that is not shm, why there is no direct copy, and
+  // the routes that were chosen beside it.
+  std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> probe(
+      nb::handle peer, nb::handle timeout);
+  // Starts a backend ahead of its first use, and returns why it has failed, or "".
+  std::string start_backend(std::string route, nb::handle timeout);
+  // Stops the backends, unless a link has used them. They start again when they are needed.
+  void rest(nb::handle timeout);
   void close(nb::handle timeout);
 
  private:
@@ -51,6 +56,7 @@ class Endpoint {
     std::vector<pool::Block> snapshot;
   };
 
+  void drop_publications();
   OperationPtr operation(Verb verb);
   void keep(OperationPtr finished);
   OperationPtr sending(nb::handle value, nb::handle tag);

@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/shared_ptr.h>
 
+#include "python/platform.h"
+#include "python/threads.h"
 #include "values/array.h"
 #include "values/rebuild.h"
 
@@ -17,8 +19,12 @@ constexpr double kAsGoodAsNever = 1e9;  // seconds
 
 }  // namespace
 
+Session::Session(const Options& options)
+    : engine(std::make_shared<Engine>(options, make_platform(options.host))) {}
+
 Session::~Session() {
-  if (engine->inherited()) engine.release();  // its threads and locks are the parent's
+  if (engine->inherited())
+    std::construct_at(&engine);  // it is leaked: its threads and locks are the parent's
 }
 
 Engine& Session::usable() const {
@@ -64,6 +70,14 @@ bool wait_interruptibly(Time deadline, const std::function<bool(Time)>& wait) {
   }
 }
 
+Operation::~Operation() {
+  const MayRunPython allowed;
+  shared_holds_.reset();
+  if (!transfer->done && transfer->id != 0) return;  // it belongs to a fork's parent
+  transfer->destination.reset();
+  transfer->match.reset();
+}
+
 void Operation::launch(std::optional<std::string_view> peer) {
   session_->usable().start(transfer, peer, true);
   transfer->done ? settle() : register_unsettled();
@@ -98,10 +112,26 @@ nb::object Operation::finish(Time deadline) {
 }
 
 bool Operation::wait_until(Time deadline) {
-  return transfer->done || wait_interruptibly(deadline, [this](Time until) {
-           session_->usable().wait(*transfer, until);
-           return transfer->done.load();
-         });
+  while (!transfer->done) {
+    std::shared_ptr<Outputs> outputs;
+    const bool in_time = wait_interruptibly(deadline, [&](Time until) {
+      outputs = session_->usable().wait(*transfer, until);
+      return outputs || transfer->done;
+    });
+    if (!in_time) return false;
+    if (outputs) make_outputs(std::move(outputs));
+  }
+  return true;
+}
+
+void Operation::make_outputs(std::shared_ptr<Outputs> outputs) {
+  try {
+    if (make_outputs_here(*outputs)) return;
+  } catch (...) {
+    session_->engine->delegate(std::move(outputs));
+    throw;
+  }
+  session_->engine->delegate(std::move(outputs));
 }
 
 // Cancels, and sees to it that the memory is held for as long as the transfer goes on.
@@ -133,7 +163,7 @@ bool Operation::put_back() try {
   Payload payload;
   Holds sources;
   flatten(result(), Use::kPublish, 0, payload, sources);
-  if (std::ranges::any_of(payload.regions, &Region::on_gpu)) return false;
+  if (payload.fence || std::ranges::any_of(payload.regions, &Region::on_gpu)) return false;
   Parcel parcel;
   parcel.describe(payload, transfer->tag);
   if (!parcel.fill(payload, true)) return false;
@@ -187,10 +217,12 @@ void Operation::settle() {
       torch::mark_written(tensor);
     }
   }
-  std::exchange(shared_holds_, nullptr);
-  holds.fence.reset();
-  holds.destination.reset();
-  if (transfer->error) std::exchange(holds.made, {});
+  transfer->payload.fence.reset();
+  if (shared_holds_ || transfer->destination) {
+    const MayRunPython allowed;
+    std::exchange(shared_holds_, nullptr);
+    std::exchange(transfer->destination, nullptr);
+  }
   while (!holds.objects.empty()) {
     nb::object last = std::move(holds.objects.back());
     holds.objects.pop_back();
@@ -198,7 +230,7 @@ void Operation::settle() {
 }
 
 void Operation::share_holds() {
-  transfer->payload.keeper = shared_holds_ = std::make_shared<Holds>(std::exchange(holds, {}));
+  transfer->payload.keeper = shared_holds_ = share_with_core(std::exchange(holds, {}));
 }
 
 bool Operation::clear() {
@@ -210,7 +242,6 @@ bool Operation::clear() {
   std::atomic_thread_fence(std::memory_order_acquire);  // after the engine's last reference went
   transfer->clear();
   holds.targets.clear();
-  holds.made.clear();
   result_.reset();
   return true;
 }
@@ -242,7 +273,8 @@ nb::object Operation::result() {
                             ". The error's .transfer.wait() tries again."),
                       raised ? raised->value() : nb::handle());
     }
-    transfer->match = nullptr;
+    const MayRunPython allowed;
+    std::exchange(transfer->match, nullptr);
   }
   return result_ ? result_ : nb::none();
 }

@@ -15,13 +15,13 @@ using OperationPtr = std::shared_ptr<Operation>;
 // An engine, and the operations that no caller is waiting for. The engine's threads cannot drop
 // Python references, so each such operation stays here until a Python thread settles it.
 struct Session {
-  explicit Session(const Options& options) : engine(std::make_unique<Engine>(options)) {}
+  explicit Session(const Options& options);
   ~Session();
 
   // Throws kClosed in a forked child.
   Engine& usable() const;
 
-  std::unique_ptr<Engine> engine;
+  std::shared_ptr<Engine> engine;
   std::unordered_map<uint64_t, OperationPtr> unsettled;
 };
 
@@ -41,9 +41,8 @@ bool wait_interruptibly(Time deadline, const std::function<bool(Time)>& wait);
 class Operation : public std::enable_shared_from_this<Operation> {
  public:
   Operation(std::shared_ptr<Session> session, Verb verb)
-      : transfer(std::make_shared<Transfer>(verb)), session_(std::move(session)) {
-    transfer->holds = &holds;
-  }
+      : transfer(std::make_shared<Transfer>(verb)), session_(std::move(session)) {}
+  ~Operation();
 
   // Starts it, and returns at once.
   void launch(std::optional<std::string_view> peer);
@@ -57,7 +56,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   void watch();
   // For a transfer that is done: tells autograd, and lets go of its memory.
   void settle();
-  // Lets the broker share in holding the tensors: a backend may read them after a send has ended.
+  // Lets leases share in holding the tensors: a transport may read them after a send has ended.
   void share_holds();
   // Makes a settled operation ready for another call. False if it is not fit to be kept.
   bool clear();
@@ -71,6 +70,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
  private:
   void register_unsettled();
   bool wait_until(Time deadline);
+  void make_outputs(std::shared_ptr<Outputs> outputs);
   nb::object finish(Time deadline);
   void give_up(Error why);
   void on_interrupted(nb::handle exception);

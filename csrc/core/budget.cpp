@@ -4,6 +4,8 @@ namespace tx {
 namespace {
 
 constexpr Duration kShortestGrace = 1ms, kLongestGrace = 1s;
+// Pulling a GPU's tensors early costs two copies over PCIe, each far slower than the one it spares.
+constexpr Duration kShortestGpuGrace = 500ms;
 constexpr Duration kLongestPostponement = 2s;
 
 // A few times what pulling it twice would cost.
@@ -72,7 +74,9 @@ bool Budget::fits(const Incoming& offer) const {
 
 void Budget::schedule(const IncomingPtr& offer, Time now) {
   offer->arrived_at = now;
-  offer->due = now + grace_for(*offer);
+  offer->due =
+      now + std::max<Duration>(grace_for(*offer), offer->from_gpu ? kShortestGpuGrace : 0s);
+  if (offer->from_gpu && offer->sender_is_blocked) blocking_.emplace(offer->arrival, offer);
   by_due_.emplace(std::pair(offer->due, offer->arrival), offer);
   by_size_.emplace(std::pair(offer->offered_size, offer->arrival), offer);
 }
@@ -80,28 +84,36 @@ void Budget::schedule(const IncomingPtr& offer, Time now) {
 void Budget::unschedule(Incoming& offer) {
   if (offer.due == kNever) return;
   by_due_.erase({std::exchange(offer.due, kNever), offer.arrival});
+  blocking_.erase(offer.arrival);
   by_size_.erase({offer.offered_size, offer.arrival});
 }
 
 // The next offer to pull, and when. If the one that is due first does not fit, the smallest may.
-std::pair<IncomingPtr, Time> Budget::earliest(bool hurry) const {
+std::pair<IncomingPtr, Time> Budget::earliest(Blocked blocked) const {
   if (by_due_.empty()) return {nullptr, kNever};
   const IncomingPtr& first = by_due_.begin()->second;
   const IncomingPtr& offer = fits(*first) ? first : by_size_.begin()->second;
   if (!fits(*offer)) return {nullptr, kNever};
-  if (hurry) return {offer, offer->arrived_at + kShortestGrace};
+  if (blocked == Blocked::kOnSend) return {offer, offer->arrived_at + kShortestGrace};
   Time postponed =
       std::min(last_activity_ + grace_for(*offer), offer->arrived_at + kLongestPostponement);
-  return {offer, std::max(offer->due, postponed)};
+  const Time due = std::max(offer->due, postponed);
+  // This side may be waiting for a later message of a sender that waits for this one.
+  if (blocked == Blocked::kOnReceive && !blocking_.empty() && fits(*blocking_.begin()->second)) {
+    const IncomingPtr& other = blocking_.begin()->second;
+    const Time sooner = std::max(other->arrived_at, last_activity_) + grace_for(*other);
+    if (sooner < due) return {other, sooner};
+  }
+  return {offer, due};
 }
 
-IncomingPtr Budget::next_due(Time now, bool hurry) {
-  auto [offer, when] = earliest(hurry);
+IncomingPtr Budget::next_due(Time now, Blocked blocked) {
+  auto [offer, when] = earliest(blocked);
   if (when > now) return nullptr;
   unschedule(*offer);
   return offer;
 }
 
-Time Budget::next_timer(bool hurry) const { return earliest(hurry).second; }
+Time Budget::next_timer(Blocked blocked) const { return earliest(blocked).second; }
 
 }  // namespace tx

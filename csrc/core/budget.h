@@ -33,14 +33,14 @@ class Budget {
   void unschedule(Incoming& offer);
   // The application is busy receiving offers, and will probably get to the others.
   void note_activity(Time now) { last_activity_ = now; }
-  // An offer to pull now, or null. With `hurry`, the receive is not expected to come.
-  IncomingPtr next_due(Time now, bool hurry);
-  Time next_timer(bool hurry) const;
+  // An offer to pull now, or null.
+  IncomingPtr next_due(Time now, Blocked blocked);
+  Time next_timer(Blocked blocked) const;
 
  private:
   void replenish(Inflow& inflow);
   void solicit(Inflow& inflow, std::string_view tag);
-  std::pair<IncomingPtr, Time> earliest(bool hurry) const;
+  std::pair<IncomingPtr, Time> earliest(Blocked blocked) const;
   uint64_t window() const;
 
   const uint64_t limit_;
@@ -49,6 +49,8 @@ class Budget {
   std::set<Inflow*> starved_;
   std::map<std::pair<Time, uint64_t>, IncomingPtr> by_due_;  // the unmatched offers
   std::map<std::pair<uint64_t, uint64_t>, IncomingPtr> by_size_;
+  // Those from GPUs whose senders are blocked, by arrival.
+  std::map<uint64_t, IncomingPtr> blocking_;
   Time last_activity_;
 };
 

@@ -33,7 +33,6 @@ Connector::Connector(const Options& options, Poller& poller, const Publications&
                      Ledger& ledger, Listener& listener)
     : routes_(options.routes),
       outranked_(options.outranked),
-      endpoint_(options.endpoint),
       partition_timeout_(options.partition_timeout),
       poller_(poller),
       publications_(publications),
@@ -118,12 +117,12 @@ bool Connector::converse(Connection& connection) {
 
 Link::Opening Connector::open(uint64_t token, Connection& connection, PeerPtr peer, bool dialer) {
   const Handshake::Introduction& other = connection.handshake.peer();
-  const bool brokered = other.prefers_backend || introduction(connection.route).prefers_backend;
+  const bool prefers_backend =
+      other.prefers_backend || introduction(connection.route).prefers_backend;
   const HistoryPtr peer_history =
       peer ? peer->history : ledger_.journal.history_of(other.address.redacted());
   Link::Opening opening{token,
-                        endpoint_,
-                        brokered,
+                        prefers_backend,
                         connection.handshake.salt(),
                         std::move(peer),
                         connection.route,

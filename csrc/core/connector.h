@@ -18,9 +18,9 @@ struct Options {
   uint16_t port = 0;
   std::optional<Secret> secret;  // from a token
   uint64_t recv_budget = 0;
-  uint64_t endpoint = 0;              // its number in errands
   std::vector<Route> outranked = {};  // the routes to which it prefers a backend
   Duration partition_timeout = 30s;
+  Profile profile = {};
 };
 
 class Connector {
@@ -93,7 +93,6 @@ class Connector {
   void refuse_oldest(const char* why);
 
   const std::vector<Route> routes_, outranked_;
-  const uint64_t endpoint_;
   const Duration partition_timeout_;
   Poller& poller_;
   const Publications& publications_;

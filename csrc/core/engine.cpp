@@ -9,20 +9,45 @@ constexpr Duration kTrimInterval = 1s;
 constexpr Duration kDrainPoll = 1ms;  // the kernel raises no event when its last byte has gone
 // References are dropped in batches, so that the thread that drops them seldom takes the GIL.
 constexpr Duration kTidyDelay = 10ms;
+// How often a thread that spins on rings looks for new peers and dead ones; and for the frames of
+// idle links, which it does not poll.
+constexpr Duration kEventInterval = 250us, kEventIntervalWithIdleLinks = 20us;
 
 Error closed() { return Error(Fault::kClosed, "The endpoint is closed."); }
 
 }  // namespace
 
-Engine::Engine(const Options& options)
-    : inbox_(options.endpoint, ledger_, progress_.copier(), options.recv_budget) {
-  switchboard_.emplace(options, progress_.poller(), inbox_, ledger_, publications_);
+Engine::Engine(const Options& options, std::unique_ptr<Platform> platform)
+    : platform_(std::move(platform)),
+      transports_(options.profile, *platform_, ledger_),
+      inbox_(transports_, progress_.copier(), options.recv_budget) {
+  switchboard_.emplace(options, progress_.poller(), inbox_, transports_, publications_);
   address_ = switchboard_->address();
+  transports_.scheduler.completions->set_wakeup([this] { progress_.interrupt(); });
 }
 
 Engine::~Engine() {
   begin_closing();
-  finish_closing();
+  finish_closing(kNever);
+}
+
+// Does at once what a call has made possible.
+void Engine::follow_up() {
+  if (transports_.scheduler.has_ready_tasks()) {
+    transports_.scheduler.set_time(Clock::now());
+    transports_.run();
+  }
+  switchboard_->write();
+}
+
+template <class Condition>
+bool Engine::drive_until(Progress::Lock& lock, Time deadline, Condition condition) {
+  const auto entry = conditions_.emplace(conditions_.end(), condition, condition());
+  while (!entry->second && !stopped_ && Clock::now() < deadline) {
+    progress_.wait(lock, entry->second, std::min(deadline, Clock::now() + kTrimInterval), true);
+  }
+  conditions_.erase(entry);
+  return condition();
 }
 
 void Engine::check_open() const {
@@ -40,24 +65,32 @@ void Engine::start(const TransferPtr& transfer, std::optional<std::string_view> 
   if (peer) transfer->peer = switchboard_->peer(*peer);
   if (transfer->verb == Verb::kFetch) transfer->peer = switchboard_->owner(transfer->ticket);
   ledger_.open(*transfer);
-  switchboard_->start(transfer);
-  switchboard_->write();
   transfer->detached = detached;
+  switchboard_->start(transfer);
+  follow_up();
   // A receive that has not matched yet is usually waited for at once, so it wakes no thread.
   bool under_way = transfer->verb != Verb::kReceive || transfer->match;
   progress_.after_call(detached && under_way && !transfer->done);
 }
 
-void Engine::wait(const Transfer& transfer, Time deadline) {
+std::shared_ptr<Outputs> Engine::wait(Transfer& transfer, Time deadline) {
   Progress::Lock lock = progress_.lock();
-  if (state_ >= State::kStopping) {
-    return void(
-        ledger_.has_unclaimed.wait_until(lock, deadline, [&] { return transfer.done.load(); }));
+  if (stopped_) {
+    ledger_.has_unclaimed.wait_until(lock, deadline, [&] { return transfer.done.load(); });
+    return nullptr;
   }
   ledger_.awaited.push_back(&transfer);
   // The receiver's copy threads may need the core that a sender would only spin on.
-  progress_.wait(lock, transfer.done, deadline, transfer.verb == Verb::kSend);
+  progress_.wait(lock, transfer.needs_caller, deadline, transfer.verb == Verb::kSend);
   ledger_.awaited.erase(std::ranges::find(ledger_.awaited, &transfer));
+  if (transfer.done) return nullptr;
+  transfer.needs_caller = false;
+  return std::move(transfer.outputs_wanted);
+}
+
+void Engine::delegate(std::shared_ptr<Outputs> outputs) {
+  Progress::Lock lock = progress_.lock();
+  if (!outputs->done()) platform_->make_outputs(std::move(outputs));
 }
 
 void Engine::cancel(const TransferPtr& transfer, Error why) {
@@ -65,7 +98,7 @@ void Engine::cancel(const TransferPtr& transfer, Error why) {
   if (transfer->done || transfer->cancellation || state_ >= State::kStopping) return;
   transfer->cancellation = std::move(why);
   switchboard_->cancel(transfer);
-  switchboard_->write();
+  follow_up();
   progress_.after_call(!transfer->done);
 }
 
@@ -73,7 +106,7 @@ void Engine::put_back(const IncomingPtr& message) {
   Progress::Lock lock = progress_.lock();
   check_open();
   inbox_.put_back(message);
-  switchboard_->write();
+  follow_up();
   progress_.after_call(true);
 }
 
@@ -117,7 +150,7 @@ void Engine::release(const Ticket& ticket) {
   Progress::Lock lock = progress_.lock();
   if (!publications_.live.erase(ticket.publication)) return;
   switchboard_->withdraw(ticket.publication);
-  switchboard_->write();
+  follow_up();
   progress_.after_call(false);
 }
 
@@ -173,66 +206,24 @@ std::string Engine::why_overdue(const Transfer& transfer) {
          "receiving.";
 }
 
-template <class Change>
-void Engine::with_link(uint64_t id, Change change) {
+RunningTransportPtr Engine::start_transport(const TransportSpec& spec) {
   Progress::Lock lock = progress_.lock();
-  Link* link = switchboard_ ? switchboard_->find(id) : nullptr;
-  if (!link) return;
-  change(*link);
-  switchboard_->write();
-  progress_.after_call(true);
+  check_open();
+  return transports_.start(spec);
 }
 
-std::optional<Engine::Acquaintance> Engine::meet(uint64_t id) {
-  std::optional<Acquaintance> met;
-  with_link(id, [&](Link& link) {
-    const PeerPtr& peer = link.inflow.peer;
-    link.inflow.line.known_to_broker = true;
-    met = {link.inflow.route, !peer, peer ? peer->address.redacted() : "", link.inflow.process,
-           link.inflow.route == Route::kShm && link.inflow.why_not_direct.empty()};
-  });
-  return met;
-}
-
-void Engine::post_note(uint64_t id, uint64_t offer, std::string_view note) {
-  with_link(id, [&](Link& link) { link.framer.post(FrameType::kNote, offer, 0, note); });
-}
-
-void Engine::lend_by_backend(uint64_t id, bool by_backend) {
-  with_link(id, [&](Link& link) { link.sender.brokered = by_backend; });
-}
-
-void Engine::push(uint64_t id, uint64_t push, std::vector<Region> regions) {
-  with_link(id, [&](Link& link) { link.sender.push(push, std::move(regions)); });
-}
-
-void Engine::expect(uint64_t id, uint64_t push, std::vector<Region> regions) {
-  with_link(id, [&](Link& link) { inbox_.expect(link.inflow, push, std::move(regions)); });
-}
-
-void Engine::note(uint64_t id, Event::Level level, std::string_view text) {
-  with_link(id, [&](Link& link) { ledger_.note(link.history.get(), level, text); });
-}
-
-void Engine::read_from_link(uint64_t id) {
-  with_link(id, [](Link& link) { link.inflow.brokered = false; });
-}
-
-void Engine::hang_up(uint64_t id, const Error& cause) {
-  with_link(id, [&](Link& link) { switchboard_->lose(link, cause); });
-}
-
-void Engine::end_read(uint64_t read, Inbox::Outcome outcome) {
+std::optional<std::string> Engine::wait(const RunningTransportPtr& running, Time deadline) {
   Progress::Lock lock = progress_.lock();
-  inbox_.end_read(read, std::move(outcome));
-  if (state_ >= State::kStopping) return ledger_.has_unclaimed.notify_all();
-  switchboard_->write();
-  progress_.after_call(true);
+  check_open();
+  if (!drive_until(lock, deadline, [&] { return running->is_settled(); })) return std::nullopt;
+  return running->failure().value_or("");
 }
 
-std::string Engine::path_in_read(uint64_t read, size_t tensor) {
+void Engine::rest(Time deadline) {
   Progress::Lock lock = progress_.lock();
-  return inbox_.being_read(read).path_in_cargo(tensor);
+  if (state_ != State::kOpen || transports_.users > 0) return;
+  transports_.rest();
+  drive_until(lock, deadline, [&] { return transports_.scheduler.idle(); });
 }
 
 bool Engine::waits_for_backend(const Transfer& transfer) {
@@ -247,7 +238,7 @@ bool Engine::begin_closing() {
   for (const auto& [id, payload] : publications_.live) switchboard_->withdraw(id);
   publications_.live.clear();
   switchboard_->stop_receiving(closed());
-  switchboard_->write();
+  follow_up();
   progress_.after_call(false);
   return true;
 }
@@ -269,7 +260,7 @@ bool Engine::drain(Time deadline) {
   return true;
 }
 
-std::string Engine::finish_closing() {
+std::string Engine::finish_closing(Time deadline) {
   Progress::Lock lock = progress_.lock();
   if (state_ >= State::kStopping) {
     ledger_.has_unclaimed.wait(lock, [&] { return state_ == State::kClosed; });
@@ -282,32 +273,77 @@ std::string Engine::finish_closing() {
     undelivered_ = concat(links, " of its peers had not taken all that was sent");
   }
   switchboard_->hang_up(closed());
-  while (inbox_.copying()) progress_.step(lock, Clock::now());  // each is stopped: a slice at most
-  progress_.stop(lock);
   switchboard_.reset();
-  pool_.reset();
+  transports_.close();
+  auto over = [this] { return !inbox_.copying() && transports_.stopped(); };
+  auto finish = [this, over](Progress::Lock& lock) {
+    drive_until(lock, kNever, over);
+    stop(lock);
+  };
+  // A copy that has been stopped ends within a slice.
+  drive_until(lock, kNever, [this] { return !inbox_.copying(); });
+  if (drive_until(lock, deadline, over) || error_of([&] {
+        start_thread("tx-closing", [self = shared_from_this(), finish] {
+          Progress::Lock lock = self->progress_.lock();
+          finish(lock);
+        }).detach();
+      })) {
+    finish(lock);
+  }
   state_ = State::kClosed;
   ledger_.has_unclaimed.notify_all();
   return undelivered_;
 }
 
+void Engine::stop(Progress::Lock& lock) {
+  stopped_ = true;
+  transports_.scheduler.completions->set_wakeup(nullptr);
+  progress_.stop(lock);
+  platform_->on_stopped();
+  pool_.reset();
+}
+
 bool Engine::poll(std::span<const epoll_event> events, Time now) {
   inbox_.set_time(now);
-  for (const epoll_event& event : events) switchboard_->on_event(event);
-  bool worked = switchboard_->poll(now);
+  transports_.scheduler.set_time(now);
+  bool worked = false;
+  if (switchboard_) {
+    for (const epoll_event& event : events) switchboard_->on_event(event);
+    worked = switchboard_->poll(now);
+  }
   worked |= inbox_.poll();
-  worked |= switchboard_->write();
+  worked |= transports_.run();
+  if (switchboard_) worked |= switchboard_->write();
   if (now >= next_trim_) {
     next_trim_ = now + kTrimInterval;
-    switchboard_->trim();
+    if (switchboard_) switchboard_->trim();
     pool_->trim();
   }
+  for (auto& [condition, holds] : conditions_) holds = condition();
   return worked;
 }
 
+bool Engine::progress(Progress::Lock& lock) {
+  return transports_.scheduler.progress(lock, progress_.copier());
+}
+
 std::optional<Time> Engine::prepare_to_sleep(Time now) {
-  if (inbox_.copying() || !switchboard_->prepare_to_sleep()) return std::nullopt;
-  return std::min({next_trim_, inbox_.next_timer(), switchboard_->next_timer(now)});
+  const Scheduler& scheduler = transports_.scheduler;
+  if (inbox_.copying() || scheduler.has_ready_tasks() || scheduler.next_timer() <= now ||
+      (switchboard_ && !switchboard_->prepare_to_sleep())) {
+    return std::nullopt;
+  }
+  return std::min({next_trim_, inbox_.next_timer(), scheduler.next_timer(),
+                   switchboard_ ? switchboard_->next_timer(now) : kNever});
+}
+
+Duration Engine::event_interval() const {
+  if (!switchboard_ || switchboard_->uses_sockets()) return 0s;
+  return switchboard_->has_idle_links() ? kEventIntervalWithIdleLinks : kEventInterval;
+}
+
+bool Engine::streaming() const {
+  return inbox_.pulling() || inbox_.reading() || (switchboard_ && switchboard_->is_streaming());
 }
 
 }  // namespace tx

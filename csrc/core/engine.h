@@ -7,7 +7,7 @@
 
 namespace tx {
 
-class Engine final : Progress::Work {
+class Engine final : Progress::Work, public std::enable_shared_from_this<Engine> {
  public:
   struct Status {
     Counters counters;
@@ -15,16 +15,8 @@ class Engine final : Progress::Work {
     std::vector<History> peers;
   };
 
-  struct Acquaintance {
-    Route route;
-    bool is_reader;  // the peer holds only a ticket
-    std::string peer;
-    pid_t process;  // 0 unless the link is shm
-    bool direct;    // its memory can be copied directly
-  };
-
   // It listens at once, but answers nobody until open().
-  explicit Engine(const Options& options);
+  Engine(const Options& options, std::unique_ptr<Platform> platform);
   ~Engine();
   void open() { progress_.start(); }
 
@@ -35,8 +27,10 @@ class Engine final : Progress::Work {
   // `peer` is an address; a fetch goes by its ticket, and a receive may have none.
   // Throws kClosed, kBadValue or kLimitExceeded; any later failure is the transfer's.
   void start(const TransferPtr& transfer, std::optional<std::string_view> peer, bool detached);
-  // May return early, so that the caller can handle a signal.
-  void wait(const Transfer& transfer, Time deadline);
+  // May return early, so that the caller can handle a signal, or make the outputs that it returns.
+  std::shared_ptr<Outputs> wait(Transfer& transfer, Time deadline);
+  // For outputs that the caller cannot make on its own thread.
+  void delegate(std::shared_ptr<Outputs> outputs);
   void cancel(const TransferPtr& transfer, Error why);
   // See Inbox::put_back(). Throws kClosed.
   void put_back(const IncomingPtr& message);
@@ -59,21 +53,12 @@ class Engine final : Progress::Work {
   // What a transfer that is overdue is waiting for, in a sentence or two.
   std::string why_overdue(const Transfer& transfer);
 
-  // For the broker. A call about a link that has ended does nothing.
-  // After meet(), the broker is told when the link ends.
-  std::optional<Acquaintance> meet(uint64_t link);
-  void post_note(uint64_t link, uint64_t offer, std::string_view note);
-  // Whether the peer will read our host memory through a backend.
-  void lend_by_backend(uint64_t link, bool by_backend);
-  // See Sender::push() and Inbox::expect().
-  void push(uint64_t link, uint64_t id, std::vector<Region> regions);
-  void expect(uint64_t link, uint64_t id, std::vector<Region> regions);
-  void note(uint64_t link, Event::Level level, std::string_view text);
-  void read_from_link(uint64_t link);
-  void hang_up(uint64_t link, const Error& cause);
-  // A read that a backend cannot stop outlasts even closing, and so does its transfer.
-  void end_read(uint64_t read, Inbox::Outcome outcome);
-  std::string path_in_read(uint64_t read, size_t tensor);
+  // Starts a transport ahead of its first use. The wait gives nothing at the deadline, and
+  // otherwise why it has failed, or "".
+  RunningTransportPtr start_transport(const TransportSpec& spec);
+  std::optional<std::string> wait(const RunningTransportPtr& running, Time deadline);
+  // Stops the transports, unless a link has used them, and waits for that until the deadline.
+  void rest(Time deadline);
   bool waits_for_backend(const Transfer& transfer);
 
   // Closing has three steps, so that the wait in the middle can be interrupted.
@@ -81,25 +66,33 @@ class Engine final : Progress::Work {
   bool begin_closing();
   // True once all that was accepted has been delivered.
   bool drain(Time deadline);
-  // Returns what was not delivered, in words; or "".
-  std::string finish_closing();
+  // Returns what was not delivered, in words; or "". A read that cannot be stopped outlasts the
+  // deadline, and so does its transfer: a thread then finishes in the background.
+  std::string finish_closing(Time deadline);
 
  private:
   bool poll(std::span<const epoll_event> events, Time now) override;
   std::optional<Time> prepare_to_sleep(Time now) override;
-  bool uses_sockets() const override { return switchboard_->uses_sockets(); }
+  bool progress(Progress::Lock& lock) override;
+  void on_leaving() override { platform_->on_leaving(); }
+  Duration event_interval() const override;
   bool copying() const override { return inbox_.copying(); }
-  bool reading() const override { return inbox_.reading(); }
-  bool streaming() const override { return inbox_.pulling() || switchboard_->has_output(); }
+  bool polling() const override { return transports_.scheduler.is_polling(); }
+  bool needs_cores() const override { return transports_.scheduler.waits_for_threads(); }
+  bool streaming() const override;
   bool watched() const override { return ledger_.watched > 0; }
 
   void check_open() const;
-  template <class Change>
-  void with_link(uint64_t link, Change change);
+  void follow_up();
+  template <class Condition>
+  bool drive_until(Progress::Lock& lock, Time deadline, Condition condition);
+  void stop(Progress::Lock& lock);
 
   const unsigned generation_ = fork_generation();
   Progress progress_{*this};
   Ledger ledger_;
+  const std::unique_ptr<Platform> platform_;
+  Transports transports_;
   Publications publications_;
   Inbox inbox_;
   std::optional<Switchboard> switchboard_;
@@ -107,6 +100,9 @@ class Engine final : Progress::Work {
   Address address_;
   Time next_trim_;
   std::string undelivered_;
+  // What drive_until() waits for, each with the flag that ends that wait.
+  std::list<std::pair<std::function<bool()>, std::atomic<bool>>> conditions_;
+  bool stopped_ = false;  // nobody drives it any more
 
   enum class State { kOpen, kDraining, kSaidGoodbye, kStopping, kClosed } state_ = State::kOpen;
 };

@@ -31,7 +31,7 @@ bool Framer::read(Handler& handler) {
     in_done_ += got;
     if (in_done_ < sizeof in_) continue;
     if (in_done_ == sizeof in_) {
-      require(in_.type <= FrameType::kNote && in_.size <= kMaxBody,
+      require(in_.type <= FrameType::kReleased && in_.size <= kMaxBody,
               "a frame is unknown or too long");
       if (in_.type != FrameType::kData) body_.resize(in_.size);
     }
@@ -64,6 +64,7 @@ size_t Framer::read_some(Handler& handler) {
 }
 
 void Framer::post(FrameType type, uint64_t id, uint64_t arg, std::string_view body) {
+  note_output();
   do {
     std::string_view fragment = body.substr(0, kMaxBody);
     body.remove_prefix(fragment.size());

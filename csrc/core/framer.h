@@ -1,6 +1,7 @@
 // Frames over a Channel, resuming wherever the channel stopped. Used under the engine's lock.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -43,6 +44,12 @@ class Framer {
   bool flush();
   // Called about once a second, to give back memory that is not in use.
   void trim();
+
+  // Set while nobody polls this link. It is called, once, when there is something to write.
+  std::function<void()> on_output;
+  void note_output() {
+    if (on_output) std::exchange(on_output, nullptr)();
+  }
 
   bool in_frame() const { return source_; }
   bool has_output() const { return source_ || !control_.empty(); }

@@ -67,7 +67,6 @@ void Inbox::put_back(const IncomingPtr& message) {
 
 void Inbox::close(Inflow& inflow, const Error& error) {
   budget_.close(inflow);
-  pulling_ -= std::exchange(inflow.pushes, {}).size();
   for (const auto& [id, fetch] : std::exchange(inflow.fetches, {})) ledger_.fail(*fetch, error);
   while (!inflow.offers.empty()) {
     IncomingPtr message = inflow.offers.begin()->second;
@@ -106,10 +105,7 @@ void Inbox::handle(Inflow& inflow, const Frame& frame, std::string& body) {
   } else if (frame.type == FrameType::kStarved) {
     budget_.on_starved(inflow);
   } else if (frame.flags & kPushed) {
-    if (Cursor* cursor = sink(inflow, frame, 0); cursor && cursor->remaining() == 0) {
-      expect(inflow, frame.id, {});
-      inflow.line.post({.kind = Errand::Kind::kArrived, .id = frame.id});
-    }
+    if (inflow.importer) inflow.importer->link->on_data(frame.id);
   } else if (Cursor* cursor = sink(inflow, frame, 0)) {
     IncomingPtr message = inflow.offers.at(frame.id);
     if (frame.type == FrameType::kCommit) {
@@ -125,22 +121,13 @@ void Inbox::handle(Inflow& inflow, const Frame& frame, std::string& body) {
 Cursor* Inbox::sink(Inflow& inflow, const Frame& frame, size_t size) {
   Cursor* cursor = nullptr;
   if (frame.flags & kPushed) {
-    if (auto found = inflow.pushes.find(frame.id); found != inflow.pushes.end()) {
-      cursor = &found->second;
-    }
+    if (inflow.importer) cursor = inflow.importer->link->sink(frame.id);
   } else if (auto found = inflow.offers.find(frame.id); found != inflow.offers.end()) {
     Incoming& message = *found->second;
     if (message.stage == Stage::kPulling && message.attempt == frame.arg) cursor = &message.cursor;
   }
   require(!cursor || size <= cursor->remaining(), "more data than was pulled");
   return cursor;
-}
-
-void Inbox::expect(Inflow& inflow, uint64_t push, std::vector<Region> regions) {
-  pulling_ -= inflow.pushes.erase(push);
-  if (regions.empty()) return;
-  inflow.pushes.emplace(push, Cursor(Cursor::Role::kSink, std::move(regions)));
-  ++pulling_;
 }
 
 void Inbox::on_head(Inflow& inflow, const Frame& frame, std::string& body) {
@@ -171,12 +158,14 @@ void Inbox::on_head(Inflow& inflow, const Frame& frame, std::string& body) {
     require(inflow.offers.emplace(frame.id, message).second, "a repeated offer");
     message->inflow = &inflow;
     message->eager = (frame.flags & kEager) && inflow.route == Route::kTcp;
-    require(!message->eager || !inflow.brokered, "an eager head on a brokered link");
+    message->sender_is_blocked = frame.flags & kBlocking;
   }
 
   if (message->fetched) {
     auto fetch = inflow.fetches.extract(frame.id);
-    return fetch ? take(message, fetch.mapped()) : end(message);
+    fetch ? take(message, fetch.mapped()) : end(message);
+    if (message->inflow) pause_if_eager(*message);
+    return;
   }
   mailbox_.add(message);
   budget_.on_head(inflow, message->tag, message->head_size());
@@ -185,7 +174,12 @@ void Inbox::on_head(Inflow& inflow, const Frame& frame, std::string& body) {
   if (message->inflow) budget_.schedule(message, now_);
   look_at(message->tag, message->peer);
   match_all();
-  if (std::exchange(message->eager, false)) inflow.framer.post(FrameType::kPause, frame.id);
+  if (message->inflow) pause_if_eager(*message);
+}
+
+void Inbox::pause_if_eager(Incoming& message) {
+  if (std::exchange(message.eager, false))
+    message.inflow->framer.post(FrameType::kPause, message.id);
 }
 
 // The shortcut for small messages. If a waiting receive's `into` would have the very same head, up
@@ -193,7 +187,7 @@ void Inbox::on_head(Inflow& inflow, const Frame& frame, std::string& body) {
 bool Inbox::deliver_as_expected(Inflow& inflow, std::string_view head) {
   const std::string_view tag = Reader(head).text();
   const TransferPtr receive = mailbox_.receiver(tag, inflow.peer.get());
-  if (!receive || !receive->has_into()) return false;
+  if (!receive || !receive->has_into() || receive->payload.fence) return false;
   const Parcel& expected = receive->parcel;
   if (head.size() != expected.head.size() + expected.size || expected.has_offer() ||
       !head.starts_with(expected.head) || mailbox_.first(tag, inflow.peer.get()) ||
@@ -225,6 +219,7 @@ void Inbox::on_commit(const IncomingPtr& message) {
 }
 
 void Inbox::on_withdraw(Inflow& inflow, const Frame& frame, std::string_view detail) {
+  if (inflow.importer) inflow.importer->decline_grant(frame.id);
   if (frame.id == inflow.partial_id) std::string().swap(inflow.partial_head);
   if (auto fetch = inflow.fetches.extract(frame.id)) {
     return ledger_.fail(*fetch.mapped(), fetch_refused(Withdrawal(frame.arg), detail));
@@ -251,7 +246,7 @@ bool Inbox::poll() {
     on_job_ended(message);
     worked = true;
   }
-  while (IncomingPtr offer = budget_.next_due(now_, ledger_.blocked_on_send())) {
+  while (IncomingPtr offer = budget_.next_due(now_, ledger_.blocked())) {
     land_early(offer);
     worked = true;
   }
@@ -313,13 +308,14 @@ void Inbox::advance(IncomingPtr message) {
   } else if (must_stop && message->job) {
     message->job->stop();
   } else if (must_stop && message->read) {
-    errands::post({.kind = Errand::Kind::kStop, .endpoint = endpoint_, .id = message->read});
+    message->read->stop();
   } else if (message->broken) {
     end(message);
   } else if (cancelled) {
     give_back(message, *taker->cancellation);
   } else if (taker) {
     try {
+      if (!is_prepared(message)) return;
       if (message->stage == Stage::kOffered) land(message);
       if (message->stage == Stage::kLanded) place(message);
     } catch (const Error& error) {
@@ -329,17 +325,42 @@ void Inbox::advance(IncomingPtr message) {
   }
 }
 
-void Inbox::land(const IncomingPtr& message, bool on_gpus) {
-  message->prepare_landing(on_gpus);
+// If not, advance() is called again once it is.
+bool Inbox::is_prepared(const IncomingPtr& message) {
+  if (message->prepared || !(message->taker->payload.fence || message->needs_outputs()))
+    return true;
+  if (message->preparation) return false;
+  auto on_ended = [this, message](std::shared_ptr<Outputs> outputs, std::optional<Error> error) {
+    message->outputs = std::move(outputs);
+    message->prepared = !error;
+    error && !message->broken ? give_back(message, *error) : advance(message);
+    match_all();
+  };
+  auto on_overdue = [this, message] {
+    // If the host has no room, it waits for the GPU after all.
+    if (message->stage == Stage::kOffered && error_of([&] { land(message, false); })) {
+      message->forget_landing();
+    }
+  };
+  message->preparation = prepare_destination(transports_, message->taker, message->output_specs(),
+                                             {on_ended, on_overdue});
+  budget_.unschedule(*message);
+  return false;
+}
+
+void Inbox::land(const IncomingPtr& message, bool may_land_in_place) {
+  message->prepare_landing(may_land_in_place);
   budget_.unschedule(*message);
   budget_.charge(*message, !message->lands_in_place());
   if (message->lands_in_place()) message->taker->wrote = true;
 
   message->shares.clear();
-  message->inflow->brokered || message->involves_gpu() ? read(message) : copy_or_pull(message);
+  message->inflow->reads_by_backend || message->needs_lease() ? read(message)
+                                                              : copy_or_pull(message);
 }
 
 void Inbox::copy_or_pull(const IncomingPtr& message) {
+  if (const ImporterPtr& importer = message->inflow->importer) importer->decline_grant(message->id);
   std::vector<DirectCopy::Read> reads;
   if (message->inflow->why_not_direct.empty()) reads = message->direct_reads();
   if (reads.empty()) return pull(message, false);
@@ -358,34 +379,26 @@ void Inbox::land_early(const IncomingPtr& offer) {
 
 void Inbox::read(const IncomingPtr& message) {
   Inflow& inflow = *message->inflow;
-  if (std::exchange(message->eager, false)) inflow.framer.post(FrameType::kPause, message->id);
-  Cargo cargo = message->cargo();
-  if (message->lands_in_place()) cargo.holds = message->taker->holds;
-  inflow.line.post({.kind = Errand::Kind::kRead,
-                    .id = ++last_read_,
-                    .offer = message->id,
-                    .cargo = std::move(cargo)});
-  reading_.emplace(message->read = last_read_, message);
+  pause_if_eager(*message);
+  if (!inflow.importer) inflow.add_importer();
+  message->read = read_offer(inflow.importer, message->id, *message, on_read(message));
+  ++reading_;
   set_stage(*message, Stage::kReading);
 }
 
-void Inbox::end_read(uint64_t read, Outcome outcome) {
-  IncomingPtr message = reading_.at(read);
-  reading_.erase(std::exchange(message->read, 0));
+OnRead Inbox::on_read(const IncomingPtr& message) {
+  return [this, message](ReadOutcome outcome) { end_read(message, std::move(outcome)); };
+}
+
+void Inbox::end_read(const IncomingPtr& message, ReadOutcome outcome) {
+  message->read.reset();
+  --reading_;
   const std::optional<Error>& error = outcome.error;
   if (message->stage == Stage::kPlacing && !message->broken) {
     if (error) set_stage(*message, Stage::kLanded);
     error ? give_back(message, *error) : end(message);
   } else if (message->broken || (message->taker && message->taker->cancellation)) {
     advance(message);
-  } else if (outcome.diverted) {
-    try {
-      land(message, false);
-    } catch (const Error&) {
-      message->forget_landing();  // the host has no room, so it waits for the GPU after all
-      set_stage(*message, Stage::kOffered);
-      advance(message);
-    }
   } else if (error && outcome.blames_receive && message->lands_in_place()) {
     give_back(message, *error);
   } else if (error) {
@@ -423,20 +436,10 @@ void Inbox::place(const IncomingPtr& message) {
 }
 
 void Inbox::upload(const IncomingPtr& message) {
-  if (!message->has_uploads()) return end(message);
-  auto [cargo, from] = message->take_uploads();
-  cargo.holds = message->taker->holds;
-  try {
-    errands::post({.kind = Errand::Kind::kUpload,
-                   .endpoint = endpoint_,
-                   .id = ++last_read_,
-                   .cargo = std::move(cargo),
-                   .from = std::move(from)});
-  } catch (const Error& error) {
-    set_stage(*message, Stage::kLanded);
-    return give_back(message, error);
-  }
-  reading_.emplace(message->read = last_read_, message);
+  Uploads uploads = message->take_uploads();
+  if (uploads.to.empty()) return end(message);
+  message->read = tx::upload(transports_, std::move(uploads), on_read(message));
+  ++reading_;
   set_stage(*message, Stage::kPlacing);
 }
 
@@ -481,11 +484,10 @@ void Inbox::give_back(const IncomingPtr& message, Error error) {
     }
     message->forget_landing();
     set_stage(*message, Stage::kOffered);
-    budget_.schedule(message, now_);
   }
+  if (message->stage == Stage::kOffered && message->due == kNever) budget_.schedule(message, now_);
   message->aim(nullptr, Where::kHost);
-  taken_offers_ -= message->offered_size > 0;
-  ledger_.fail(*std::exchange(message->taker, nullptr), error);
+  ledger_.fail(*release_taker(*message), error);
   // Otherwise a caller that polls with a short timeout would start it over for ever.
   if (start_over && error.fault() == Fault::kTimeout && budget_.fits(*message)) land_early(message);
   mailbox_.give_back(message);
@@ -510,9 +512,8 @@ void Inbox::end(const IncomingPtr& message) {
     budget_.discharge(*message);
     look_at(message->tag, message->peer);
   }
-  TransferPtr taker = std::exchange(message->taker, nullptr);
-  if (!taker) return;
-  taken_offers_ -= message->offered_size > 0;
+  if (!message->taker) return;
+  const TransferPtr taker = release_taker(*message);
   if (!message->withdrawn) {
     taker->peer = message->peer;
     if (message->broken) return ledger_.fail(*taker, *message->broken);
@@ -527,6 +528,13 @@ void Inbox::end(const IncomingPtr& message) {
   }
 }
 
+TransferPtr Inbox::release_taker(Incoming& message) {
+  if (message.preparation) std::exchange(message.preparation, nullptr)->stop();
+  message.prepared = false;
+  taken_offers_ -= message.offered_size > 0;
+  return std::exchange(message.taker, nullptr);
+}
+
 void Inbox::set_stage(Incoming& message, Stage stage) {
   pulling_ += (stage == Stage::kPulling) - (message.stage == Stage::kPulling);
   if (message.stage == Stage::kPulling) message.cursor = {};
@@ -536,6 +544,7 @@ void Inbox::set_stage(Incoming& message, Stage stage) {
 void Inbox::leave_link(Incoming& message, std::optional<FrameType> farewell) {
   Inflow* inflow = std::exchange(message.inflow, nullptr);
   if (!inflow) return;
+  if (inflow->importer) inflow->importer->decline_grant(message.id);
   if (farewell) inflow->framer.post(*farewell, message.id);
   inflow->offers.erase(message.id);
 }

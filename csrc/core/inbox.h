@@ -3,12 +3,15 @@
 //   stage     event                                  next
 //   (a head with every tensor inline starts at Landed)
 //   Offered   a receive takes it, or it falls due    Copying, if any tensor can be read directly
-//                                                    Reading, on a brokered link or for a GPU
-//   Reading   the broker is done with it             Copying or Pulling, unless it failed
+//                                                    Reading, by a backend or for a GPU
+//   Reading   the transports are done               Copying or Pulling, unless it failed
 //   Copying   the job ends, however it went          Pulling
 //   Pulling   Commit                                 Landed
 //   Landed    a receive has taken it                 Placing
 //   Placing   the job ends, and then the uploads     the end
+//
+// A receive whose tensors are on a GPU, or pinned, writes nothing until they exist and its stream
+// has finished with them. If that takes long, an offer lands in blocks meanwhile.
 //
 // A receive that fails or is cancelled gives its message back: to Offered if it was landing in
 // `into`, and otherwise just as it is. A withdrawn message gives its receive back. Nothing ends or
@@ -23,8 +26,11 @@ namespace tx {
 
 class Inbox {
  public:
-  Inbox(uint64_t endpoint, Ledger& ledger, Copier& copier, uint64_t budget)
-      : endpoint_(endpoint), ledger_(ledger), copier_(copier), budget_(budget, mailbox_) {}
+  Inbox(Transports& transports, Copier& copier, uint64_t budget)
+      : transports_(transports),
+        ledger_(transports.ledger),
+        copier_(copier),
+        budget_(budget, mailbox_) {}
 
   void receive(const TransferPtr& receive);
   void fetch(const TransferPtr& fetch, Inflow& inflow);
@@ -46,25 +52,12 @@ class Inbox {
   void handle(Inflow& inflow, const Frame& frame, std::string& body);
   Cursor* sink(Inflow& inflow, const Frame& frame, size_t size);
 
-  // How the broker's read or upload went.
-  struct Outcome {
-    Shares shares = {};
-    bool all = false;  // or it has left the link those tensors that involve no GPU
-    std::optional<Error> error = {};
-    bool blames_receive = false;  // another receive might succeed
-    bool diverted = false;        // nothing was read: it is to land on the host instead of a GPU
-  };
-  void end_read(uint64_t read, Outcome outcome);
-  // Says where the bytes of a push go. With no regions, they are discarded from now on.
-  void expect(Inflow& inflow, uint64_t push, std::vector<Region> regions);
-  const Incoming& being_read(uint64_t read) const { return *reading_.at(read); }
-
   // Moves on from jobs that have ended, and pulls offers that are due. False if there were none.
   bool poll();
   void set_time(Time now) { now_ = now; }
-  Time next_timer() const { return budget_.next_timer(ledger_.blocked_on_send()); }
+  Time next_timer() const { return budget_.next_timer(ledger_.blocked()); }
   bool copying() const { return !working_.empty(); }
-  bool reading() const { return !reading_.empty(); }
+  bool reading() const { return reading_ > 0; }
   bool pulling() const { return pulling_ > 0; }
 
   size_t queued_messages() const { return mailbox_.message_count(); }
@@ -75,6 +68,7 @@ class Inbox {
   using Stage = Incoming::Stage;
 
   void on_head(Inflow& inflow, const Frame& frame, std::string& body);
+  static void pause_if_eager(Incoming& message);
   bool deliver_as_expected(Inflow& inflow, std::string_view head);
   void on_commit(const IncomingPtr& message);
   void on_withdraw(Inflow& inflow, const Frame& frame, std::string_view detail);
@@ -83,9 +77,12 @@ class Inbox {
   void match_all();
   void take(const IncomingPtr& message, const TransferPtr& taker);
   void advance(IncomingPtr message);
-  void land(const IncomingPtr& message, bool on_gpus = true);
+  bool is_prepared(const IncomingPtr& message);
+  void land(const IncomingPtr& message, bool may_land_in_place = true);
   void land_early(const IncomingPtr& offer);
   void read(const IncomingPtr& message);
+  OnRead on_read(const IncomingPtr& message);
+  void end_read(const IncomingPtr& message, ReadOutcome outcome);
   void copy_or_pull(const IncomingPtr& message);
   void pull(const IncomingPtr& message, bool after_direct_copy);
   void place(const IncomingPtr& message);
@@ -96,10 +93,11 @@ class Inbox {
   void give_back(const IncomingPtr& message, Error error);
   void abort(const IncomingPtr& message, const Error& error);
   void end(const IncomingPtr& message);
+  TransferPtr release_taker(Incoming& message);
   void set_stage(Incoming& message, Stage stage);
   static void leave_link(Incoming& message, std::optional<FrameType> farewell);
 
-  const uint64_t endpoint_;
+  Transports& transports_;
   Ledger& ledger_;
   Copier& copier_;
   Mailbox mailbox_;
@@ -108,8 +106,7 @@ class Inbox {
   std::optional<Error> shut_;
 
   std::vector<IncomingPtr> working_;  // those with a job
-  std::unordered_map<uint64_t, IncomingPtr> reading_;
-  uint64_t last_read_ = 0;
+  size_t reading_ = 0;
   size_t pulling_ = 0;
   size_t taken_offers_ = 0;
   // Lanes in which something has changed. A list, not recursion: one event can free thousands.

@@ -7,6 +7,7 @@
 #include "core/clock.h"
 #include "core/framer.h"
 #include "core/transfer.h"
+#include "protocol/reads.h"
 
 namespace tx {
 
@@ -27,12 +28,16 @@ struct Incoming : Message {
   std::optional<Error> broken;
   bool withdrawn = false;
 
-  std::shared_ptr<Job> job;  // while Copying or Placing
-  uint64_t read = 0;         // the broker's errand, while Reading or Placing
-  Shares shares;             // of the backends that read it
-  Cursor cursor;             // while Pulling
+  std::shared_ptr<Job> job;      // while Copying or Placing
+  StoppableTaskPtr read;         // while Reading, or uploading in Placing
+  StoppableTaskPtr preparation;  // of its taker's destination
+  bool prepared = false;
+  Shares shares;  // of the backends that read it
+  Cursor cursor;  // while Pulling
   uint64_t attempt = 0;
   bool eager = false;  // attempt 0 is on its way, and is neither taken nor paused yet
+
+  bool sender_is_blocked = false;
 
   bool put_back = false;  // it has been received once, by a call that was interrupted
   bool fetched = false;   // if so it has no part in the mailbox or the budget
@@ -48,8 +53,7 @@ struct Inflow {
   const PeerPtr peer;  // null where the peer is only a reader of our publications
   const Route route;
   const Secret salt;
-  Line line;
-  bool brokered;  // offers go to the broker first
+  bool reads_by_backend;  // or at least tries to
   pid_t process = 0;
   std::string why_not_direct = {};  // empty if the direct copy works
 
@@ -57,7 +61,8 @@ struct Inflow {
   uint64_t partial_id = 0;
   std::unordered_map<uint64_t, IncomingPtr> offers = {};
   std::unordered_map<uint64_t, TransferPtr> fetches = {};  // that have had no answer yet
-  std::unordered_map<uint64_t, Cursor> pushes = {};        // that the broker expects
+  std::function<void()> add_importer = {};
+  ImporterPtr importer = {};  // from when it is first needed
 
   uint64_t owed = 0;  // credit to return
   bool starved = false;

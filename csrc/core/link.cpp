@@ -2,19 +2,46 @@
 
 namespace tx {
 
-Link::Link(Opening opening, Inbox& inbox, Ledger& ledger, const Publications& publications)
+Link::Link(Opening opening, Inbox& inbox, Transports& transports, const Publications& publications)
     : id(opening.id),
       framer(std::move(opening.channel)),
-      sender(framer, ledger, publications, opening.route, opening.salt),
-      inflow{framer,          std::move(opening.peer),          opening.route,
-             opening.salt,    {opening.endpoint, opening.id},   opening.brokered,
-             opening.process, std::move(opening.why_not_direct)},
+      sender(framer, transports.ledger, publications, opening.route, opening.salt),
+      inflow{framer,
+             std::move(opening.peer),
+             opening.route,
+             opening.salt,
+             opening.prefers_backend,
+             opening.process,
+             std::move(opening.why_not_direct)},
       why_not_shm(std::move(opening.why_not_shm)),
-      brokered(opening.brokered),
+      prefers_backend(opening.prefers_backend),
       history(std::move(opening.history)),
-      inbox_(inbox) {
-  sender.brokered = brokered;
+      inbox_(inbox),
+      transports_(transports) {
+  sender.read_by_backend = prefers_backend;
   sender.history = history.get();
+  inflow.add_importer = [this] { importer(); };
+}
+
+void Link::close(const Error& error) {
+  sender.fail_all(error);
+  inbox_.close(inflow, error);
+  if (sender.exporter) sender.exporter->hang_up();
+  if (inflow.importer) inflow.importer->hang_up();
+  if (control_) control_->hang_up();
+}
+
+const ControlLinkPtr& Link::control() {
+  if (control_) return control_;
+  const bool direct_copy = inflow.route == Route::kShm && inflow.why_not_direct.empty();
+  const ControlLink::Facts facts{inflow.route, history, !inflow.peer, inflow.process, direct_copy};
+  return control_ = std::make_shared<ControlLink>(transports_, framer, sender, facts);
+}
+
+const ImporterPtr& Link::importer() {
+  if (!inflow.importer)
+    inflow.importer = std::make_shared<Importer>(control(), inflow.reads_by_backend);
+  return inflow.importer;
 }
 
 Cursor* Link::sink(const Frame& frame, size_t size) { return inbox_.sink(inflow, frame, size); }
@@ -23,6 +50,15 @@ void Link::handle(const Frame& frame, std::string& body) {
   // A ticket lets its holder fetch and nothing else; its owner may only answer.
   const bool reader = !inflow.peer;
   const bool member = !reader && inflow.peer->role == Peer::Role::kMember;
+  if (frame.type >= FrameType::kProfile) {
+    require(inflow.importer != nullptr, "an answer to nothing");
+    return inflow.importer->handle(frame, body, inflow.offers.size());
+  }
+  if (frame.type >= FrameType::kQuery && frame.type < FrameType::kUseLink) {
+    require(reader || member, "a request from a ticket's owner");
+    if (!sender.exporter) sender.exporter = std::make_shared<Exporter>(control());
+    return sender.exporter->handle(frame, body, sender.offer(frame.id));
+  }
   switch (frame.type) {
     case FrameType::kHead:
     case FrameType::kData:
@@ -41,11 +77,9 @@ void Link::handle(const Frame& frame, std::string& body) {
       require(reader, "a fetch on a link for messages");
       if (assemble(frame, body)) sender.handle(frame, std::exchange(whole_, {}));
       return;
-    case FrameType::kNote:
-      if (!assemble(frame, body)) return;
-      return inflow.line.post({.kind = Errand::Kind::kNote,
-                               .note = std::exchange(whole_, {}),
-                               .cargo = sender.cargo(frame.id)});
+    case FrameType::kUseLink:
+      sender.read_by_backend = false;
+      return;
     case FrameType::kBye:
       if (!body.empty()) throw Error(Fault::kPeerLost, "it had to hang up. Over there: ", body);
       if (inflow.peer) inflow.peer->closed = true;

@@ -11,8 +11,7 @@ class Link final : Framer::Handler {
  public:
   struct Opening {
     uint64_t id;
-    uint64_t endpoint;
-    bool brokered;
+    bool prefers_backend;  // either side does
     Secret salt;
     PeerPtr peer;
     Route route;
@@ -23,7 +22,7 @@ class Link final : Framer::Handler {
     HistoryPtr history = {};
   };
 
-  Link(Opening opening, Inbox& inbox, Ledger& ledger, const Publications& publications);
+  Link(Opening opening, Inbox& inbox, Transports& transports, const Publications& publications);
 
   // Both throw if the link is to end, and return false if there was nothing to do.
   bool read() { return framer.read(*this); }
@@ -31,15 +30,21 @@ class Link final : Framer::Handler {
   // Tells the peer that this side is about to hang up, if there is room on the link. With no
   // excuse, it is because the endpoint closes.
   void take_leave(std::string_view excuse = {}) noexcept;
+  // Fails all that is under way on it.
+  void close(const Error& error);
+
+  const ImporterPtr& importer();
+  bool expects_pushes() const { return control_ && control_->expects_data(); }
 
   const uint64_t id;
   Framer framer;
   Sender sender;
   Inflow inflow;
   const std::string why_not_shm;
-  const bool brokered;  // when it opened
+  const bool prefers_backend;  // when it opened
   const HistoryPtr history;
   bool said_goodbye = false;  // the peer did
+  bool used = true;           // since the last look for idle links
 
  private:
   Cursor* sink(const Frame& frame, size_t size) override;
@@ -47,7 +52,11 @@ class Link final : Framer::Handler {
 
   bool assemble(const Frame& frame, std::string_view fragment);
 
+  const ControlLinkPtr& control();
+
   Inbox& inbox_;
+  Transports& transports_;
+  ControlLinkPtr control_;  // from when it is first needed
   std::string whole_;
 };
 

@@ -30,7 +30,7 @@ void check_tensors(const Manifest& manifest) {
               "a shape overflows");
     }
     require(tensor.size == uint64_t(empty ? 0 : span), "a size does not fit its shape");
-    require(tensor.device >= kHost, "a device is out of range");
+    require(tensor.device >= kHost && tensor.pinned_by >= kHost, "a device is out of range");
     require((total += tensor.size) <= kMaxValueSize, "the sizes overflow");
     require(tensor.signs == 0 || (tensor.signs <= (kNegateReal | kNegateImaginary) &&
                                   std::has_single_bit(tensor.itemsize) && tensor.itemsize >= 2 &&

@@ -63,8 +63,9 @@ struct TensorSpec {
   uint32_t itemsize;
   uint32_t first_extent;
   uint32_t rank;
-  uint16_t signs;  // Sign bits: how the visible values differ from the bytes
-  int16_t device;  // as its owner numbers them, or kHost
+  uint8_t signs;          // Sign bits: how the visible values differ from the bytes
+  int8_t pinned_by = -1;  // as in Region
+  int16_t device;         // as its owner numbers them, or kHost
 };
 
 struct Manifest {

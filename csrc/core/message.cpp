@@ -12,13 +12,6 @@ namespace {
 constexpr size_t kSmallestDirectRead = 32 * KiB;
 constexpr uint32_t kUnfilled = UINT32_MAX;
 
-// Stands for a new GPU tensor until the broker has made it.
-Region unbound(size_t size) {
-  Region region({nullptr, size});
-  region.device = 0;
-  return region;
-}
-
 }  // namespace
 
 Error into_moved() {
@@ -41,7 +34,7 @@ Message::Message(std::string head) : head_(std::move(head)) {
   for (size_t i = 0; i < places_.size(); ++i) {
     uint64_t bytes = manifest.tensors[i].size;
     size += bytes;
-    from_gpu_ |= manifest.tensors[i].device != kHost;
+    from_gpu |= manifest.tensors[i].device != kHost;
     if (places_[i] == kPlaceInline) {
       landing_[i] = Region({in.take(bytes).data(), bytes});
     } else {
@@ -54,11 +47,12 @@ Message::Message(std::string head) : head_(std::move(head)) {
 
 void Message::aim(Payload* into, Where where) {
   into_ = nullptr;
+  outputs.reset();
   pairs.clear();
   filled_by_.clear();
   clashes_.clear();
-  blanks_.clear();
-  const bool all_own = !into && (where == Where::kHost || (where == Where::kAsSent && !from_gpu_));
+  output_numbers_.clear();
+  const bool all_own = !into && (where == Where::kHost || (where == Where::kAsSent && !from_gpu));
   own_.assign(places_.size(), all_own);
   if (all_own) return;
 
@@ -86,7 +80,7 @@ void Message::aim(Payload* into, Where where) {
       const bool to_gpu = where == Where::kAsSent ? manifest.tensors[node.value].device != kHost
                                                   : where == Where::kGpu;
       if (to_gpu && node.kind == Kind::kTensor && node.library != Library::kNumpy) {
-        blanks_.emplace(std::pair(node.value, node.library), blanks_.size());
+        output_numbers_.emplace(std::pair(node.value, node.library), output_numbers_.size());
       } else {
         own_[node.value] = true;
       }
@@ -94,22 +88,22 @@ void Message::aim(Payload* into, Where where) {
   }
 }
 
-std::optional<size_t> Message::blank_of(const Node& node) const {
-  auto found = blanks_.find({node.value, node.library});
-  return found == blanks_.end() ? std::nullopt : std::optional(found->second);
+std::optional<size_t> Message::output_of(const Node& node) const {
+  auto found = output_numbers_.find({node.value, node.library});
+  return found == output_numbers_.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::vector<Blank> Message::blanks() const {
-  std::vector<Blank> blanks(blanks_.size());
-  for (const auto& [key, blank] : blanks_) {
+std::vector<OutputSpec> Message::output_specs() const {
+  std::vector<OutputSpec> specs(output_numbers_.size());
+  for (const auto& [key, number] : output_numbers_) {
     const TensorSpec& spec = manifest.tensors[key.first];
     const std::span<const int64_t> shape = manifest.shape(spec);
-    blanks[blank] = {key.second,
+    specs[number] = {key.second,
                      std::string(manifest.view(spec.dtype)),
                      {shape.begin(), shape.end()},
                      spec.size};
   }
-  return blanks;
+  return specs;
 }
 
 Region Message::new_block(size_t tensor) {
@@ -117,12 +111,12 @@ Region Message::new_block(size_t tensor) {
   return Region({blocks[tensor].get(), manifest.tensors[tensor].size});
 }
 
-void Message::prepare_landing(bool on_gpus) {
+void Message::prepare_landing(bool may_land_in_place) {
   forget_landing();
   // Whether a clash is harmless shows only in the bytes, and a Mismatch must write nothing.
-  if (clashes_.empty()) {
+  if (clashes_.empty() && may_land_in_place) {
     in_place_ = into_;
-    bool to_gpu = !blanks_.empty();
+    bool to_gpu = !output_numbers_.empty();
     for (size_t target = 0; target < filled_by_.size(); ++target) {
       const Region& region = into_->regions[target];
       size_t source = source_of(pairs[filled_by_[target]]);
@@ -132,7 +126,7 @@ void Message::prepare_landing(bool on_gpus) {
         landing_[source] = region;
       }
     }
-    if (to_gpu && on_gpus) land_on_gpus();
+    if (to_gpu) land_on_gpus();
   }
   for (size_t i = 0; i < places_.size(); ++i) {
     if (places_[i] != kPlaceInline && landing_[i].view.size == 0) landing_[i] = new_block(i);
@@ -142,7 +136,7 @@ void Message::prepare_landing(bool on_gpus) {
 void Message::land_on_gpus() {
   std::vector<size_t> destinations(own_.begin(), own_.end());
   for (uint32_t pair : filled_by_) ++destinations[source_of(pairs[pair])];
-  for (const auto& [key, blank] : blanks_) ++destinations[key.first];
+  for (const auto& [key, number] : output_numbers_) ++destinations[key.first];
 
   auto land = [&](size_t tensor, const Region& region, uint32_t signs) {
     if (places_[tensor] == kPlaceInline || destinations[tensor] > 1) return;
@@ -154,8 +148,8 @@ void Message::land_on_gpus() {
     land(source_of(pairs[filled_by_[target]]), into_->regions[target],
          into_->manifest.tensors[target].signs);
   }
-  for (const auto& [key, blank] : blanks_) {
-    land(key.first, unbound(manifest.tensors[key.first].size), 0);
+  for (const auto& [key, number] : output_numbers_) {
+    land(key.first, outputs->regions[number], 0);
   }
 }
 
@@ -170,16 +164,20 @@ void Message::forget_landing() {
 
 bool Message::landing_intact() const { return std::ranges::all_of(landing_, &Region::intact); }
 
-bool Message::lands_on_gpu() const { return std::ranges::any_of(landing_, &Region::on_gpu); }
+bool Message::needs_lease() const {
+  for (size_t i = 0; i < places_.size(); ++i) {
+    if (places_[i] != kPlaceInline && needs_lease(i)) return true;
+  }
+  return false;
+}
 
-bool Message::involves_gpu() const { return from_gpu_ || lands_on_gpu(); }
-
-bool Message::involves_gpu(size_t tensor) const {
-  return manifest.tensors[tensor].device != kHost || landing_[tensor].on_gpu();
+bool Message::needs_lease(size_t tensor) const {
+  return manifest.tensors[tensor].device != kHost || landing_[tensor].on_gpu() ||
+         places_[tensor] == kPlaceFenced;
 }
 
 bool Message::is_unread(size_t tensor) const {
-  return places_[tensor] != kPlaceInline && read_ != Read::kAll && !involves_gpu(tensor);
+  return places_[tensor] != kPlaceInline && read_ != Read::kAll && !needs_lease(tensor);
 }
 
 bool Message::is_direct(size_t tensor) const {
@@ -196,23 +194,17 @@ std::vector<DirectCopy::Read> Message::direct_reads() const {
   return reads;
 }
 
-Cargo Message::cargo() const {
-  Cargo cargo;
+std::vector<Message::Offered> Message::offered() const {
+  std::vector<Offered> offered;
   for (size_t i = 0; i < places_.size(); ++i) {
     if (places_[i] == kPlaceInline) continue;
-    if (landing_[i].on_gpu() && !landing_[i].view.data) {
-      cargo.unbound.emplace_back(cargo.regions.size(), blanks_.lower_bound({i, {}})->second);
-    }
-    cargo.regions.push_back(landing_[i]);
-    cargo.sources.push_back(manifest.tensors[i].device);
+    const TensorSpec& spec = manifest.tensors[i];
+    offered.push_back({i, &landing_[i], spec.device, spec.pinned_by, needs_lease(i)});
   }
-  if (lands_on_gpu()) cargo.blanks = blanks();
-  return cargo;
+  return offered;
 }
 
-std::string Message::path_in_cargo(size_t position) const {
-  size_t tensor = 0;
-  while (tensor < places_.size() && (places_[tensor] == kPlaceInline || position-- > 0)) ++tensor;
+std::string Message::path_of(size_t tensor) const {
   auto node = std::ranges::find_if(
       manifest.nodes, [&](const Node& node) { return node.has_tensor() && node.value == tensor; });
   return node == manifest.nodes.end() ? "" : manifest.path_to(node - manifest.nodes.begin());
@@ -274,41 +266,32 @@ std::vector<Placement> Message::place() {
   // Signs are flipped on the host, in a block on the way.
   auto upload = [&](size_t tensor, Region region, uint32_t signs) {
     Region from = landing_[tensor];
-    if (from.on_gpu()) return false;
+    if (from.on_gpu() || from.view.size == 0) return;
     if (signs || manifest.tensors[tensor].signs) {
       from = Region({flipped_.emplace_back(pool::allocate(from.view.size)).get(), from.view.size});
       add(tensor, from, signs);
     }
-    upload_sources_.push_back(std::move(from));
-    uploads_.regions.push_back(std::move(region));
-    return true;
+    uploads_.from.push_back(std::move(from));
+    uploads_.to.push_back(std::move(region));
   };
 
   flips_in_place_ = false;
   uploads_ = {};
-  upload_sources_.clear();
   flipped_.clear();
 
   for (size_t i = 0; i < places_.size(); ++i) {
     if (own_[i]) add(i, places_[i] == kPlaceInline ? new_block(i) : landing_[i], 0);
   }
-  for (const auto& [key, blank] : blanks_) {
-    if (upload(key.first, unbound(manifest.tensors[key.first].size), 0)) {
-      uploads_.unbound.emplace_back(uploads_.regions.size() - 1, blank);
-    }
+  for (const auto& [key, number] : output_numbers_) {
+    upload(key.first, outputs->regions[number], 0);
   }
   for (size_t target = 0; target < filled_by_.size(); ++target) {
     const size_t source = source_of(pairs[filled_by_[target]]);
     const Region& region = into_->regions[target];
     const uint32_t signs = into_->manifest.tensors[target].signs;
-    region.on_gpu() ? void(upload(source, region, signs)) : add(source, region, signs);
+    region.on_gpu() ? upload(source, region, signs) : add(source, region, signs);
   }
   return later;
-}
-
-std::pair<Cargo, std::vector<Region>> Message::take_uploads() {
-  if (!lands_on_gpu()) uploads_.blanks = blanks();  // or the read has made them
-  return {std::exchange(uploads_, {}), std::exchange(upload_sources_, {})};
 }
 
 }  // namespace tx

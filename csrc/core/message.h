@@ -18,6 +18,7 @@
 #include "host/direct.h"
 #include "host/local_copy.h"
 #include "host/pool.h"
+#include "protocol/outputs.h"
 
 namespace tx {
 
@@ -26,8 +27,20 @@ Error into_moved();
 // Where new tensors go. NumPy's stay on the host.
 enum class Where : uint8_t { kAsSent, kHost, kGpu };
 
+// Copies from host memory to GPUs.
+struct Uploads {
+  std::vector<Region> from, to;
+};
+
 class Message {
  public:
+  struct Offered {
+    size_t index;
+    const Region* destination;
+    int source, source_pinned_by;  // as its owner numbers GPUs
+    bool needs_lease;              // it cannot be pulled, or copied directly
+  };
+
   explicit Message(std::string head);
   Message(const Message&) = delete;  // it points into itself
 
@@ -36,21 +49,25 @@ class Message {
   // Aims the message at `into`, or at new tensors if that is null. Throws kMismatch or kBadValue.
   void aim(Payload* into, Where where);
 
+  // The new GPU tensors that it needs. `outputs` has to hold them before they are written.
+  std::vector<OutputSpec> output_specs() const;
+  bool needs_outputs() const { return !output_numbers_.empty(); }
+
   // Chooses where the offered tensors land. Throws kLimitExceeded.
-  void prepare_landing(bool on_gpus);
+  void prepare_landing(bool may_land_in_place);
   void forget_landing();
   // Lets go of `into`'s memory, and keeps the blocks.
   void finish() { landing_.clear(); }
   // Whether some of it lands in memory that is the receive's own: `into`, or a new GPU tensor.
   bool lands_in_place() const { return in_place_; }
   bool landing_intact() const;
-  bool involves_gpu() const;
+  bool needs_lease() const;
 
-  // For the broker: all that are offered.
-  Cargo cargo() const;
-  std::string path_in_cargo(size_t position) const;
-  // It has read those that involve a GPU, and perhaps the others.
-  void note_read(bool all) { read_ = all ? Read::kAll : Read::kGpu; }
+  // For a transport's read.
+  std::vector<Offered> offered() const;
+  std::string path_of(size_t tensor) const;
+  // It has read those that need a lease, and perhaps the others.
+  void note_read(bool all) { read_ = all ? Read::kAll : Read::kLeased; }
   // Of the rest: the tensors that a direct copy can take, and the Pull that gets what is left.
   std::vector<DirectCopy::Read> direct_reads() const;
   std::pair<std::string, Cursor> pull(bool after_direct_copy) const;
@@ -59,9 +76,8 @@ class Message {
   // Once all has landed: copies the inline tensors, and returns the copies that are left to do.
   // Throws kMismatch or kLimitExceeded before it writes to `into`.
   std::vector<Placement> place();
-  // And those to GPUs, which come after them: where to, and from where.
-  bool has_uploads() const { return !uploads_.regions.empty(); }
-  std::pair<Cargo, std::vector<Region>> take_uploads();
+  // And those to GPUs, which come after them.
+  Uploads take_uploads() { return std::exchange(uploads_, {}); }
   // Whether the placements change what has landed, so that they cannot be run a second time.
   bool consumed_by_placing() const { return in_place_ || flips_in_place_; }
 
@@ -73,16 +89,16 @@ class Message {
   // For each tensor that did not go to `into`, its memory.
   std::vector<pool::Block> blocks;
   // Which of the new GPU tensors a node is, if any.
-  std::optional<size_t> blank_of(const Node& node) const;
+  std::optional<size_t> output_of(const Node& node) const;
+  std::shared_ptr<Outputs> outputs;
+  bool from_gpu = false;  // some of its tensors are on one at their owner
 
  private:
-  enum class Read { kNothing, kGpu, kAll };
+  enum class Read { kNothing, kLeased, kAll };
 
-  bool involves_gpu(size_t tensor) const;
-  bool lands_on_gpu() const;
+  bool needs_lease(size_t tensor) const;
   bool is_unread(size_t tensor) const;
   void land_on_gpus();
-  std::vector<Blank> blanks() const;
   bool is_direct(size_t tensor) const;
   size_t target_of(const Pair& pair) const { return into_->manifest.nodes[pair.into_node].value; }
   size_t source_of(const Pair& pair) const { return manifest.nodes[pair.message_node].value; }
@@ -97,10 +113,8 @@ class Message {
   bool flips_in_place_ = false;
   Read read_ = Read::kNothing;
 
-  bool from_gpu_ = false;
-  std::map<std::pair<size_t, Library>, size_t> blanks_;  // numbers the new GPU tensors
-  Cargo uploads_;
-  std::vector<Region> upload_sources_;
+  std::map<std::pair<size_t, Library>, size_t> output_numbers_;  // by tensor and library
+  Uploads uploads_;
   std::vector<pool::Block> flipped_;  // on their way to a GPU
 
   const Payload* into_ = nullptr;

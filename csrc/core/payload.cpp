@@ -11,6 +11,7 @@ void Payload::clear() {
   regions.clear();
   places.clear();
   keeper.reset();
+  fence.reset();
 }
 
 void Parcel::describe(const Payload& payload, std::string_view tag) {
@@ -28,6 +29,7 @@ void Parcel::describe(const Payload& payload, std::string_view tag) {
 
 bool Parcel::fill(const Payload& payload, bool in_background) {
   keeper_ = payload.keeper;
+  fence_ = payload.fence;
   size_t at = head.size();
   head.resize(at + inline_size_);
   for (size_t i = 0; i < tensor_count_; ++i) {
@@ -37,7 +39,8 @@ bool Parcel::fill(const Payload& payload, bool in_background) {
       pack(region.view, 0, region.view.size, reinterpret_cast<std::byte*>(&head[at]));
       at += region.view.size;
     } else {
-      offered_.push_back({i, std::move(region)});
+      const bool needs_lease = region.on_gpu() || payload.places[i] == kPlaceFenced;
+      offered_.push_back({i, std::move(region), needs_lease});
     }
   }
   return true;
@@ -46,13 +49,15 @@ bool Parcel::fill(const Payload& payload, bool in_background) {
 void Parcel::clear() {
   head.clear();
   offered_.clear();
+  keeper_.reset();
+  fence_.reset();
   size = inline_size_ = 0;
 }
 
 bool Parcel::locate(bool with_addresses) {
-  for (auto& [index, region] : offered_) {
+  for (auto& [index, region, needs_lease] : offered_) {
     if (!region.hold()) return false;
-    if (with_addresses && region.view.contiguous() && !region.on_gpu()) {
+    if (with_addresses && region.view.contiguous() && !needs_lease) {
       uint64_t address = reinterpret_cast<uintptr_t>(region.view.data);
       std::memcpy(&head[places_at_ + index * sizeof address], &address, sizeof address);
     }
@@ -64,22 +69,30 @@ bool Parcel::intact() const {
   return std::ranges::all_of(offered_, [](const Offered& one) { return one.region.intact(); });
 }
 
-bool Parcel::offers_gpu_memory() const {
-  return std::ranges::any_of(offered_, [](const Offered& one) { return one.region.on_gpu(); });
-}
+bool Parcel::needs_lease() const { return std::ranges::any_of(offered_, &Offered::needs_lease); }
 
 std::vector<Region> Parcel::offered() const {
   std::vector<Region> regions;
+  regions.reserve(offered_.size());
   for (const Offered& one : offered_) regions.push_back(one.region);
   return regions;
+}
+
+std::vector<Region> Parcel::offered(std::string_view bits) const {
+  require(bits.size() == (offered_.size() + 7) / 8, "a lease does not fit its offer");
+  std::vector<Region> selected;
+  for (size_t i = 0; i < offered_.size(); ++i) {
+    if (bits[i / 8] >> i % 8 & 1) selected.push_back(offered_[i].region);
+  }
+  return selected;
 }
 
 std::vector<Region> Parcel::select(std::string_view bits) const {
   require(bits.size() == (tensor_count_ + 7) / 8, "a pull does not fit its offer");
   std::vector<Region> selected;
-  for (const auto& [index, region] : offered_) {
+  for (const auto& [index, region, needs_lease] : offered_) {
     if (!(bits[index / 8] >> index % 8 & 1)) continue;
-    require(!region.on_gpu(), "a pull of GPU memory");
+    require(!needs_lease, "a pull of memory that needs a lease");
     selected.push_back(region);
   }
   return selected;

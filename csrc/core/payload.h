@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "core/errands.h"
 #include "core/manifest.h"
+#include "memory/gpus.h"
 
 namespace tx {
 
@@ -13,8 +13,9 @@ namespace tx {
 struct Payload {
   Manifest manifest;
   std::vector<Region> regions;   // one for each tensor,
-  std::vector<uint64_t> places;  // and kPlaceInline or kPlaceOffered
-  std::weak_ptr<void> keeper;    // lets the broker keep that memory alive for longer
+  std::vector<uint64_t> places;  // and kPlaceInline, kPlaceOffered or kPlaceFenced
+  std::weak_ptr<void> keeper;    // lets a lease keep that memory alive for longer
+  FencePtr fence;                // behind the work that the caller has queued for that memory
 
   void clear();
 };
@@ -33,13 +34,17 @@ class Parcel {
   // their addresses into the head. False if one has lost its memory.
   bool locate(bool with_addresses);
   bool intact() const;
-  // The regions on offer, and those of them that a Pull frame's bits select.
+  // The regions on offer; those that a Lease frame's bits select, of which there is one for each
+  // of these; and those that a Pull frame's do, which has one for each tensor.
   std::vector<Region> offered() const;
+  std::vector<Region> offered(std::string_view bits) const;
   std::vector<Region> select(std::string_view bits) const;
-  Cargo cargo() const { return {offered(), keeper_}; }
+  std::shared_ptr<void> keeper() const { return keeper_.lock(); }
+  const FencePtr& fence() const { return fence_; }
   uint64_t offered_size() const { return size - inline_size_; }
   bool has_offer() const { return offered_size() > 0; }
-  bool offers_gpu_memory() const;
+  // Whether some of it cannot be pulled, or copied directly.
+  bool needs_lease() const;
 
   std::string head;
   uint64_t size = 0;  // of all its tensors
@@ -48,10 +53,12 @@ class Parcel {
   struct Offered {
     size_t index;
     Region region;
+    bool needs_lease;
   };
 
   std::vector<Offered> offered_;
   std::weak_ptr<void> keeper_;
+  FencePtr fence_;
   uint64_t inline_size_ = 0;
   size_t tensor_count_ = 0;
   size_t places_at_ = 0;

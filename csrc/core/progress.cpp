@@ -9,8 +9,6 @@ namespace {
 constexpr Duration kLongestSpin = 500us;
 constexpr unsigned kRarestSpin = 256;  // one wait in this many
 constexpr Duration kLease = 2ms;
-// How often a thread that spins on rings looks for new peers and dead ones.
-constexpr Duration kEventInterval = 250us;
 
 }  // namespace
 
@@ -50,6 +48,7 @@ void Progress::let_others_in(Lock& lock, bool yield) {
 }
 
 void Progress::after_call(bool prompt) {
+  work_.on_leaving();
   wake_finished();
   if (stopping_) return;
   if (listening_) {
@@ -78,8 +77,8 @@ void Progress::wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bo
     bool worked = step(lock, now);
     if (done || now >= deadline || stopping_) break;
     if (worked) spin_until = Clock::now() + patience;
-    if (now < spin_until || work_.copying()) {
-      let_others_in(lock, yielding || work_.reading() || now >= spin_until);
+    if (now < spin_until || busy()) {
+      let_others_in(lock, yielding || work_.needs_cores() || now >= spin_until);
       spun = true;
       continue;
     }
@@ -105,7 +104,7 @@ void Progress::wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bo
 bool Progress::step(Lock& lock, Time now) {
   Poller::Events buffer;
   std::span<const epoll_event> events;
-  if (work_.uses_sockets() || now - last_events_ >= kEventInterval) {
+  if (now - last_events_ >= work_.event_interval() || now < last_events_) {
     events = poller_->wait(buffer, 0s);
     last_events_ = now;
   }
@@ -115,7 +114,7 @@ bool Progress::step(Lock& lock, Time now) {
     worked |= copier_->work();
     lock.lock();
   }
-  return worked;
+  return work_.progress(lock) || worked;
 }
 
 bool Progress::poll(std::span<const epoll_event> events, Time now) {
@@ -145,7 +144,8 @@ bool Progress::listen(Lock& lock, Time deadline, const std::atomic<bool>* done) 
   lock.lock();
 
   listening_ = false;
-  if (std::exchange(interrupted_, false)) poller_->rearm();
+  const bool woken = std::ranges::any_of(events, [](auto& event) { return event.data.u64 == 0; });
+  if (std::exchange(interrupted_, false) || woken) poller_->rearm();
   last_events_ = now = Clock::now();
   poll(events, now);
   return !events.empty() || now >= listening_until_;
@@ -182,7 +182,7 @@ void Progress::run() {
     } else if (step(lock, now)) {
       spin_until = Clock::now() + (work_.streaming() ? kLongestSpin : 0s);
       let_others_in(lock, false);
-    } else if (now < spin_until || work_.copying()) {
+    } else if (now < spin_until || busy()) {
       let_others_in(lock, true);
     } else if (!listening_) {
       listen(lock, kNever, nullptr);

@@ -42,11 +42,17 @@ class Progress {
     // When to poll again if no descriptor fires; or nothing, if there is work now.
     virtual std::optional<Time> prepare_to_sleep(Time now) = 0;
 
-    virtual bool uses_sockets() const = 0;  // so spinning has to ask the kernel
-    virtual bool copying() const = 0;       // the copier has jobs
-    virtual bool reading() const = 0;       // the broker has errands, and needs a core
-    virtual bool streaming() const = 0;     // more bytes, or room for them, will come at once
-    virtual bool watched() const = 0;       // an event loop awaits a transfer
+    // Moves a request on, with the lock released meanwhile. False if there was nothing to do.
+    virtual bool progress(std::unique_lock<PoliteMutex>& lock) = 0;
+    // The calling thread is about to leave the engine.
+    virtual void on_leaving() = 0;
+
+    virtual Duration event_interval() const = 0;  // how often spinning has to ask the kernel
+    virtual bool copying() const = 0;             // the copier has jobs
+    virtual bool polling() const = 0;             // a request is due to be polled
+    virtual bool needs_cores() const = 0;         // other threads are working for it
+    virtual bool streaming() const = 0;           // more bytes, or room for them, will come at once
+    virtual bool watched() const = 0;             // an event loop awaits a transfer
 
    protected:
     ~Work() = default;
@@ -71,6 +77,8 @@ class Progress {
   void wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bool yielding);
   // Polls and copies once.
   bool step(Lock& lock, Time now);
+  // Ends the listener's sleep. It needs no lock.
+  void interrupt() { poller_->interrupt(); }
 
  private:
   struct Waiter {
@@ -84,6 +92,7 @@ class Progress {
   void let_others_in(Lock& lock, bool yield);
   void wake_finished();
   void interrupt_listener();
+  bool busy() const { return work_.copying() || work_.polling(); }
   bool unattended_waiters() const { return !sleepers_.empty() || work_.watched(); }
 
   Work& work_;

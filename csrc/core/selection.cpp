@@ -27,7 +27,10 @@ std::pair<int64_t, int64_t> span_of(const Subscript& slice, int64_t extent) {
 // Builds a payload out of parts of another.
 class Excerpt {
  public:
-  explicit Excerpt(const Payload& whole) : whole_(whole) { part_.keeper = whole.keeper; }
+  explicit Excerpt(const Payload& whole) : whole_(whole) {
+    part_.keeper = whole.keeper;
+    part_.fence = whole.fence;
+  }
 
   Payload describe() && {
     copy(0, true);
@@ -150,6 +153,7 @@ class Excerpt {
       region.view = View(first, spec.itemsize, axes);
 
       spec.size = region.view.size;
+      if (!region.view.contiguous()) spec.pinned_by = kHost;
       spec.dtype = out_.add_text(in_.view(spec.dtype));
       spec.first_extent = out_.extents.size();
       spec.rank = axes.size();

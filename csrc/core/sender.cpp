@@ -41,7 +41,7 @@ void Sender::enqueue(Outgoing outgoing) {
   uint64_t id = outgoing.id;
   indexed_up_to_ = std::min(indexed_up_to_, id - 1);
   queued_.emplace_hint(queued_.end(), id, std::make_shared<Outgoing>(std::move(outgoing)));
-  stirred_ = true;
+  stir();
 }
 
 void Sender::cancel(const Transfer& transfer) {
@@ -69,21 +69,29 @@ void Sender::fail_all(const Error& error) {
   while (!started_.empty()) end(started_.begin()->second, error);
 }
 
-Cargo Sender::cargo(uint64_t offer) const {
-  auto found = started_.find(offer);
-  if (found == started_.end() || found->second->stage != Stage::kOffered) return {};
-  return found->second->parcel.cargo();
+const Parcel* Sender::offer(uint64_t id) const {
+  auto found = started_.find(id);
+  if (found == started_.end() || found->second->stage != Stage::kOffered) return nullptr;
+  return &found->second->parcel;
 }
 
-void Sender::push(uint64_t id, std::vector<Region> regions) {
-  if (auto earlier = pushes_.extract(id)) {
-    earlier.mapped()->cursor.abandon();
-    earlier.mapped()->stage = Stage::kEnded;
+void Sender::push(uint64_t id, std::vector<Region> regions, RequestPtr request) {
+  require(!pushes_.contains(id), "a repeated push");
+  auto push = std::make_shared<Outgoing>(Outgoing{.id = id, .transfer = nullptr, .push = request});
+  stream(pushes_[id] = push, std::move(regions));
+  stir();
+}
+
+void Sender::cancel_push(uint64_t id) {
+  if (auto push = pushes_.extract(id)) {
+    push.mapped()->cursor.abandon();
+    push.mapped()->stage = Stage::kEnded;
   }
-  if (regions.empty()) return;
-  pushes_[id] = std::make_shared<Outgoing>(Outgoing{.id = id, .transfer = nullptr, .pushed = true});
-  stream(pushes_[id], std::move(regions));
+}
+
+void Sender::stir() {
   stirred_ = true;
+  framer_.note_output();
 }
 
 void Sender::handle(const Frame& frame, std::string_view body) {
@@ -245,13 +253,19 @@ void Sender::announce(const OutgoingPtr& outgoing) {
   dequeue(*outgoing);
   outgoing->stage = Stage::kAnnouncing;
   if (uint64_t size = outgoing->parcel.offered_size(); worth_lending(size)) {
-    outgoing->eager = !brokered && caution_ == 0 && size <= kLargestEagerOffer &&
-                      !outgoing->parcel.offers_gpu_memory();
+    outgoing->eager = !read_by_backend && caution_ == 0 && size <= kLargestEagerOffer &&
+                      !outgoing->parcel.needs_lease();
     caution_ -= caution_ > 0;
   }
   const std::string& head = outgoing->parcel.head;
   outgoing->cursor = Cursor(Cursor::Role::kSource, {Region({head.data(), head.size()})});
-  start_head_fragment(announcing_ = outgoing);
+  announcing_ = outgoing;
+  // A grant's frames are written first, so its head starts in the next turn.
+  if (exporter && outgoing->parcel.has_offer() && exporter->grant(outgoing->id, outgoing->parcel)) {
+    outgoing->eager = false;
+  } else {
+    start_head_fragment(outgoing);
+  }
 }
 
 void Sender::start_head_fragment(const OutgoingPtr& outgoing) {
@@ -262,6 +276,7 @@ void Sender::start_head_fragment(const OutgoingPtr& outgoing) {
     wanted_.erase(outgoing->transfer->tag);
   }
   uint16_t flags = !outgoing->head_ending ? kMore : outgoing->eager ? kEager : 0;
+  if (outgoing->transfer && !outgoing->transfer->detached) flags |= kBlocking;
   framer_.start({FrameType::kHead, flags, uint32_t(size), outgoing->id, epoch}, outgoing->cursor);
   current_ = outgoing;
 }
@@ -272,7 +287,7 @@ bool Sender::start_data() {
     streams_.pop_front();
     if (outgoing->stage != Stage::kStreaming) continue;
     if (size_t size = std::min(outgoing->cursor.remaining(), kMaxBody)) {
-      const uint16_t flags = (outgoing->lent ? kLent : 0) | (outgoing->pushed ? kPushed : 0);
+      const uint16_t flags = (outgoing->lent ? kLent : 0) | (outgoing->push ? kPushed : 0);
       framer_.start({FrameType::kData, flags, uint32_t(size), outgoing->id, outgoing->attempt},
                     outgoing->cursor);
     }
@@ -295,8 +310,9 @@ void Sender::frame_written(const OutgoingPtr& outgoing) {
       withdraw(outgoing, Withdrawal::kMoved);
     } else if (more) {
       streams_.push_back(outgoing);
-    } else if (outgoing->pushed) {
+    } else if (outgoing->push) {
       pushes_.erase(outgoing->id);
+      outgoing->push->finish();
     } else if (outgoing->lent) {
       outgoing->stage = Stage::kLent;
     } else {
@@ -334,7 +350,8 @@ void Sender::end(OutgoingPtr outgoing, std::optional<Error> error) {
   if (outgoing == announcing_) announcing_ = nullptr;
   outgoing->stage = Stage::kEnded;
   started_.erase(outgoing->id);
-  stirred_ = true;
+  if (exporter) exporter->withdraw(outgoing->id);
+  stir();
 
   const auto carriage = Carriage::of(route_, outgoing->parcel.size, std::move(outgoing->shares));
   if (outgoing->transfer) {

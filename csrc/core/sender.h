@@ -20,6 +20,7 @@
 
 #include "core/framer.h"
 #include "core/transfer.h"
+#include "protocol/exporter.h"
 
 namespace tx {
 
@@ -43,10 +44,12 @@ class Sender {
   void withdraw(uint64_t publication);
   void fail_all(const Error& error);
 
-  // Empty unless the offer stands and waits for its Pull.
-  Cargo cargo(uint64_t offer) const;
-  // Streams bytes for the broker. With no regions, the push stops touching those that it had.
-  void push(uint64_t id, std::vector<Region> regions);
+  // Null unless the offer stands and waits for its Pull.
+  const Parcel* offer(uint64_t id) const;
+  // Streams bytes that are no offer's, and then finishes the request. Throws if the id is in use.
+  void push(uint64_t id, std::vector<Region> regions, RequestPtr request);
+  // The push stops touching its regions.
+  void cancel_push(uint64_t id);
 
   void handle(const Frame& frame, std::string_view body);
   // Writes a bounded amount. False if it wrote nothing.
@@ -55,8 +58,9 @@ class Sender {
 
   // Set when the link first carries a message, and higher than that of any link before it.
   uint64_t epoch = 0;
-  bool brokered = false;       // the receiver may read through a backend, so no head is eager
-  History* history = nullptr;  // the receiver's
+  bool read_by_backend = false;        // or the receiver may try that, so no head is eager
+  std::shared_ptr<Exporter> exporter;  // from when it is first needed
+  History* history = nullptr;          // the receiver's
 
  private:
   enum class Stage { kQueued, kAnnouncing, kOffered, kStreaming, kLent, kCommitted, kEnded };
@@ -72,13 +76,14 @@ class Sender {
     bool head_ending = false;
     bool eager = false;
     bool lent = false;
-    bool pushed = false;
+    RequestPtr push = {};  // of a push
     uint64_t attempt = 0;
     Shares shares = {};
   };
   using OutgoingPtr = std::shared_ptr<Outgoing>;
 
   void enqueue(Outgoing outgoing);
+  void stir();
   void on_fetch(const Frame& frame, std::string_view body);
   void on_pull(const OutgoingPtr& outgoing, const Frame& frame, std::string_view bits);
 

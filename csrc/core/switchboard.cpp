@@ -4,6 +4,9 @@ namespace tx {
 namespace {
 
 constexpr size_t kRememberedPeers = 4096;
+// Up to this many links are all polled, which is quicker than to hear of them through epoll.
+constexpr size_t kLinksAlwaysPolled = 4;
+constexpr Duration kIdleAfter = 5ms;
 
 std::string describe(const Link& link) {
   const Inflow& inflow = link.inflow;
@@ -19,12 +22,13 @@ bool same_host(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-Switchboard::Switchboard(const Options& options, Poller& poller, Inbox& inbox, Ledger& ledger,
-                         const Publications& publications)
+Switchboard::Switchboard(const Options& options, Poller& poller, Inbox& inbox,
+                         Transports& transports, const Publications& publications)
     : inbox_(inbox),
-      ledger_(ledger),
+      transports_(transports),
+      ledger_(transports.ledger),
       publications_(publications),
-      connector_(options, poller, publications, ledger, *this) {}
+      connector_(options, poller, publications, ledger_, *this) {}
 
 // ---- Peers ----
 
@@ -92,20 +96,25 @@ void Switchboard::start(const TransferPtr& transfer) {
     return dial(peer);
   }
   Link* link = transfer->link = peer->links.front();
+  activate(*link);  // an answer may follow
   if (transfer->verb == Verb::kSend) {
     if (link->sender.epoch == 0) link->sender.epoch = ++last_epoch_;
     link->sender.send(transfer);
   }
   if (transfer->verb == Verb::kFetch) inbox_.fetch(transfer, link->inflow);
   if (transfer->verb == Verb::kConnect) {
-    transfer->report = {link->id, link->brokered, link->why_not_shm, link->inflow.why_not_direct};
-    ledger_.succeed(*transfer, {link->inflow.route});
+    transfer->report = {link->why_not_shm, link->inflow.why_not_direct};
+    const bool has_choice = link->prefers_backend || !transports_.platform.gpus().in_use().empty();
+    has_choice ? explain_routes(link->importer(), transfer)
+               : ledger_.succeed(*transfer, {link->inflow.route});
   }
 }
 
 void Switchboard::cancel(const TransferPtr& transfer) {
   Link* link = transfer->link;
   if (transfer->verb == Verb::kSend && link) return link->sender.cancel(*transfer);
+  if (transfer->verb == Verb::kConnect && link)
+    return ledger_.fail(*transfer, *transfer->cancellation);
   if (transfer->peer) {
     auto& waiting = transfer->peer->waiting;
     if (auto found = std::ranges::find(waiting, transfer); found != waiting.end()) {
@@ -134,8 +143,8 @@ void Switchboard::dial(const PeerPtr& peer) {
 
 void Switchboard::on_opened(Link::Opening opening, bool dialled) {
   auto& link = links_[opening.id];
-  link = std::make_unique<Link>(std::move(opening), inbox_, ledger_, publications_);
-  tcp_links_ += link->inflow.route == Route::kTcp;
+  link = std::make_unique<Link>(std::move(opening), inbox_, transports_, publications_);
+  activate(*link);
   const PeerPtr& peer = link->inflow.peer;
   History& history = *link->history;
   ++history.links;
@@ -191,11 +200,11 @@ void Switchboard::lose(const PeerPtr& peer, const Error& error) {
 template <class Step>
 bool Switchboard::each_link(Step step) {
   bool worked = false;
-  for (auto next = links_.begin(); next != links_.end();) {
+  for (auto next = active_.begin(); next != active_.end();) {
     Link& link = *(next++)->second;
     std::optional<Error> cause;
     try {
-      worked |= step(link);
+      if (step(link)) worked = link.used = true;
       continue;
     } catch (const Error& error) {
       cause = error;
@@ -224,12 +233,11 @@ void Switchboard::lose(Link& link, const Error& cause) {
 void Switchboard::drop(Link& link, const Error& error) {
   auto owner = links_.extract(link.id);
   --link.history->links;
-  tcp_links_ -= link.inflow.route == Route::kTcp;
+  link.framer.on_output = nullptr;
+  if (active_.erase(link.id)) tcp_links_ -= link.inflow.route == Route::kTcp;
   PeerPtr peer = link.inflow.peer;
   if (peer) std::erase(peer->links, &link);
-  link.sender.fail_all(error);
-  inbox_.close(link.inflow, error);
-  if (link.inflow.line.known_to_broker) link.inflow.line.post({Errand::Kind::kHangUp});
+  link.close(error);
   if (peer && peer->links.empty() && !peer->dialing) lose(peer, error);
 }
 
@@ -238,11 +246,35 @@ void Switchboard::on_event(const epoll_event& event) {
   // The event that ends a handshake may also bring the new link's first frames, or its end.
   if (Link* link = find(event.data.u64)) {
     link->framer.channel().notify(event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR));
+    activate(*link);
   }
+}
+
+void Switchboard::activate(Link& link) {
+  link.used = true;
+  if (!active_.try_emplace(link.id, &link).second) return;
+  link.framer.on_output = nullptr;
+  tcp_links_ += link.inflow.route == Route::kTcp;
+}
+
+void Switchboard::set_idle_links_aside(Time now) {
+  if (links_.size() <= kLinksAlwaysPolled || now < next_idle_check_) return;
+  next_idle_check_ = now + kIdleAfter;
+  std::erase_if(active_, [&](const auto& entry) {
+    Link& link = *entry.second;
+    if (std::exchange(link.used, false) || link.sender.has_output() ||
+        !link.framer.channel().prepare_to_sleep(false)) {
+      return false;
+    }
+    link.framer.on_output = [this, &link] { activate(link); };
+    tcp_links_ -= link.inflow.route == Route::kTcp;
+    return true;
+  });
 }
 
 bool Switchboard::poll(Time now) {
   connector_.poll(now);
+  set_idle_links_aside(now);
   return each_link([&](Link& link) {
     if (link.inflow.route == Route::kTcp && tcp_links_ <= kSocketsPolledDirectly) {
       link.framer.channel().notify(false);
@@ -256,19 +288,24 @@ bool Switchboard::write() {
 }
 
 bool Switchboard::prepare_to_sleep() {
-  return std::ranges::all_of(links_, [](const auto& entry) {
+  return std::ranges::all_of(active_, [](const auto& entry) {
     return entry.second->framer.channel().prepare_to_sleep(entry.second->sender.has_output());
   });
 }
 
-bool Switchboard::has_output() const {
-  return std::ranges::any_of(links_, [](auto& entry) { return entry.second->sender.has_output(); });
+bool Switchboard::is_streaming() const {
+  return std::ranges::any_of(active_, [](const auto& entry) {
+    return entry.second->sender.has_output() || entry.second->expects_pushes();
+  });
 }
 
 void Switchboard::trim() {
   while (remembered_.size() > kRememberedPeers) remembered_.pop_front();
   std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
-  for (const auto& [id, link] : links_) link->framer.trim();
+  for (const auto& [id, link] : links_) {
+    link->framer.trim();  // which may find that its peer has fallen silent
+    if (link->framer.on_output && !link->framer.channel().prepare_to_sleep(false)) activate(*link);
+  }
   ledger_.journal.trim();
 }
 

@@ -8,7 +8,7 @@ namespace tx {
 
 class Switchboard final : Connector::Listener {
  public:
-  Switchboard(const Options& options, Poller& poller, Inbox& inbox, Ledger& ledger,
+  Switchboard(const Options& options, Poller& poller, Inbox& inbox, Transports& transports,
               const Publications& publications);
 
   const Address& address() const { return connector_.address(); }
@@ -30,7 +30,9 @@ class Switchboard final : Connector::Listener {
   Time next_timer(Time now) const { return connector_.next_timer(now); }
   // Whether news may come that shows only on a descriptor.
   bool uses_sockets() const { return tcp_links_ > kSocketsPolledDirectly || connector_.busy(); }
-  bool has_output() const;
+  bool has_idle_links() const { return active_.size() < links_.size(); }
+  // Whether more bytes, or room for them, will come at once.
+  bool is_streaming() const;
   void trim();
 
   // Closing, in order: stop all but the sends, say goodbye, see what is left, and hang up.
@@ -39,9 +41,6 @@ class Switchboard final : Connector::Listener {
   size_t links_with_undelivered_bytes() const;
   void hang_up(const Error& error);
 
-  // Null if it has ended.
-  Link* find(uint64_t link) const;
-  void lose(Link& link, const Error& cause);
   size_t link_count() const { return links_.size(); }
 
  private:
@@ -59,6 +58,9 @@ class Switchboard final : Connector::Listener {
   void on_identified(const PeerPtr& alias, const Address& address) override;
   void on_unreachable(const PeerPtr& peer, const Error& error) override;
 
+  // Null if it has ended.
+  Link* find(uint64_t link) const;
+  void lose(Link& link, const Error& cause);
   PeerPtr find_or_add(Peer::Role role, const Address& address);
   PeerPtr member_behind(const PeerPtr& alias, const Transfer& transfer);
   void dial(const PeerPtr& peer);
@@ -67,8 +69,11 @@ class Switchboard final : Connector::Listener {
   template <class Step>
   bool each_link(Step step);
   void drop(Link& link, const Error& error);
+  void activate(Link& link);
+  void set_idle_links_aside(Time now);
 
   Inbox& inbox_;
+  Transports& transports_;
   Ledger& ledger_;
   const Publications& publications_;
   Connector connector_;
@@ -78,7 +83,10 @@ class Switchboard final : Connector::Listener {
   // And a while longer if what we have learnt of it could not be learnt again.
   std::deque<PeerPtr> remembered_;
   std::map<uint64_t, std::unique_ptr<Link>> links_;
-  size_t tcp_links_ = 0;
+  // The links that each poll looks at. The others wait for an event, or for something to write.
+  std::map<uint64_t, Link*> active_;
+  Time next_idle_check_;
+  size_t tcp_links_ = 0;  // among the active ones
   uint64_t last_epoch_ = 0;
   bool leaving_ = false;  // it has said goodbye, so peers are expected to hang up
 };

@@ -47,10 +47,18 @@ struct Peer {
 };
 using PeerPtr = std::shared_ptr<Peer>;
 
+// The route that was chosen from one device of a peer's to one of ours.
+struct RouteReport {
+  int source, destination;
+  std::vector<std::pair<std::string, std::string>> skipped;  // routes, and why
+  bool stranded = false;  // there is none, and the next path down may not stand in
+  std::string route = {}, device = {}, peer_device = {};
+  std::string why_not_rdma = {}, why_gpu_is_staged = {};
+};
+
 struct LinkReport {
-  uint64_t link = 0;
-  bool brokered = false;
   std::string why_not_shm, why_not_direct;  // each is empty if it does not apply
+  std::vector<RouteReport> routes = {};     // for host memory first; none if there was no choice
 };
 
 enum class Verb { kSend, kReceive, kFetch, kConnect };
@@ -63,8 +71,9 @@ struct TransferState {
   Link* link = nullptr;  // of a send or a fetch, once it has one
   // Of a receive or a fetch. After success it is the result; null then means "the same as `into`".
   std::shared_ptr<Incoming> match;
-  std::optional<Error> cancellation;  // what to fail with, once that is safe
-  bool wrote = false;                 // `into` may have changed
+  std::optional<Error> cancellation;        // what to fail with, once that is safe
+  std::shared_ptr<Outputs> outputs_wanted;  // for its caller to make
+  bool wrote = false;                       // `into` may have changed
 
   bool detached = false;  // its caller has moved on, so its end must be reported
   bool watched = false;   // and promptly, since an event loop awaits it
@@ -85,18 +94,20 @@ struct Transfer : TransferState {
     payload.clear();
     parcel.clear();
     done.store(false, std::memory_order_relaxed);
+    needs_caller.store(false, std::memory_order_relaxed);
   }
 
   const Verb verb;
   std::string tag;
-  Payload payload;               // the value to send, or `into`
-  Parcel parcel;                 // the message to send, or the one that `into` expects
-  Where where = Where::kAsSent;  // new tensors go
-  void* holds = nullptr;         // the binding's record of the call, for the broker
-  std::string request;           // of a fetch: see selection.h
-  Ticket ticket;                 // of a fetch
-  LinkReport report;             // of a connect
+  Payload payload;                    // the value to send, or `into`
+  Parcel parcel;                      // the message to send, or the one that `into` expects
+  Where where = Where::kAsSent;       // new tensors go
+  std::shared_ptr<void> destination;  // the binding's note of their device and stream, if any
+  std::string request;                // of a fetch: see selection.h
+  Ticket ticket;                      // of a fetch
+  LinkReport report;                  // of a connect
   std::atomic<bool> done = false;
+  std::atomic<bool> needs_caller = false;  // it is done, or wants outputs
 };
 
 struct Counters : Tally {
@@ -104,6 +115,8 @@ struct Counters : Tally {
   uint64_t early_bytes = 0;   // pulled before a receive had matched them
   uint64_t refused = 0;       // connections that never completed the handshake
 };
+
+enum class Blocked { kNo, kOnReceive, kOnSend };
 
 class Ledger {
  public:
@@ -149,11 +162,20 @@ class Ledger {
     }
   }
 
-  // Whether a thread is blocked on a send, and so cannot be about to receive.
-  bool blocked_on_send() const {
-    return std::ranges::any_of(awaited, [](const Transfer* transfer) {
-      return transfer->verb == Verb::kSend && !transfer->done;
-    });
+  // Whether a thread is blocked, and so cannot be about to receive. A send counts over the rest.
+  Blocked blocked() const {
+    Blocked blocked = Blocked::kNo;
+    for (const Transfer* transfer : awaited) {
+      if (transfer->done) continue;
+      if (transfer->verb == Verb::kSend) return Blocked::kOnSend;
+      blocked = Blocked::kOnReceive;
+    }
+    return blocked;
+  }
+
+  // Whether a thread waits for it, or is about to.
+  bool has_caller(const Transfer& transfer) const {
+    return !transfer.detached || std::ranges::count(awaited, &transfer);
   }
 
   Counters counters;
@@ -179,11 +201,12 @@ class Ledger {
     pending_sends -= transfer.verb == Verb::kSend;
     watched -= transfer.watched;
     transfer.link = nullptr;
-    if (transfer.watched || (transfer.detached && !std::ranges::count(awaited, &transfer))) {
+    if (transfer.watched || !has_caller(transfer)) {
       unclaimed.push_back(transfer.id);
       unclaimed_urgently |= transfer.watched;
       if (transfer.watched || unclaimed.size() == 1) has_unclaimed.notify_all();
     }
+    transfer.needs_caller.store(true, std::memory_order_relaxed);
     transfer.done.store(true, std::memory_order_release);
   }
 

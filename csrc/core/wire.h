@@ -19,9 +19,9 @@
 // be eager, with its Data right behind it; if no receive is waiting, the answer is Pause and the
 // bytes are discarded.
 //
-// The broker may take the direct copy's place: for all of an offer on a brokered link, and on any
-// link for the tensors that are on a GPU at either end. The two brokers arrange that in Notes,
-// which the core only delivers. With no backend for them, such bytes cross the link as pushed Data.
+// A transport may take the direct copy's place: for all of an offer on a link to which a backend is
+// preferred, and on any link for the tensors that are on a GPU at either end. protocol/chunks.h has
+// the frames for that.
 //
 // A receiver always reads its link, so no frame waits for the application. What limits a sender is
 // credit: a Head uses some, and Credit returns it while the receiver is within its budget. A sender
@@ -35,7 +35,7 @@
 
 namespace tx {
 
-constexpr uint16_t kProtocolVersion = 2;
+constexpr uint16_t kProtocolVersion = 3;
 
 enum class FrameType : uint16_t {
   // Type      id        arg          body
@@ -52,14 +52,35 @@ enum class FrameType : uint16_t {
   kCredit,    //         bytes
   kWant,      //                      a tag
   kBye,       //                      why, unless the endpoint closes
-  kNote,      // offer or 0           a fragment of a note
+
+  // To the exporter, from a reader. The bodies are in protocol/chunks.h.
+  // Type      id          arg      body
+  kQuery,      // query
+  kOpen,       // connection           OpenRequest
+  kClose,      // connection
+  kLease,      // offer       lease    LeaseRequest
+  kPush,       // offer       lease    PushRequest
+  kChunkDone,  // offer       lease
+  kRelease,    // offer       lease    any byte, if Released is wanted
+  kUseLink,    //                      (no backend will carry host tensors)
+
+  // To the importer, from an owner.
+  kProfile,   // query                Profile
+  kOpened,    // connection           OpenAnswer
+  kFailed,    // connection           why
+  kKey,       // connection  serial   the key
+  kRevoke,    // connection  serial
+  kChunk,     // offer       lease    ChunkHeader and descriptors
+  kLaunched,  // offer       lease
+  kReleased,  // offer       lease    why its bytes are void, if they are
 };
 
 // The flags of a frame.
-constexpr uint16_t kMore = 1;    // Head, Fetch, Note: another fragment follows
-constexpr uint16_t kEager = 2;   // Head: Data follows at once, as attempt 0
-constexpr uint16_t kLent = 4;    // Data: after the last, Pull again
-constexpr uint16_t kPushed = 8;  // Data: it is no offer's, and the brokers have chosen its id
+constexpr uint16_t kMore = 1;       // Head, Fetch: another fragment follows
+constexpr uint16_t kEager = 2;      // Head: Data follows at once, as attempt 0
+constexpr uint16_t kLent = 4;       // Data: after the last, Pull again
+constexpr uint16_t kPushed = 8;     // Data: it is no offer's, and its id is a batch's number
+constexpr uint16_t kBlocking = 16;  // Head: its sender is blocked until it has been taken
 
 struct Frame {
   FrameType type;
@@ -75,11 +96,13 @@ enum class Withdrawal : uint64_t { kCancelled, kReleased, kWrongKey, kMoved, kOv
 constexpr size_t kMaxBody = 1 * MiB;
 constexpr size_t kMaxHead = 512 * MiB;
 constexpr size_t kMaxTag = 4 * KiB;
-constexpr size_t kMaxRequest = 64 * MiB;  // a Fetch or a Note, with all its fragments
+constexpr size_t kMaxRequest = 64 * MiB;  // a Fetch, with all its fragments
 
 // A head is a tag, a manifest, one of these words for each tensor, and then the inline bytes.
 // Any other word is the address at which the tensor can be read directly.
 constexpr uint64_t kPlaceOffered = 0, kPlaceInline = 1;
+// Pinned host memory that a stream may still be writing. Only a lease can wait for that.
+constexpr uint64_t kPlaceFenced = 2;
 
 // What a queued message costs its receiver, bookkeeping included.
 constexpr size_t cost_of_head(size_t size) { return size + 1 * KiB; }

@@ -27,9 +27,10 @@ int usable_cores() {
 
 }  // namespace
 
-void Job::plan(const std::vector<size_t>& sizes) {
+void Job::plan(const std::vector<size_t>& sizes, bool parallel) {
+  parallel_ = parallel;
   size_t total = std::accumulate(sizes.begin(), sizes.end(), size_t(0));
-  size_t slice_size = total < kSmallestSharedJob
+  size_t slice_size = total < kSmallestSharedJob || !parallel
                           ? kLargestSlice
                           : std::clamp(total / 8, kSmallestSlice, kLargestSlice);
   size_t filled = slice_size;
@@ -72,7 +73,7 @@ Copier::~Copier() {
 }
 
 void Copier::submit(std::shared_ptr<Job> job) {
-  bool shareable = job->slices() > 1;
+  bool shareable = job->is_shareable();
   {
     std::lock_guard lock(mutex_);
     jobs_.push_back(std::move(job));
@@ -90,12 +91,6 @@ void Copier::submit(std::shared_ptr<Job> job) {
   if (!shareable) return;
   keep_helpers_off_this_core();
   wanted_.notify_all();
-}
-
-void Copier::run(const std::shared_ptr<Job>& job) {
-  submit(job);
-  while (!job->ended()) job->exhausted() ? std::this_thread::yield() : job->work(false);
-  forget(*job);
 }
 
 // With no core idle, the scheduler wakes a helper on the core of the thread that it should help.

@@ -30,6 +30,8 @@ class Job {
   // No thread is touching the job's memory, and none will again.
   bool ended() const { return exhausted() && active_ == 0; }
 
+  bool is_shareable() const { return parallel_ && slices() > 1; }
+
   // Once it has ended: whether every slice ran, and the errno of one that failed.
   bool complete() const { return succeeded_ == slices(); }
   int failure() const { return failure_; }
@@ -40,8 +42,9 @@ class Job {
     size_t item, offset, size;
   };
 
-  // Cuts tensors of these sizes into slices, at multiples of 4 KiB.
-  void plan(const std::vector<size_t>& sizes);
+  // Cuts tensors of these sizes into slices, at multiples of 4 KiB. Unless several threads can
+  // work on it at once, it gets no helpers.
+  void plan(const std::vector<size_t>& sizes, bool parallel = true);
   // Returns 0 or an errno.
   virtual int copy(std::span<const Piece> slice) = 0;
 
@@ -54,6 +57,7 @@ class Job {
   std::vector<Piece> pieces_;
   std::vector<size_t> starts_;  // each slice's first piece, and the end of the last
   std::atomic<size_t> claimed_ = 0, from_start_ = 0, from_end_ = 0, active_ = 0, succeeded_ = 0;
+  bool parallel_ = true;
   std::atomic<bool> stopped_ = false;
   std::atomic<int> failure_ = 0;
 };
@@ -63,8 +67,6 @@ class Copier {
   ~Copier();
 
   void submit(std::shared_ptr<Job> job);
-  // Submits it, and works on it until it has ended.
-  void run(const std::shared_ptr<Job>& job);
   // Copies one slice on the calling thread. False if no job has one left.
   bool work(bool from_the_end = false);
   // Drops a job that was stopped, and with it the memory that it holds.

@@ -4,8 +4,10 @@
 // covers exec; for a bare fork, every Fd is on a list that the child closes. Thread-safe.
 #pragma once
 
+#include <atomic>
 #include <cerrno>
 #include <functional>
+#include <memory>
 #include <string_view>
 #include <utility>
 
@@ -36,6 +38,22 @@ class Fd {
 // Differs between a process and its forked children. An object made under another generation has
 // lost its descriptors and threads, and must be neither used nor destroyed.
 unsigned fork_generation();
+
+// The one T of this process. It is never destroyed, since threads may outlast main. A forked child
+// gets a new one: the parent's locks may be held, and its threads are gone.
+template <class T>
+T& of_this_process() {
+  struct Instance {
+    const unsigned generation = fork_generation();
+    T value;
+  };
+  static std::atomic<Instance*> instance = nullptr;
+  for (Instance* known = instance;;) {
+    if (known && known->generation == fork_generation()) return known->value;
+    auto made = std::make_unique<Instance>();
+    if (instance.compare_exchange_strong(known, made.get())) return made.release()->value;
+  }
+}
 
 // "Could not <action>: <reason>." Exhaustion is kLimitExceeded, and names the limit to raise.
 Error os_error(std::string_view action, int code = errno);

@@ -59,15 +59,17 @@ class Region {
     return intact();
   }
 
-  // Of a movable region that is held; empty if it has moved.
-  Allocation storage_allocation() const {
+  // The allocation that it lies in; empty if that is unknown. A movable region must be held.
+  Allocation allocation() const {
+    if (!movable()) return array_allocation;
     Allocation whole{base_, load(storage_.size), storage_.hooked()};
     return intact() ? whole : Allocation{};
   }
 
   View view;
-  int device = kHost;       // the core never touches a GPU's memory: the broker does
-  void* ndarray = nullptr;  // the NumPy array that it is, if any, for the binding to look at
+  int device = kHost;
+  int pinned_by = kHost;        // the GPU whose context has pinned all of this host memory
+  Allocation array_allocation;  // of a NumPy array
 
  private:
   template <class T>

@@ -15,7 +15,7 @@ namespace {
 struct Entry {
   size_t reprieves = 0, watches = 0;
   size_t size = 0;
-  void (*on_freed)(uintptr_t) = nullptr;
+  std::function<void(uintptr_t)> on_freed;
   SizedDeleter deleter = nullptr;  // set once the memory has been freed
 };
 
@@ -29,7 +29,10 @@ struct Table {
 Table& table = *std::make_unique<Table>().release();
 
 void forget_watches_in_child() {
-  for (auto& [memory, entry] : table.entries) entry.watches = 0;
+  for (auto& [memory, entry] : table.entries) {
+    entry.watches = 0;
+    std::construct_at(&entry.on_freed);  // the old one refers to threads that are gone
+  }
   std::erase_if(table.entries, [](const auto& item) { return item.second.reprieves == 0; });
   table.mutex.unlock();
 }
@@ -43,8 +46,8 @@ void let_go(void* memory, size_t Entry::* count) {
   std::unique_lock lock(table.mutex);
   auto found = table.entries.find(memory);
   --(found->second.*count);
-  const Entry entry = found->second;
-  if (entry.reprieves + entry.watches > 0) return;
+  if (found->second.reprieves + found->second.watches > 0) return;
+  const Entry entry = std::move(found->second);
   table.entries.erase(found);
   lock.unlock();
   if (entry.deleter) entry.deleter(memory, entry.size);
@@ -83,13 +86,13 @@ Reprieve::Reprieve(const StorageFields& storage, uintptr_t memory)
 
 Reprieve::~Reprieve() { let_go(memory_, &Entry::reprieves); }
 
-Watch::Watch(uintptr_t memory, size_t size, void (*on_freed)(uintptr_t))
+Watch::Watch(uintptr_t memory, size_t size, std::function<void(uintptr_t)> on_freed)
     : memory_(reinterpret_cast<void*>(memory)), generation_(fork_generation()) {
   std::lock_guard lock(table.mutex);
   Entry& entry = table.entries[memory_];
   ++entry.watches;
-  entry.on_freed = on_freed;
-  entry.deleter ? on_freed(memory) : void(entry.size = size);
+  entry.on_freed.swap(on_freed);
+  entry.deleter ? entry.on_freed(memory) : void(entry.size = size);
 }
 
 Watch::~Watch() {

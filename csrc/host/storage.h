@@ -11,6 +11,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace tx {
 
@@ -48,7 +49,7 @@ class Reprieve {
 // and under a lock, and should have the Watch ended soon. A forked child has no watches.
 class Watch {
  public:
-  Watch(uintptr_t memory, size_t size, void (*on_freed)(uintptr_t));
+  Watch(uintptr_t memory, size_t size, std::function<void(uintptr_t)> on_freed);
   Watch(const Watch&) = delete;
   ~Watch();
 

@@ -36,6 +36,7 @@ class PoliteMutex {
     mutex_.lock();
     --waiting_;
   }
+  bool try_lock() { return mutex_.try_lock(); }
   void unlock() { mutex_.unlock(); }
   bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
 

@@ -63,7 +63,8 @@ bool inspect(nb::handle object, Array& array);
 void inspect_layout(nb::handle ndarray, Array& array);
 // An object that, while it lives, keeps the array's memory from being resized or unmapped.
 nb::object hold(nb::handle ndarray);
-// Of an array that is held. If NumPy's own allocator made it, it is watchable from now on.
+// Of an array that is held. If NumPy's own allocator made it, and it is large enough to be
+// registered, it is watchable from now on.
 Allocation allocation_of(nb::handle ndarray);
 // `dtype` has a numpy_kind.
 nb::object wrap(pool::Block block, const Dtype& dtype, std::span<const int64_t> shape);

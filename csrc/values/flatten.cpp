@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/wire.h"
+#include "transport/cuda/context.h"
 #include "values/array.h"
 
 namespace tx {
@@ -26,10 +27,13 @@ class Flattener {
 
   void run(nb::handle value) && {
     visit(value, 0);
-    if (streams_.empty()) return;
-    nb::list streams;
-    for (auto [library, device] : streams_) streams.append(nb::make_tuple(int(library), device));
-    holds_.fence = call_python("tensorxfer.gpu", "fence_behind", nb::make_tuple(streams));
+    if (!streams_.empty()) {
+      nb::list streams;
+      for (auto [library, device] : streams_) streams.append(nb::make_tuple(int(library), device));
+      fence_behind(call_python("tensorxfer.gpu", "current_streams", nb::make_tuple(streams)),
+                   false);
+    }
+    payload_.fence = std::move(fence_);
   }
 
  private:
@@ -40,6 +44,31 @@ class Flattener {
                 : use_ == Use::kSelect ? "select"
                                        : "value",
                 manifest_.path_to(node), in_key_ ? " has a key that " : " ", problem...);
+  }
+
+  // Each stream is a handle and its device. One that is capturing a graph runs nothing meanwhile.
+  void fence_behind(nb::handle streams, bool only_if_busy) {
+    for (nb::handle one : streams) {
+      const auto stream = reinterpret_cast<cuda::Handle>(nb::cast<uintptr_t>(one[0]));
+      const cuda::ContextPtr context = cuda::Context::of(nb::cast<int>(one[1]));
+      cuda::Context::Scope scope(*context);
+      if (cuda::is_capturing(stream) || (only_if_busy && cuda::is_idle(stream))) continue;
+      if (!fence_) fence_ = std::make_shared<cuda::EventFence>();
+      fence_->add(context, stream);
+    }
+  }
+
+  // A stream may still be copying to or from pinned memory. True if one of the caller's may be.
+  bool note_pin(Region& region) {
+    if (region.on_gpu() || region.view.size == 0) return false;
+    if (!cuda_started_) cuda_started_ = cuda::started();
+    const auto address = reinterpret_cast<uintptr_t>(region.view.data);
+    if (!*cuda_started_ || !cuda::is_pinned(address)) return false;
+    if (region.view.contiguous()) region.pinned_by = cuda::pinned_by(address, region.view.size);
+    if (!std::exchange(has_pinned_memory_, true)) {
+      fence_behind(call_python("tensorxfer.gpu", "started_streams", nb::tuple()), true);
+    }
+    return fence_ != nullptr;
   }
 
   // Runs an adapter, and adds the path to its complaint.
@@ -214,7 +243,6 @@ class Flattener {
   // True if its memory is used after this call, and so has to be held in place.
   bool add_array(nb::handle object, uint32_t node, const Array& array) {
     Region region(View(array.data, array.itemsize, {array.axes.data(), array.rank}));
-    region.ndarray = array.ndarray;
     region.device = array.device;
     if (array.storage.data && region.view.size > 0 && !region.watch(array.storage)) {
       refuse(Fault::kBadType, node, "is a tensor whose storage has been freed or shrunk.");
@@ -248,15 +276,20 @@ class Flattener {
     const size_t size = region.view.size, index = manifest_.tensors.size();
     if (std::optional<size_t> twin = find_twin(array, region.view)) return *twin;
 
+    const bool fenced = note_pin(region);
     if (manifest_.view(last_dtype_) != array.dtype) last_dtype_ = manifest_.add_text(array.dtype);
     manifest_.tensors.push_back({size, last_dtype_, uint32_t(array.itemsize),
                                  uint32_t(manifest_.extents.size()), uint32_t(array.rank),
-                                 uint16_t(array.signs), int16_t(array.device)});
+                                 uint8_t(array.signs), int8_t(region.pinned_by),
+                                 int16_t(array.device)});
     for (size_t i = 0; i < array.rank; ++i) manifest_.extents.push_back(array.axes[i].extent);
     size_t& allowance = size <= kLargestTiny ? tiny_left_ : inline_left_;
-    bool inlined = size <= (region.on_gpu() ? 0 : std::min(inline_bytes_, allowance));
+    bool inlined = size <= (region.on_gpu() || fenced ? 0 : std::min(inline_bytes_, allowance));
     if (inlined) allowance -= size;
-    payload_.places.push_back(inlined ? kPlaceInline : kPlaceOffered);
+    payload_.places.push_back(inlined ? kPlaceInline : fenced ? kPlaceFenced : kPlaceOffered);
+    if (array.ndarray && (!inlined || use_ == Use::kInto)) {
+      region.array_allocation = numpy::allocation_of(array.ndarray);
+    }
     payload_.regions.push_back(std::move(region));
     return index;
   }
@@ -308,7 +341,10 @@ class Flattener {
   std::array<PyObject*, kMaxDepth + 1> ancestors_;
   Text last_dtype_{};
   std::set<std::pair<Library, int>> streams_;  // each library has a current one on each device
-  std::vector<uint32_t> by_memory_;            // open addressing; a tensor's index plus one, or 0
+  std::shared_ptr<cuda::EventFence> fence_;
+  std::optional<bool> cuda_started_;
+  bool has_pinned_memory_ = false;
+  std::vector<uint32_t> by_memory_;  // open addressing; a tensor's index plus one, or 0
   size_t indexed_ = 0;
 };
 

@@ -24,12 +24,7 @@ struct Holds {
   std::vector<nb::object> objects;
   std::vector<Target> targets;  // of `into`, by node
 
-  nb::object fence;  // behind the work that the caller has queued for the tensors on GPUs
   std::vector<std::pair<size_t, nb::object>> on_gpu;  // of a publication, with their indices
-  // Of a receive: where its new GPU tensors go, and once the broker has made them, those tensors
-  // with the address and the device of each.
-  nb::object destination;
-  std::vector<std::tuple<nb::object, uintptr_t, int>> made;
 };
 
 // Fills an empty payload. Throws kBadType, kBadValue or kLimitExceeded, naming the path.

@@ -1,3 +1,4 @@
+#include "memory/registration.h"
 #include "values/array.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
@@ -117,7 +118,9 @@ Allocation allocation_of(nb::handle ndarray) {
   PyObject*& handler = reinterpret_cast<PyArrayObject_fields*>(root)->mem_handler;
   const bool owns = PyArray_CHKFLAGS(root, NPY_ARRAY_OWNDATA);
   if (!owns && !PyArray_ISONESEGMENT(root)) return {};
-  if (owns && handler == PyDataMem_DefaultHandler) Py_SETREF(handler, Py_NewRef(watched_capsule));
+  const bool large = size_t(PyArray_NBYTES(root)) > kLargestUnregistered;
+  if (owns && large && handler == PyDataMem_DefaultHandler)
+    Py_SETREF(handler, Py_NewRef(watched_capsule));
   return {reinterpret_cast<uintptr_t>(PyArray_DATA(root)), size_t(PyArray_NBYTES(root)),
           owns && handler == watched_capsule};
 }

@@ -43,18 +43,22 @@ template <class Call>
   guard.returned = true;
 }
 
+inline nb::object call_python(nb::handle object, const char* method, const nb::tuple& arguments) {
+  PyObject* result = nullptr;
+  surviving_shutdown([&] {
+    PyObject* callable = PyObject_GetAttrString(object.ptr(), method);
+    if (callable) result = PyObject_Call(callable, arguments.ptr(), nullptr);
+    Py_XDECREF(callable);
+  });
+  return own(result);
+}
+
 // Calls into the package's Python half, which takes what the native paths leave.
 inline nb::object call_python(const char* module, const char* function,
                               const nb::tuple& arguments) {
-  PyObject* result = nullptr;
-  surviving_shutdown([&] {
-    PyObject* imported = PyImport_ImportModule(module);
-    PyObject* callable = imported ? PyObject_GetAttrString(imported, function) : nullptr;
-    if (callable) result = PyObject_Call(callable, arguments.ptr(), nullptr);
-    Py_XDECREF(callable);
-    Py_XDECREF(imported);
-  });
-  return own(result);
+  PyObject* imported = nullptr;
+  surviving_shutdown([&] { imported = PyImport_ImportModule(module); });
+  return call_python(own(imported), function, arguments);
 }
 
 // Releases the GIL for a scope.

@@ -98,8 +98,8 @@ class Rebuilder {
           ->tensor;
     }
     const Node& node = manifest_.nodes[index];
-    if (std::optional<size_t> blank = message_->blank_of(node)) {
-      return std::get<nb::object>(holds_.made.at(*blank));
+    if (std::optional<size_t> output = message_->output_of(node)) {
+      return (*static_cast<const nb::object*>(message_->outputs->tensors.get()))[*output];
     }
     const Library library = node.library == Library::kCupy ? Library::kNumpy : node.library;
     const TensorSpec& spec = manifest_.tensors[node.value];

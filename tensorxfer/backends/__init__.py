@@ -1,4 +1,4 @@
-"""Routes that read a peer's memory: the `Backend` interface, ours, and the broker that runs them.
+"""Routes that read a peer's memory: the `Backend` interface, and the starting of ours.
 
 Only the names in `__all__` are public, and they are provisional.
 """

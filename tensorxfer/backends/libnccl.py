@@ -1,4 +1,4 @@
-"""Finding and loading NCCL."""
+"""Finding and loading NCCL, for the transport in csrc/transport/nccl."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ def load() -> _core.Nccl:
         return _core.Nccl(_choose())
     except BackendUnavailable as error:
         raise BackendUnavailable(f'{error}. Install tensorxfer with its "nccl" extra') from None
+
+
+def start(device: int) -> _core.Transport:
+    if os.environ.get("NCCL_COMM_BLOCKING", "0") != "0":
+        raise BackendUnavailable("NCCL_COMM_BLOCKING is set, and could make it hang. Unset it")
+    return load().start(device)
 
 
 def _choose() -> str:

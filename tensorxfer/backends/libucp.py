@@ -4,25 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
+import enum
 import importlib.util
 import os
 import re
 import socket
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorxfer import _core
 from tensorxfer.backends import rdma
-from tensorxfer.errors import BackendUnavailable, TransferError
+from tensorxfer.errors import BackendUnavailable
 
 ONLY_RDMA = "^tcp,sm,cuda_ipc"  # as a value of UCX_TLS
 _SONAME = "libucp.so.0"
-_THREADS = 3  # UCX's own, and those that drive it
+_THREADS = 4  # UCX's own, those that drive it, and one for slow calls
 _DESCRIPTORS, _DESCRIPTORS_PER_DEVICE = 16, 8
 _ADDRESS_SPACE = 2**28  # most of it is what glibc reserves for each thread's stack and heap
-_PEER_DESCRIPTORS, _PEER_ADDRESS_SPACE = 8, 2**25  # for sockets, and the peer's shared queues
+_EMULATION = "PROTO_EMULATION_ENABLE"
+_CAN_REFUSE_EMULATION = 1, 21
+_DRIVEN_BY_NIXLS_VERBS = {"mlx5_core", "efa"}
+
+
+class Means(enum.IntFlag):
+    """How a transport can read, as in csrc/transport/ucx/workers.h."""
+
+    NONE = 0
+    DEVICE = 1
+    CMA = 2
+    EMULATION = 4  # which the user has asked for
+
+
+class Setup(NamedTuple):
+    settings: dict[str, str]
+    """UCX's variables without their prefix, but for those that the user has set."""
+    workers: int
+    means: Means
+    """But for a device of UCX's, which shows only in what the process has opened."""
+    why_not_rdma: str
 
 
 def load() -> Path:
@@ -58,8 +79,8 @@ def _candidates() -> Iterator[Path | str]:
     # NIXL can use no copy but its own, so that one keeps the process to one. It drives no
     # RDMA device but Mellanox's.
     package = nixl_package()
-    nixls = _inside(package, f"../{package}.libs/libucp-*") if package else []
-    if _only_mellanox():
+    nixls = beside(package, f"{package}.libs/libucp-*") if package else []
+    if not (drivers := rdma.drivers()) or "mlx5_core" in drivers:
         yield from nixls
     for prefix in dict.fromkeys(filter(None, [os.environ.get("CONDA_PREFIX"), sys.prefix])):
         yield from Path(prefix, "lib").glob(_SONAME)
@@ -78,6 +99,11 @@ def nixl_package() -> str | None:
     return next(filter(importlib.util.find_spec, builds), None)
 
 
+def beside(package: str, pattern: str) -> list[Path]:
+    """The files that match, in the folder that holds a package."""
+    return _inside(package, f"../{pattern}")
+
+
 def _inside(package: str, pattern: str) -> list[Path]:
     spec = importlib.util.find_spec(package)
     folders = (spec and spec.submodule_search_locations) or []
@@ -88,7 +114,7 @@ def _inside(package: str, pattern: str) -> list[Path]:
 def loading() -> Iterator[None]:
     """Keeps a UCX that is loaded meanwhile from meddling with the process."""
     unwanted = []
-    if not any(rdma.driver_of(device) == "efa" for device in rdma.devices()):
+    if "efa" not in rdma.drivers():
         unwanted.append("efa")  # beside the system's verbs providers, it crashes at exit
     with contextlib.suppress(OSError):
         if Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() == "1":
@@ -108,18 +134,16 @@ def loading() -> Iterator[None]:
 @contextlib.contextmanager
 def environment(defaults: Mapping[str, str]) -> Iterator[None]:
     """For settings that can be given in no other way. The user's own stay."""
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
+    temporary = _core.TemporaryEnvironment(defaults)
     try:
         yield
     finally:
-        for name in added:
-            os.environ.pop(name, None)
+        temporary.restore()
 
 
-def prepare(library: Path, host: str, rdma_only: bool) -> dict[str, str]:
-    """Checks that a context can be started. Returns those of its settings that the user has not."""
-    _core.capture_ucx_log(str(library), "UCX_LOG_LEVEL" in os.environ)
+def prepare(library: Path, host: str, rdma_only: bool) -> Setup:
+    """Checks that a context can be started, and says how."""
+    _core.hook_ucx_log(str(library), "UCX_LOG_LEVEL" in os.environ)
     obstacle = rdma_obstacle(library)
     if rdma_only and obstacle:
         raise BackendUnavailable(obstacle)
@@ -146,13 +170,16 @@ def prepare(library: Path, host: str, rdma_only: bool) -> dict[str, str]:
         devices += dict.fromkeys([interface, "lo"])  # a peer on this host may have no other
     else:
         devices += [name for _, name in socket.if_nameindex()]
-    require_room(len(devices))
+    # Without a device it is a core that copies, so two workers share each batch.
+    workers = 2 if obstacle and len(os.sched_getaffinity(0)) > 1 else 1
+    require_room(len(devices) * workers)
     settings["NET_DEVICES"] = ",".join(devices)
     settings = {name: value for name, value in settings.items() if f"UCX_{name}" not in os.environ}
     # Older versions know these only without their prefix. Each ignores the other spelling.
     for name in settings.keys() & {"IB_REG_METHODS", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"}:
         settings[name.partition("_")[2]] = settings[name]
-    return settings
+    means = _rule_out_emulation(library, not obstacle, settings)
+    return Setup(settings, workers if means & Means.CMA else 1, means, obstacle)
 
 
 def _rdma_settings() -> dict[str, str]:
@@ -162,8 +189,15 @@ def _rdma_settings() -> dict[str, str]:
         "IB_RX_QUEUE_LEN": "512",
         "IB_RX_BUFS_GROW": "256",
         "IB_TX_BUFS_GROW": "256",
+        # As NIXL sets them. By default UCX reads over one device, wherever it lies.
+        "MAX_RMA_RAILS": "2",
+        "IB_PCI_RELAXED_ORDERING": "try",
+        "MAX_HCA_PER_GPU": "auto",
     }
-    if not _only_mellanox():
+    if "efa" in rdma.drivers():
+        # Such a host has more devices than UCX's defaults can open, or name in an address.
+        settings |= {"MAX_COMPONENT_MDS": "32", "ADDRESS_VERSION": "v2"}
+    if rdma.drivers().isdisjoint(_DRIVEN_BY_NIXLS_VERBS):
         # Older versions misread other makers' RoCE packets as meant for another address, and drop
         # them all, so that no connection is ever made.
         settings["UD_ETH_DGID_CHECK"] = "n"
@@ -171,8 +205,39 @@ def _rdma_settings() -> dict[str, str]:
     return settings
 
 
-def _only_mellanox() -> bool:
-    return all(rdma.driver_of(device) == "mlx5_core" for device in rdma.devices())
+def _rule_out_emulation(library: Path, has_rdma: bool, settings: dict[str, str]) -> Means:
+    """Adds to the settings, so that a read that UCX would emulate after all fails."""
+    if os.environ.get(f"UCX_{_EMULATION}", "").lower() in ("y", "yes", "on", "1"):
+        return Means.EMULATION
+    version = [ctypes.c_uint() for _ in range(3)]
+    ctypes.CDLL(str(library)).ucp_get_version(*map(ctypes.byref, version))
+    if tuple(part.value for part in version) < _CAN_REFUSE_EMULATION:
+        return Means.NONE
+    has_cma = _has_cma(library)
+    if has_cma or has_rdma:  # with neither, nothing is read
+        settings[_EMULATION] = "n"
+    return Means.CMA if has_cma else Means.NONE
+
+
+def _has_cma(library: Path) -> bool:
+    """A first read would tell too, but UCX logs its failure, and NIXL hangs up for it."""
+    with contextlib.suppress(OSError):
+        if Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() != "0":
+            return False
+    return (
+        any(library.parent.glob("ucx/libuct_cma.so*"))
+        and _allows("UCX_MODULES", {"cma"})
+        and _allows("UCX_TLS", {"cma", "sm", "shm"})
+        and os.environ.get("UCX_RNDV_THRESH", "inf") == "inf"  # importing UCXX sets it
+    )
+
+
+def _allows(variable: str, names: set[str]) -> bool:
+    """For one of UCX's lists: "all", what is allowed, or after a "^" what is not."""
+    listed = os.environ.get(variable, "all")
+    return listed == "all" or listed.startswith("^") == names.isdisjoint(
+        listed.removeprefix("^").split(",")
+    )
 
 
 def rdma_obstacle(library: Path) -> str:
@@ -184,8 +249,7 @@ def rdma_obstacle(library: Path) -> str:
             "Debian's libucx0, or set TENSORXFER_UCX_LIBRARY"
         )
     # Trying would be surer, but libibverbs prints a warning for each provider that it lacks.
-    drivers = set(map(rdma.driver_of, rdma.devices()))
-    if _brings_its_own_verbs(library) and drivers.isdisjoint(["mlx5_core", "efa"]):
+    if _brings_its_own_verbs(library) and rdma.drivers().isdisjoint(_DRIVEN_BY_NIXLS_VERBS):
         return (
             f"NIXL's libibverbs has no provider for {', '.join(rdma.devices())}; use the ucx "
             "backend, with conda-forge's ucx or Debian's libucx0"
@@ -202,27 +266,6 @@ def _brings_its_own_verbs(library: Path) -> bool:
     )
 
 
-def take_log() -> str:
-    return _core.take_ucx_log().decode(errors="replace")
-
-
-def start_around_stale_descriptors(start: Callable[[], None]) -> None:
-    """UCX closes a listening socket when an accept on it fails, as for want of a descriptor, but
-    keeps its handler. No later start can use that number, so it is occupied for good."""
-    occupied = set()
-    while True:
-        try:
-            return start()
-        except TransferError as error:
-            stale = re.search(r"uses id (\d+), new async handler", str(error))
-            if not stale or (number := int(stale[1])) in occupied:
-                raise
-        occupied.add(number)
-        if (filler := os.open(os.devnull, os.O_RDONLY)) != number:
-            fcntl.fcntl(filler, fcntl.F_DUPFD_CLOEXEC, number)  # dup2 could close another thread's
-            os.close(filler)
-
-
 def require_room(devices: int = 0) -> None:
     """Ahead of loading or starting UCX.
 
@@ -231,8 +274,3 @@ def require_room(devices: int = 0) -> None:
     """
     descriptors = _DESCRIPTORS + _DESCRIPTORS_PER_DEVICE * devices
     _core.require_room("start UCX", _THREADS, descriptors, _ADDRESS_SPACE)
-
-
-def require_room_for_peer() -> None:
-    """A UCX that cannot take a connection only logs that, and leaves the other side waiting."""
-    _core.require_room("connect with UCX", 0, _PEER_DESCRIPTORS, _PEER_ADDRESS_SPACE)

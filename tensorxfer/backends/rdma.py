@@ -30,6 +30,11 @@ def ports() -> list[str]:
     ]
 
 
+def drivers() -> set[str]:
+    """Of the devices that have an active port. The others can reach no peer."""
+    return {driver_of(device) for device in _active_devices()}
+
+
 def driver_of(device: str) -> str:
     return os.path.basename(os.path.realpath(f"{_DEVICES}/{device}/device/driver"))
 
@@ -46,7 +51,7 @@ def obstacle() -> str:
     if (share := lockable()) is not None and share < LEAST_LOCKABLE:
         return (
             f"RLIMIT_MEMLOCK is {resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] // 1024} KiB, and "
-            f"RDMA needs {LEAST_LOCKABLE * _active_devices() // MiB} MiB or more; raise it "
+            f"RDMA needs {LEAST_LOCKABLE * len(_active_devices()) // MiB} MiB or more; raise it "
             "(ulimit -l unlimited, or Docker's --ulimit memlock=-1)"
         )
     return ""
@@ -62,7 +67,8 @@ def lockable() -> int | None:
     # The capability counts only in the first user namespace, which maps every id.
     exempt = int(capabilities[0], 16) >> _CAP_IPC_LOCK & 1 if capabilities else False
     exempt = exempt and _read("/proc/self/uid_map").split() in ([], ["0", "0", "4294967295"])
-    return None if exempt or limit == resource.RLIM_INFINITY else limit // (_active_devices() or 1)
+    unlimited = exempt or limit == resource.RLIM_INFINITY
+    return None if unlimited else limit // (len(_active_devices()) or 1)
 
 
 def opened() -> Counter[str]:
@@ -76,8 +82,8 @@ def opened() -> Counter[str]:
     return found
 
 
-def _active_devices() -> int:
-    return len({port.partition(":")[0] for port in ports()})
+def _active_devices() -> set[str]:
+    return {port.partition(":")[0] for port in ports()}
 
 
 def _list(folder: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from unittest import mock
 
 from tensorxfer.backends import libucp, rdma, registry
 from tensorxfer.bench.errors import BenchError, describe
@@ -80,7 +81,7 @@ def _examine_rdma(name: str, account: str) -> None:
         return
     try:
         # On one host, UCX would rather use shared memory than a device, working or not.
-        with libucp.environment({"UCX_TLS": libucp.ONLY_RDMA}):
+        with mock.patch.dict(os.environ, {"UCX_TLS": libucp.ONLY_RDMA} | os.environ):
             attempt(name)
     except FAILURES as error:
         show(row, "does not work", device=device[1], why=describe(error), remedy=_DEVICE_REMEDY)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorxfer.backends import Read, registry
+from tensorxfer.backends import Read
+from tensorxfer.testing import native
 from tensorxfer.testing.process import PATIENCE
 
 HOST = "127.0.0.1"
@@ -60,7 +61,7 @@ class Copy(NamedTuple):
 
 class Side:
     def __init__(self, name: str, seed: int) -> None:
-        self._backend = registry.start(name, HOST, rdma_only=False)
+        self._backend = native.start(name, HOST)
         self.address = self._backend.address
         self._pages = mmap.mmap(-1, BLOCK, mmap.MAP_PRIVATE)
         self._block = np.frombuffer(self._pages, np.uint8)

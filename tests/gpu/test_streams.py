@@ -4,8 +4,8 @@ A slow kernel holds that work back, so a missing wait gives the wrong bytes.
 """
 
 import pytest
-
 from tensorxfer.backends.lender import MOST_LOANS
+
 from tests import remote
 from tests.cuda.arrays import runtime
 from tests.gpu import kit

@@ -1,0 +1,102 @@
+// Runs an endpoint's state machines when something that they wait for has happened.
+//
+// A Task looks at its own state in advance(), does what it can, and says what should wake it next.
+// Waking one too often is harmless. A task never calls another's advance(), so none is re-entered.
+// The time is passed in. Used under the engine's lock.
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "base/request.h"
+
+namespace tx {
+
+class Task : public std::enable_shared_from_this<Task> {
+ public:
+  virtual ~Task() = default;
+
+ private:
+  friend class Scheduler;
+
+  virtual void advance() = 0;
+
+  bool ready_ = false;
+};
+
+class Scheduler {
+ public:
+  Time now() const { return now_; }
+  void set_time(Time now) { now_ = now; }
+
+  void wake(Task& task);
+  // A timer does not keep its task alive.
+  void wake_at(Time when, Task& task) { timers_.emplace(when, task.weak_from_this()); }
+  // Polls the request if it needs that, and wakes the task at its end. Both live until then.
+  RequestPtr watch(RequestPtr request, Task& task);
+  // The request may be null, or done.
+  void cancel(const RequestPtr& request);
+
+  // Advances the tasks that are due. False if there were none.
+  bool run();
+  // Polls the request that is due first, with `lock` released. False if it could only wait.
+  template <class Lock>
+  bool progress(Lock& lock, Copier& copier);
+
+  bool has_ready_tasks() const { return !ready_.empty() || !completions->empty(); }
+  bool is_polling() const { return !polled_.empty() && polled_.begin()->first <= now_; }
+  // Whether other threads are working for it, and may need a core.
+  bool waits_for_threads() const { return !watched_.empty(); }
+  bool idle() const { return ready_.empty() && watched_.empty() && polled_.empty() && !polling_; }
+  Time next_timer() const;
+
+  const std::shared_ptr<CompletionQueue> completions = std::make_shared<CompletionQueue>();
+
+ private:
+  struct Watch {
+    RequestPtr request;
+    std::shared_ptr<Task> task;
+    Time busy_until = {};  // its last progress, or the time at which it was expected to end
+  };
+  using Polled = std::multimap<Time, Watch>;
+
+  void after_poll(Polled::node_type node, bool worked);
+
+  Time now_;
+  std::vector<std::shared_ptr<Task>> ready_;
+  std::multimap<Time, std::weak_ptr<Task>> timers_;
+  std::unordered_map<uint64_t, Watch> watched_;  // by token
+  uint64_t last_token_ = 0;
+  Polled polled_;
+  size_t polling_ = 0;  // requests that a thread has taken out of polled_
+};
+
+// The tasks that wait for one change.
+class WaitList {
+ public:
+  void add(Task& task) { tasks_.push_back(task.weak_from_this()); }
+  void wake_all(Scheduler& scheduler);
+
+ private:
+  std::vector<std::weak_ptr<Task>> tasks_;
+};
+
+template <class Lock>
+bool Scheduler::progress(Lock& lock, Copier& copier) {
+  if (!is_polling()) return false;
+  Polled::node_type node = polled_.extract(polled_.begin());
+  Request& request = *node.mapped().request;
+  bool worked = false;
+  ++polling_;
+  lock.unlock();
+  if (auto error = error_of([&] { worked = !request.done() && request.progress(copier); })) {
+    request.finish(error);
+  }
+  lock.lock();
+  --polling_;
+  worked |= request.done();
+  after_poll(std::move(node), worked);
+  return worked;
+}
+
+}  // namespace tx

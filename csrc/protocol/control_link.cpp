@@ -1,0 +1,132 @@
+#include "protocol/control_link.h"
+
+#include "core/sender.h"
+#include "memory/job_request.h"
+
+namespace tx {
+namespace {
+
+Region region_of(uintptr_t address, size_t size) {
+  return Region({reinterpret_cast<void*>(address), size});
+}
+
+std::vector<Region> regions_of(const std::vector<Span>& spans) {
+  std::vector<Region> regions;
+  for (auto [address, size] : spans) regions.push_back(region_of(address, size));
+  return regions;
+}
+
+Error push_cancelled() { return Error(Fault::kCancelled, "the push was cancelled"); }
+
+}  // namespace
+
+// Unlike other requests, these two are cancelled and finished only under the engine's lock.
+struct ControlLink::Expected final : Request {
+  Expected(ControlLink& link, uint64_t batch, std::vector<Region> regions)
+      : link(link), batch(batch), cursor(Cursor::Role::kSink, std::move(regions)) {}
+
+  void cancel() override {
+    finish(push_cancelled());
+    link.expected_.erase(batch);
+  }
+
+  ControlLink& link;
+  const uint64_t batch;
+  Cursor cursor;
+};
+
+struct ControlLink::Sent final : Request {
+  Sent(ControlLink& link, uint64_t batch) : link(link), batch(batch) {}
+
+  void cancel() override {
+    if (link.sender_) link.sender_->cancel_push(batch);
+    finish(push_cancelled());
+  }
+
+  ControlLink& link;
+  const uint64_t batch;
+};
+
+class ControlLink::LinkConnection final : public Connection {
+ public:
+  explicit LinkConnection(ControlLink& link) : link_(link) {
+    host = Access::kDirect;
+    gpu = Access::kNone;
+    mode = link.facts.direct_copy ? Mode::kRead : Mode::kPush;
+  }
+
+  RequestPtr read(std::vector<Read> reads) override {
+    std::vector<DirectCopy::Read> copies;
+    for (const Read& read : reads) copies.push_back({read.from, region_of(read.to, read.size)});
+    return std::make_shared<JobRequest>(
+        std::make_shared<DirectCopy>(link_.facts.process, std::move(copies)));
+  }
+
+  Transfer receive(uint64_t batch, std::vector<Span> spans) override {
+    return {link_.expected_[batch] = std::make_shared<Expected>(link_, batch, regions_of(spans))};
+  }
+
+  Transfer send(uint64_t batch, std::vector<Span> spans, std::string) override {
+    auto sent = std::make_shared<Sent>(link_, batch);
+    link_.sender_->push(batch, regions_of(spans), sent);
+    return {sent};
+  }
+
+ private:
+  ControlLink& link_;
+};
+
+ControlLink::ControlLink(Transports& transports, Framer& framer, Sender& sender, Facts facts)
+    : transports(transports), facts(std::move(facts)), framer_(&framer), sender_(&sender) {
+  ++transports.users;
+}
+
+void ControlLink::hang_up() {
+  framer_ = nullptr;
+  sender_ = nullptr;
+  --transports.users;
+}
+
+void ControlLink::post(FrameType type, uint64_t id, uint64_t arg, std::string_view body) {
+  if (framer_) framer_->post(type, id, arg, body.substr(0, kMaxBody));
+}
+
+void ControlLink::note(Event::Level level, std::string_view text) {
+  if (framer_) transports.ledger.note(facts.history.get(), level, text);
+}
+
+std::unique_ptr<Connection> ControlLink::make_connection() {
+  return std::make_unique<LinkConnection>(*this);
+}
+
+Cursor* ControlLink::sink(uint64_t batch) {
+  const auto found = expected_.find(batch);
+  return found == expected_.end() ? nullptr : &found->second->cursor;
+}
+
+void ControlLink::on_data(uint64_t batch) {
+  if (const Cursor* cursor = sink(batch); cursor && cursor->remaining() == 0) {
+    expected_.extract(batch).mapped()->finish();
+  }
+}
+
+void ConnectionHandle::open(RunningTransport& running, ControlLink& link, Task& task, Make make) {
+  if (running.spec.route == kOverLink) return adopt(link.make_connection());
+  service_ = running.transport().service;
+  auto work = [this, transport = running.source.transport, make = std::move(make)] {
+    // The transport outlives the connection.
+    auto drop = [transport](Connection* dropped) { std::default_delete<Connection>()(dropped); };
+    connection_ =
+        destroyed_on(service_, std::shared_ptr<Connection>(make(*transport).release(), drop));
+  };
+  call_ = link.transports.scheduler.watch(service_->call(std::move(work)), task);
+}
+
+void ConnectionHandle::disconnect() noexcept {
+  if (connection_ && service_) {
+    error_of([&] { service_->post([connection = connection_] { connection->disconnect(); }); });
+  }
+  connection_.reset();
+}
+
+}  // namespace tx

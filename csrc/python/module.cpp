@@ -1,0 +1,144 @@
+// tensorxfer._core. The public API, with its documentation, is in tensorxfer/endpoint.py.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding/endpoint.h"
+#include "python/transports.h"
+#include "values/array.h"
+
+namespace tx {
+namespace {
+
+std::vector<Route> routes_named(const std::vector<std::string>& names) {
+  std::vector<Route> routes;
+  for (const std::string& name : names) {
+    auto found = std::ranges::find(kRouteNames, name);
+    if (found == kRouteNames.end()) throw Error(Fault::kBadValue, "There is no route ", name, ".");
+    routes.push_back(Route(found - kRouteNames.begin()));
+  }
+  return routes;
+}
+
+// Of a tensorxfer.routes.Preferences.
+Profile profile_of(nb::handle preferences, std::string rdma_obstacle, std::string machine,
+                   std::string process) {
+  auto names = [&](const char* field) {
+    return nb::cast<std::vector<std::string>>(preferences.attr(field));
+  };
+  return {{names("names"), names("gpu"), names("automatic"),
+           nb::cast<bool>(preferences.attr("stages")), std::move(rdma_obstacle)},
+          std::move(machine),
+          std::move(process),
+          {}};
+}
+
+void make_endpoint(Endpoint* self, const std::vector<std::string>& routes,
+                   const std::vector<std::string>& outranked, const Profile& profile,
+                   std::string host, uint16_t port, std::optional<nb::bytes> secret,
+                   size_t inline_bytes, uint64_t recv_budget, double partition_timeout) {
+  Options options{routes_named(routes), std::move(host), port,
+                  std::nullopt,         recv_budget,     routes_named(outranked)};
+  options.profile = profile;
+  options.partition_timeout =
+      std::chrono::ceil<Duration>(std::chrono::duration<double>(partition_timeout));
+  if (secret) options.secret = Reader({secret->c_str(), secret->size()}).get<Secret>();
+  WithoutGil released;  // the host may be a name to look up
+  std::construct_at(self, options, inline_bytes);
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+  auto raise = [](const Error& error) {
+    nb::object exception = to_exception(error);
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    raise(error);
+  } catch (const std::bad_alloc&) {
+    raise(os_error("allocate memory", ENOMEM));
+  }
+}
+
+}  // namespace
+}  // namespace tx
+
+NB_MODULE(_core, module) {
+  using namespace tx;
+  auto any = [](const char* name) { return nb::arg(name).none(); };
+
+  numpy::initialize();
+  nb::register_exception_translator(translate);
+  nb::set_leak_warnings(false);  // a daemon thread may hold an endpoint to the very end
+
+  module.def("enable_torch", torch::enable, nb::arg("adapter"));
+  module.def("check_timeout", [](nb::handle timeout) { deadline_after(timeout); }, any("timeout"));
+  module.def("parse_ticket", [](std::string_view text) { return Ticket::parse(text).text(); });
+
+  nb::class_<Operation>(module, "Operation")
+      .def_prop_ro("id", [](const Operation& self) { return self.transfer->id; })
+      .def("wait", &Operation::wait, any("timeout"))
+      .def("done", &Operation::done)
+      .def("cancel", &Operation::cancel)
+      .def("watch", &Operation::watch)
+      .def("peer", &Operation::peer)
+      .def("routes", &Operation::routes);
+
+  nb::class_<Profile>(module, "Profile")
+      .def(nb::new_(&profile_of), nb::arg("preferences"), nb::arg("rdma_obstacle"),
+           nb::arg("machine"), nb::arg("process"));
+
+  // A peer's words need not be UTF-8.
+  auto text = [](std::string RouteReport::* field) {
+    return [field](const RouteReport& self) { return nb::str(to_str(self.*field)); };
+  };
+  nb::class_<RouteReport>(module, "RouteReport")
+      .def_ro("source", &RouteReport::source)
+      .def_ro("destination", &RouteReport::destination)
+      .def_ro("stranded", &RouteReport::stranded)
+      .def_prop_ro("skipped",
+                   [](const RouteReport& self) {
+                     nb::typed<nb::dict, nb::str, nb::str> skipped;
+                     for (const auto& [route, why] : self.skipped)
+                       skipped[to_str(route)] = to_str(why);
+                     return skipped;
+                   })
+      .def_prop_ro("route", text(&RouteReport::route))
+      .def_prop_ro("device", text(&RouteReport::device))
+      .def_prop_ro("peer_device", text(&RouteReport::peer_device))
+      .def_prop_ro("why_not_rdma", text(&RouteReport::why_not_rdma))
+      .def_prop_ro("why_gpu_is_staged", text(&RouteReport::why_gpu_is_staged));
+
+  nb::class_<Endpoint>(module, "Endpoint")
+      .def("__init__", make_endpoint, nb::arg("routes"), nb::arg("outranked"), nb::arg("profile"),
+           nb::arg("host"), nb::arg("port"), any("secret"), nb::arg("inline_bytes"),
+           nb::arg("recv_budget"), nb::arg("partition_timeout"))
+      .def("open", [](Endpoint& self) { self.engine().open(); })
+      .def("address", &Endpoint::address)
+      .def("send", &Endpoint::send, any("value"), any("to"), any("tag"), any("timeout"))
+      .def("recv", &Endpoint::recv, any("source"), any("tag"), any("into"), any("destination"),
+           any("timeout"))
+      .def("fetch", &Endpoint::fetch, nb::arg("ticket"), any("selection"), any("into"),
+           any("destination"), any("timeout"))
+      .def("isend", &Endpoint::isend, any("value"), any("to"), any("tag"))
+      .def("irecv", &Endpoint::irecv, any("source"), any("tag"), any("into"), any("destination"))
+      .def("ifetch", &Endpoint::ifetch, nb::arg("ticket"), any("selection"), any("into"),
+           any("destination"))
+      .def("describe", &Endpoint::describe, nb::arg("ticket"), any("timeout"))
+      .def("publish", &Endpoint::publish, any("value"), nb::arg("copy"))
+      .def("release", &Endpoint::release, nb::arg("ticket"))
+      .def("settle_unclaimed", &Endpoint::settle_unclaimed)
+      .def("take_news", &Endpoint::take_news)
+      .def("stats", &Endpoint::stats)
+      .def("probe", &Endpoint::probe, any("peer"), any("timeout"))
+      .def("start_backend", &Endpoint::start_backend, nb::arg("route"), any("timeout"))
+      .def("rest", &Endpoint::rest, any("timeout"))
+      .def("close", &Endpoint::close, any("timeout"));
+
+  bind_transports(module);
+}

@@ -1,0 +1,88 @@
+#include "python/threads.h"
+
+#include "host/fd.h"
+#include "host/room.h"
+
+namespace tx {
+namespace {
+
+constexpr std::string_view kStarting = "start the thread for backends and GPUs";
+constexpr size_t kDescriptorsForImports = 8;
+// Address space. Without 128 MiB for the thread's own heap, glibc maps a page for each allocation.
+constexpr size_t kThreadMemory = 160 << 20;
+
+struct BackendService {
+  std::mutex mutex;
+  std::weak_ptr<Service> running;
+  std::vector<std::shared_ptr<void>> doomed;  // until there is a thread to destroy them
+};
+
+thread_local bool may_run_python = false;
+
+// The thread keeps one Python thread state for its life, and with it its threading.local()s.
+void serve_with_thread_state(const std::function<void()>& serve) {
+  if (!Py_IsInitialized()) return;
+  WithGil gil;
+  WithoutGil between_calls;
+  serve();
+}
+
+void destroy_doomed() {
+  BackendService& service = of_this_process<BackendService>();
+  WithGil gil;
+  const MayRunPython allowed;
+  std::unique_lock lock(service.mutex);
+  const auto doomed = std::exchange(service.doomed, {});
+  lock.unlock();
+}
+
+}  // namespace
+
+ServicePtr start_python_service(const char* name) {
+  require_descriptors(kStarting, kDescriptorsForImports);
+  require_memory(kStarting, kThreadMemory);
+  return Service::start(name, serve_with_thread_state);
+}
+
+ServicePtr backend_service() {
+  BackendService& service = of_this_process<BackendService>();
+  std::lock_guard lock(service.mutex);
+  ServicePtr running = service.running.lock();
+  if (running) return running;
+  service.running = running = start_python_service("tx-backend");
+  if (!service.doomed.empty()) running->post(destroy_doomed);
+  return running;
+}
+
+std::string text_of(const nb::python_error& error) {
+  const nb::object text = nb::steal(PyObject_Str(error.value().ptr()));
+  const nb::object bytes =
+      nb::steal(text ? PyUnicode_AsEncodedString(text.ptr(), "utf-8", "replace") : nullptr);
+  PyErr_Clear();
+  if (bytes && PyBytes_GET_SIZE(bytes.ptr()) > 0) return PyBytes_AS_STRING(bytes.ptr());
+  return Py_TYPE(error.value().ptr())->tp_name;
+}
+
+MayRunPython::MayRunPython() : before_(std::exchange(may_run_python, true)) {}
+
+MayRunPython::~MayRunPython() { may_run_python = before_; }
+
+void destroy_under_gil(std::shared_ptr<void> object) noexcept {
+  // A finalizer may call the core, which may then drop another under its lock.
+  if (std::exchange(may_run_python, false)) {
+    object.reset();
+    may_run_python = true;
+    return;
+  }
+  BackendService& service = of_this_process<BackendService>();
+  error_of([&] {
+    {
+      std::lock_guard lock(service.mutex);
+      service.doomed.push_back(std::move(object));
+    }
+    if (Py_IsInitialized()) backend_service()->post(destroy_doomed);
+  });
+  std::construct_at(&object);  // if there was no memory for the list, it is leaked
+}
+
+}  // namespace tx

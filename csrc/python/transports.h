@@ -1,0 +1,11 @@
+// The part of tensorxfer._core with which Python starts transports, asks about GPUs, and drives a
+// transport directly for the conformance suite.
+#pragma once
+
+#include "values/python.h"
+
+namespace tx {
+
+void bind_transports(nb::module_& module);
+
+}  // namespace tx

@@ -1,0 +1,168 @@
+#include "transport/cuda_ipc/transport.h"
+
+#include <future>
+
+#include "transport/cuda/stream.h"
+
+namespace tx::cuda_ipc {
+namespace {
+
+using cuda::Address, cuda::Api, cuda::Context, cuda::Owned;
+
+// How long a handle may be refused for a stale mapping that no thread of ours is closing yet.
+constexpr Duration kPatienceWithStaleMappings = 5s;
+
+struct Key {
+  uint64_t start, size;  // in the owner's address space
+  cuda::IpcHandle handle;
+};
+
+// What a transport shares with its connections, mappings and requests.
+struct Device {
+  explicit Device(int ordinal) : context(Context::of(ordinal)), stream(ordinal) {}
+  // The process may be about to end, or to count its free memory.
+  ~Device() {
+    auto unmapped = std::make_shared<std::promise<void>>();
+    if (!error_of([&] { unmapper->post([unmapped] { unmapped->set_value(); }); })) {
+      unmapped->get_future().wait();
+    }
+  }
+
+  const cuda::ContextPtr context;
+  cuda::Stream stream;
+  // Closing a handle waits for the device, whose kernels may be waiting for a transfer.
+  const ServicePtr unmapper = Service::start("tx-unmap");
+};
+
+std::atomic<size_t> mappings_closing = 0;
+
+struct Mapping final : RemoteKey {
+  struct Closing {
+    explicit Closing(Owned<Address> memory) : memory(std::move(memory)) { ++mappings_closing; }
+    ~Closing() {
+      memory.reset();
+      --mappings_closing;
+    }
+    std::optional<Owned<Address>> memory;
+  };
+
+  Mapping(std::shared_ptr<Device> device, const Key& key, Owned<Address> memory)
+      : device(std::move(device)), key(key), memory(std::move(memory)) {}
+  ~Mapping() override {
+    error_of([&] { device->unmapper->discard(std::make_shared<Closing>(std::move(memory))); });
+  }
+
+  const std::shared_ptr<Device> device;
+  const Key key;
+  Owned<Address> memory;
+};
+
+class CopyRequest final : public cuda::StreamRequest {
+ public:
+  CopyRequest(std::shared_ptr<Device> device, std::vector<Read> reads)
+      : device_(std::move(device)), reads_(std::move(reads)) {
+    size_t size = 0;
+    for (Read& read : reads_) {
+      size += read.size;
+      if (!read.remote) continue;
+      const auto& mapping = static_cast<const Mapping&>(*read.remote);
+      const uint64_t offset = read.from - mapping.key.start;
+      if (offset > mapping.key.size || read.size > mapping.key.size - offset) {
+        throw Error(Fault::kOther, "a piece lies outside its allocation");
+      }
+      read.from = mapping.memory.get() + offset;
+    }
+    expected = device_time_for(size);
+  }
+
+ private:
+  bool queue(cuda::EventFence& fence) override {
+    device_->stream.queue(fence, [&] {
+      for (const Read& read : reads_) device_->stream.copy(read.to, read.from, read.size);
+    });
+    return true;
+  }
+
+  const std::shared_ptr<Device> device_;
+  std::vector<Read> reads_;
+};
+
+class IpcConnection final : public Connection {
+ public:
+  IpcConnection(std::shared_ptr<Device> device, const Peering& peer, bool reads)
+      : device_(std::move(device)) {
+    // A process cannot open its own handles, and needs none. Host memory here is pinned, and only
+    // its own process can copy that.
+    const bool in_reach = reads || peer.same_process;
+    host = in_reach ? Access::kDirect : Access::kNone;
+    gpu = reads ? Access::kDirect : Access::kRegistered;
+    mode = peer.same_process ? Mode::kRead : Mode::kReadByKey;
+    batch_size = kGpuBatchSize;
+  }
+
+  std::unique_ptr<RemoteKey> attach(std::string_view bytes) override {
+    const auto key = Reader(bytes).get<Key>();
+    cuda::Result result = cuda::kSuccess;
+    auto open = [&](Address* at) {
+      result = cuda::api().cuIpcOpenMemHandle_v2(at, key.handle, cuda::kLazyPeerAccess);
+      cuda::check("cuIpcOpenMemHandle_v2", result);
+    };
+    try {
+      Owned<Address> memory(device_->context, open, &Api::cuIpcCloseMemHandle);
+      refused_since_.reset();
+      return std::make_unique<Mapping>(device_, key, std::move(memory));
+    } catch (const Error&) {
+      // The owner has freed the allocation that was at this address, and it is still mapped here.
+      const Time now = Clock::now();
+      if (result != cuda::kAlreadyMapped && mappings_closing == 0) throw;
+      if (mappings_closing > 0 || !refused_since_) refused_since_ = now;
+      if (now - *refused_since_ > kPatienceWithStaleMappings) throw;
+      return nullptr;
+    }
+  }
+
+  RequestPtr read(std::vector<Read> reads) override {
+    return std::make_shared<CopyRequest>(device_, std::move(reads));
+  }
+
+ private:
+  const std::shared_ptr<Device> device_;
+  std::optional<Time> refused_since_;
+};
+
+class IpcTransport final : public Transport {
+ public:
+  IpcTransport(ServicePtr service, int ordinal)
+      : Transport(service), device_(destroyed_on(service, std::make_shared<Device>(ordinal))) {
+    bounce_device = ordinal;
+    bounce_size = kGpuBounceSize;
+    device = cuda::devices().at(ordinal).uuid;
+  }
+
+  std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size, int) override {
+    Key key{address, size, {}};
+    TX_CUDA(cuIpcGetMemHandle, &key.handle, address);
+    auto registration = std::make_unique<Registration>();
+    registration->key = bytes_of(key);
+    return registration;
+  }
+
+  std::unique_ptr<Connection> accept(const Peering& peer) override {
+    return std::make_unique<IpcConnection>(device_, peer, false);
+  }
+
+  std::unique_ptr<Connection> connect(const Peering& peer, std::string_view) override {
+    return std::make_unique<IpcConnection>(device_, peer, true);
+  }
+
+ private:
+  const std::shared_ptr<Device> device_;
+};
+
+}  // namespace
+
+TransportPtr start(ServicePtr service, int device) {
+  return std::make_shared<IpcTransport>(std::move(service), device);
+}
+
+}  // namespace tx::cuda_ipc

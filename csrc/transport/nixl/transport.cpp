@@ -1,0 +1,399 @@
+#include "transport/nixl/transport.h"
+
+#include <dlfcn.h>
+
+#include <set>
+
+#include "core/secret.h"
+#include "transport/ucx/log.h"
+
+namespace tx::nixl {
+namespace {
+
+using ucx::Label;
+using Owned = std::unique_ptr<void, Status (*)(Handle)>;
+
+constexpr size_t kNameSize = 16;
+// NIXL forgets a peer's keys only all at once, along with the connection.
+constexpr size_t kMostKeys = 1 << 17;
+
+void check(const char* doing, Status status) {
+  if (status == kSuccess || status == kInProgress) return;
+  const std::string log = ucx::take_log();
+  throw Error(Fault::kOther, doing, ": ",
+              !log.empty() ? log
+              : status == kNotFound
+                  ? "the plug-in, the peer or its memory is unknown to it"
+                  : "NIXL gives the cause only in its log, which NIXL_LOG_LEVEL=WARN shows");
+}
+
+template <class Make>
+Owned make(const char* doing, Status (*destroy)(Handle), Make create) {
+  Handle handle = nullptr;
+  check(doing, create(&handle));
+  return {handle, destroy};
+}
+
+template <class Get>
+std::string metadata(Get get) {
+  void* bytes;
+  size_t size;
+  check("describing an agent", get(&bytes, &size));
+  const std::unique_ptr<void, void (*)(void*)> owner(bytes, std::free);
+  return {static_cast<const char*>(bytes), size};
+}
+
+Owned make_agent(const Api& api, const std::string& name) {
+  const AgentConfig config;
+  return make("starting an agent", api.destroy_agent, [&](Handle* agent) {
+    return api.create_configured_agent(name.c_str(), &config, agent);
+  });
+}
+
+std::string random_name() {
+  std::string name;
+  for (uint64_t bits = random_secret()[0]; name.size() < kNameSize; bits >>= 4)
+    name += 'a' + (bits & 15);
+  return name;
+}
+
+// Each registration has a number in place of a device id, which only some plug-ins read, and only
+// for GPUs. NIXL looks ranges up by it, so a stale key never answers for an address that is reused.
+struct Range {
+  uint64_t number, kind;
+};
+
+// NIXL has one connection to each agent, however many peers there are.
+struct RemoteAgent {
+  size_t users = 0, requests = 0;
+  bool connected = false, suspect = false;
+  std::set<uint64_t> loaded;  // the numbers of its ranges
+};
+
+// Used under its worker's lock.
+struct Agent {
+  // Forgetting a peer would end its requests, but not their writes. So it waits for them.
+  void tidy(const Api& api, const std::string& peer) {
+    RemoteAgent& remote = remotes.at(peer);
+    if (remote.requests || (remote.users && !remote.suspect && remote.loaded.size() < kMostKeys))
+      return;
+    if (remote.connected) api.invalidate_remote_md(handle.get(), peer.c_str());
+    remote = {.users = remote.users, .loaded = {}};
+    if (remote.users == 0) remotes.erase(peer);
+  }
+
+  std::string name;
+  Owned handle;
+  std::map<std::string, RemoteAgent> remotes = {};
+};
+
+class NixlTransport final : public ucx::WorkerTransport {
+ public:
+  NixlTransport(const Library& library, const std::string& plugin,
+                const std::map<std::string, std::string>& parameters, size_t workers, uint8_t means)
+      : WorkerTransport(workers, means), api(library.api), plugin_(plugin) {
+    const std::string doing = "starting its plug-in " + plugin;
+    const Owned list = make(doing.c_str(), api.destroy_params, api.create_params);
+    for (const auto& [key, value] : parameters)
+      api.params_add(list.get(), key.c_str(), value.c_str());
+    while (agents.size() < workers) {
+      const std::string name = random_name();
+      const Handle agent = agents.emplace_back(Agent{name, make_agent(api, name)}).handle.get();
+      make(doing.c_str(), api.destroy_backend, [&](Handle* backend) {
+        return api.create_backend(agent, plugin.c_str(), list.get(), backend);
+      });
+    }
+    address_ = agents[0].name + metadata([&](void** bytes, size_t* size) {
+                 return api.get_local_md(agents[0].handle.get(), bytes, size);
+               });
+    polls_for_pushes_ = true;
+  }
+
+  std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size,
+                                                int device) override;
+  std::unique_ptr<ucx::Peer> make_peer(std::string_view address) override;
+  bool collect_pushes() override;
+
+  // Runs a call that may be slow on each agent.
+  void on_each_agent(const std::function<void(Agent&)>& call) {
+    busy = rdma_devices > 0;
+    const std::optional<Error> error = error_of([&] {
+      for (size_t worker = 0; worker < agents.size(); ++worker) {
+        std::lock_guard lock(locks[worker]);
+        call(agents[worker]);
+      }
+    });
+    busy = false;
+    if (error) throw *error;
+  }
+
+  const Api api;
+  std::vector<Agent> agents;
+
+ private:
+  const std::string plugin_;
+  uint64_t last_number_ = 0;
+};
+using TransportRef = std::shared_ptr<NixlTransport>;
+
+struct NixlRegistration final : Registration {
+  NixlRegistration(TransportRef transport, Range range, Owned list)
+      : transport(std::move(transport)), range(range), list(std::move(list)) {}
+  ~NixlRegistration() override {
+    transport->on_each_agent([this](Agent& agent) {
+      if (agents == 0) return;
+      transport->api.deregister_mem(agent.handle.get(), list.get(), nullptr);
+      --agents;
+    });
+  }
+
+  const TransportRef transport;
+  const Range range;
+  const Owned list;
+  size_t agents = 0;  // that have it
+};
+
+struct NixlKey final : RemoteKey {
+  Range range;
+  std::string metadata;
+};
+
+class NixlReads final : public ucx::PostedReads {
+ public:
+  NixlReads(const Api& api, Agent& agent, const std::string& peer)
+      : api_(api), agent_(agent), peer_(peer), remote_(agent.remotes.at(peer)) {
+    ++remote_.requests;
+  }
+  ~NixlReads() override {
+    --remote_.requests;
+    remote_.suspect |= bool(failure);
+    agent_.tidy(api_, peer_);
+  }
+
+  // A request has one kind of memory on each side.
+  void post(std::span<const Read> reads) {
+    auto local = [](const Read& read) {
+      return static_cast<const NixlRegistration*>(read.local)->range;
+    };
+    auto remote = [](const Read& read) { return static_cast<const NixlKey*>(read.remote)->range; };
+    auto make_list = [&](Range range) {
+      return make("starting a read", api_.destroy_xfer_dlist,
+                  [&](Handle* list) { return api_.create_xfer_dlist(range.kind, list); });
+    };
+    for (auto read = reads.begin(); read != reads.end();) {
+      const Range our_first = local(*read), their_first = remote(*read);
+      const Owned ours = make_list(our_first), theirs = make_list(their_first);
+      for (; read != reads.end() && local(*read).kind == our_first.kind &&
+             remote(*read).kind == their_first.kind;
+           ++read) {
+        check("starting a read",
+              api_.xfer_dlist_add_desc(ours.get(), read->to, read->size, local(*read).number));
+        check("starting a read",
+              api_.xfer_dlist_add_desc(theirs.get(), read->from, read->size, remote(*read).number));
+      }
+      requests_.reserve(requests_.size() + 1);
+      Handle request;
+      check("starting a read",
+            api_.create_xfer_req(agent_.handle.get(), kRead, ours.get(), theirs.get(),
+                                 peer_.c_str(), &request, nullptr));
+      const Status status = api_.post_xfer_req(agent_.handle.get(), request, nullptr);
+      status == kInProgress ? requests_.push_back(request) : release(request);
+      check("reading", status);
+    }
+  }
+
+  bool test() override {
+    for (; !requests_.empty(); requests_.pop_back()) {
+      const Status status = api_.get_xfer_status(agent_.handle.get(), requests_.back());
+      if (status == kInProgress) return false;
+      if (!failure) failure = error_of([&] { check("reading", status); });
+      release(requests_.back());
+    }
+    if (failure) throw *failure;
+    return true;
+  }
+
+  std::optional<Error> failure;  // to throw once the requests that did start have ended
+
+ private:
+  void release(Handle request) {
+    api_.release_xfer_req(agent_.handle.get(), request);
+    api_.destroy_xfer_req(request);
+  }
+
+  const Api& api_;
+  Agent& agent_;
+  const std::string& peer_;
+  RemoteAgent& remote_;
+  std::vector<Handle> requests_;
+};
+
+class NixlPeer final : public ucx::Peer {
+ public:
+  NixlPeer(TransportRef transport, std::string_view address)
+      : transport_(std::move(transport)),
+        name_(Reader(address).take(kNameSize)),
+        metadata_(address.substr(kNameSize)) {
+    transport_->on_each_agent([&](Agent& agent) { ++agent.remotes[name_].users; });
+  }
+  ~NixlPeer() override { close(); }
+
+  std::unique_ptr<RemoteKey> attach(std::string_view bytes) override {
+    Reader in(bytes);
+    auto key = std::make_unique<NixlKey>();
+    key->range = in.get<Range>();
+    key->metadata = in.rest();
+    transport_->on_each_agent([&](Agent& agent) { load(agent, key.get()); });
+    return key;
+  }
+
+  std::unique_ptr<ucx::PostedReads> post(size_t worker, std::span<const Read> reads) override {
+    Agent& agent = transport_->agents[worker];
+    for (const Read& read : reads) load(agent, static_cast<const NixlKey*>(read.remote));
+    auto posted = std::make_unique<NixlReads>(transport_->api, agent, name_);
+    posted->failure = error_of([&] { posted->post(reads); });
+    return posted;
+  }
+
+  void push(const Label& label, Span bytes) override {
+    std::string message(bytes_of(label));
+    message.append(reinterpret_cast<const char*>(bytes.address), bytes.size);
+    std::lock_guard lock(transport_->locks[0]);
+    Agent& agent = transport_->agents[0];
+    load(agent, nullptr);
+    check(agent, "pushing",
+          transport_->api.gen_notif(agent.handle.get(), name_.c_str(), message.data(),
+                                    message.size(), nullptr));
+  }
+
+  void close() override {
+    if (closed_.exchange(true)) return;
+    transport_->on_each_agent([&](Agent& agent) {
+      --agent.remotes.at(name_).users;
+      agent.tidy(transport_->api, name_);
+    });
+  }
+
+ private:
+  // Connects, and loads the key if there is one. The agent may have had to forget either.
+  void load(Agent& agent, const NixlKey* key) {
+    if (closed_) throw Error(Fault::kOther, "the connection was closed");
+    if (agent.name == name_) return;  // an agent knows its own memory, and refuses to be told
+    RemoteAgent& remote = agent.remotes.at(name_);
+    auto load_metadata = [&](const std::string& bytes) {
+      char* name = nullptr;
+      const Status status =
+          transport_->api.load_remote_md(agent.handle.get(), bytes.data(), bytes.size(), &name);
+      std::free(name);
+      check(agent, "loading the peer's metadata", status);
+    };
+    if (!remote.connected) load_metadata(metadata_);
+    remote.connected = true;
+    if (!key || remote.loaded.contains(key->range.number)) return;
+    load_metadata(key->metadata);
+    remote.loaded.insert(key->range.number);
+  }
+
+  void check(Agent& agent, const char* doing, Status status) {
+    if (status == kSuccess || status == kInProgress) return;
+    agent.remotes.at(name_).suspect = true;
+    agent.tidy(transport_->api, name_);
+    nixl::check(doing, status);
+  }
+
+  const TransportRef transport_;
+  const std::string name_, metadata_;
+  std::atomic<bool> closed_ = false;
+};
+
+std::unique_ptr<Registration> NixlTransport::register_memory(uintptr_t address, size_t size,
+                                                             int device) {
+  if (device != kHost && plugin_ != "UCX") {
+    throw Error(Fault::kOther, "GPU memory is registered only with UCX, not with ", plugin_);
+  }
+  constexpr const char* kDoing = "registering memory";
+  const Range range{++last_number_, uint64_t(device == kHost ? kHostMemory : kGpuMemory)};
+  auto registration = std::make_unique<NixlRegistration>(
+      std::static_pointer_cast<NixlTransport>(shared_from_this()), range,
+      make(kDoing, api.destroy_reg_dlist,
+           [&](Handle* list) { return api.create_reg_dlist(range.kind, list); }));
+  const Handle list = registration->list.get();
+  ucx::take_log();
+  check(kDoing, api.reg_dlist_add_desc(list, address, size, range.number, nullptr, 0));
+  on_each_agent([&](Agent& agent) {
+    check(kDoing, api.register_mem(agent.handle.get(), list, nullptr));
+    if (registration->agents++ > 0) return;
+    registration->key =
+        std::string(bytes_of(range)) + metadata([&](void** bytes, size_t* length) {
+          return api.get_local_partial_md(agent.handle.get(), list, bytes, length, nullptr);
+        });
+  });
+  return registration;
+}
+
+std::unique_ptr<ucx::Peer> NixlTransport::make_peer(std::string_view address) {
+  return std::make_unique<NixlPeer>(std::static_pointer_cast<NixlTransport>(shared_from_this()),
+                                    address);
+}
+
+bool NixlTransport::collect_pushes() {
+  const Owned map = make("receiving", api.destroy_notif_map, api.create_notif_map);
+  {
+    std::lock_guard lock(locks[0]);
+    api.get_notifs(agents[0].handle.get(), map.get(), nullptr);
+  }
+  size_t senders = 0;
+  api.notif_map_size(map.get(), &senders);
+  for (size_t sender = 0; sender < senders; ++sender) {
+    const char* name;
+    size_t count = 0;
+    if (api.notif_map_get_agent_at(map.get(), sender, &name)) continue;
+    api.notif_map_get_notifs_size(map.get(), name, &count);
+    for (size_t index = 0; index < count; ++index) {
+      const void* bytes;
+      size_t size;
+      if (api.notif_map_get_notif(map.get(), name, index, &bytes, &size) || size < sizeof(Label))
+        continue;
+      Reader in({static_cast<const char*>(bytes), size});
+      const auto label = in.get<Label>();
+      deliver(label, in.rest());
+    }
+  }
+  return senders > 0;
+}
+
+}  // namespace
+
+Library::Library(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);  // never closed: it has threads
+  if (!library) throw Error(Fault::kBackendUnavailable, dlerror());
+#define TX_IMPORT(name, ...)                                                                    \
+  if (!(api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, "nixl_capi_" #name)))) { \
+    throw Error(Fault::kBackendUnavailable, path, " has no nixl_capi_" #name);                  \
+  }
+  TX_NIXL_CALLS(TX_IMPORT)
+#undef TX_IMPORT
+}
+
+std::vector<std::string> Library::plugins() const {
+  const Owned agent = make_agent(api, random_name());
+  const Owned list = make("listing its plug-ins", api.destroy_string_list,
+                          [&](Handle* out) { return api.get_available_plugins(agent.get(), out); });
+  size_t count = 0;
+  api.string_list_size(list.get(), &count);
+  std::vector<std::string> names;
+  for (const char* name;
+       names.size() < count && !api.string_list_get(list.get(), names.size(), &name);) {
+    names.emplace_back(name);
+  }
+  return names;
+}
+
+TransportPtr start(const Library& library, const std::string& plugin,
+                   const std::map<std::string, std::string>& parameters, size_t workers,
+                   uint8_t means) {
+  const ucx::LogCapture capture;
+  return std::make_shared<NixlTransport>(library, plugin, parameters, workers, means);
+}
+
+}  // namespace tx::nixl

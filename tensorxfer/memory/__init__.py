@@ -1,1 +1,0 @@
-"""Registered memory: the cache, the staging arena, and what CUDA has pinned."""
