@@ -10,8 +10,8 @@ PROGRAM = r"""
 #include <type_traits>
 
 #include "communicator.h"  // the stand-in's way of including cuda.h and nccl.h
-#include "drivers/cuda_api.h"
-#include "drivers/nccl_api.h"
+#include "transport/cuda/api.h"
+#include "transport/nccl/api.h"
 
 template <class Ours, class Theirs>
 constexpr bool alike() {
@@ -44,12 +44,15 @@ static_assert(tx::nccl::Config{}.unset == kTheirs.cgaClusterSize);
 EQUAL = {
     "cuda::kSuccess": "CUDA_SUCCESS",
     "cuda::kOutOfMemory": "CUDA_ERROR_OUT_OF_MEMORY",
+    "cuda::kAlreadyMapped": "CUDA_ERROR_ALREADY_MAPPED",
+    "cuda::kImplicitCapture": "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
     "cuda::kNotReady": "CUDA_ERROR_NOT_READY",
     "cuda::kNonBlockingStream": "CU_STREAM_NON_BLOCKING",
     "cuda::kUntimedEvent": "CU_EVENT_DISABLE_TIMING",
     "cuda::kPortablePin": "CU_MEMHOSTREGISTER_PORTABLE",
     "cuda::kLazyPeerAccess": "CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS",
     "cuda::kRelaxedCapture": "CU_STREAM_CAPTURE_MODE_RELAXED",
+    "cuda::kNotCapturing": "CU_STREAM_CAPTURE_STATUS_NONE",
     "cuda::kMemoryType": "CU_POINTER_ATTRIBUTE_MEMORY_TYPE",
     "cuda::kBufferId": "CU_POINTER_ATTRIBUTE_BUFFER_ID",
     "cuda::kDeviceOrdinal": "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL",

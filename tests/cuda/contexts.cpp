@@ -1,6 +1,4 @@
 // The life of primary contexts, and each thread's stack of them.
-#include <utility>
-
 #include "streams.h"
 
 namespace stand_in {
@@ -17,8 +15,6 @@ thread_local struct {
     contexts[depth++] = &context;
   }
 } stack;
-
-thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 CUcontext handle_of(Context* context) { return reinterpret_cast<CUcontext>(context); }
 
@@ -94,13 +90,6 @@ CUresult cuCtxSetCurrent(CUcontext handle) {
 
 CUresult cuCtxSynchronize() {
   return call([] { synchronize(current_context()); });
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  return call([&] {
-    require(*mode <= CU_STREAM_CAPTURE_MODE_RELAXED, CUDA_ERROR_INVALID_VALUE, "no such mode");
-    std::swap(*mode, capture_mode);
-  });
 }
 
 // Callers find out with the rest whether they have a context, so having none is no fault.

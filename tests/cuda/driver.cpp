@@ -31,6 +31,7 @@ constexpr Description kDescriptions[] = {
     DESCRIBE(CUDA_ERROR_INVALID_DEVICE, "invalid device ordinal"),
     DESCRIBE(CUDA_ERROR_INVALID_CONTEXT, "invalid device context"),
     DESCRIBE(CUDA_ERROR_MAP_FAILED, "mapping of buffer object failed"),
+    DESCRIBE(CUDA_ERROR_ALREADY_MAPPED, "resource already mapped"),
     DESCRIBE(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, "peer access is not supported"),
     DESCRIBE(CUDA_ERROR_INVALID_PTX, "a PTX JIT compilation failed"),
     DESCRIBE(CUDA_ERROR_JIT_COMPILER_NOT_FOUND, "PTX JIT compiler library not found"),
@@ -46,6 +47,8 @@ constexpr Description kDescriptions[] = {
     DESCRIBE(CUDA_ERROR_LAUNCH_FAILED, "unspecified launch failure"),
     DESCRIBE(CUDA_ERROR_NOT_PERMITTED, "operation not permitted"),
     DESCRIBE(CUDA_ERROR_NOT_SUPPORTED, "operation not supported"),
+    DESCRIBE(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+             "operation not permitted when stream is capturing"),
     DESCRIBE(CUDA_ERROR_UNKNOWN, "unknown error"),
 };
 

@@ -22,16 +22,23 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     const auto stream = stream_of(stream_handle);
     require(event.context == stream->context, CUDA_ERROR_INVALID_HANDLE,
             "the event and the stream are of different contexts");
+    forbid_capture(*stream);  // CUDA allows it, but fails whoever then queries the event
     event.mark = enqueue(stream, {});
   });
 }
 
 CUresult cuEventQuery(CUevent handle) {
-  return call([&] { require(reached(find(driver.events, handle).mark), CUDA_ERROR_NOT_READY); });
+  return call([&] {
+    forbid_during_capture();
+    require(reached(find(driver.events, handle).mark), CUDA_ERROR_NOT_READY);
+  });
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
-  return call([&] { wait_for(find(driver.events, handle).mark); });
+  return call([&] {
+    forbid_during_capture();
+    wait_for(find(driver.events, handle).mark);
+  });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {

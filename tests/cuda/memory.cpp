@@ -55,6 +55,7 @@ Block* touching(Blocks& blocks, CUdeviceptr start, size_t size, size_t unit) {
 void release(Blocks& blocks, CUdeviceptr start, Block::Kind kind, Error otherwise) {
   // cuMemFree finds the context from the address, and UCX counts on that.
   if (&blocks != &driver.device_memory || kind != Block::kPlain) current_context();
+  forbid_during_capture();
   Block& block = block_at(blocks, start, kind, otherwise);
   if (--block.references > 0) return;
   synchronize(*block.context);
@@ -102,7 +103,10 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr* start, size_t size) {
-  return call([&] { *start = allocate(Block::kPlain, current_context(), size); });
+  return call([&] {
+    forbid_during_capture();
+    *start = allocate(Block::kPlain, current_context(), size);
+  });
 }
 
 CUresult cuMemFree(CUdeviceptr start) {

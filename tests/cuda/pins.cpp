@@ -1,5 +1,6 @@
 // Pinned host memory.
 #include "memory.h"
+#include "streams.h"
 
 namespace stand_in {
 namespace {
@@ -7,6 +8,7 @@ namespace {
 void pin(Block::Kind kind, void* pointer, size_t size, std::shared_ptr<std::byte> bytes) {
   const auto start = CUdeviceptr(pointer);
   Context& context = current_context();
+  forbid_during_capture();
   require(size > 0, CUDA_ERROR_INVALID_VALUE, "the size is 0");
   require(!is_device_address(start), CUDA_ERROR_INVALID_VALUE, "that is device memory");
   require(!touching(driver.pins, start, size, driver.exclusive_unit),

@@ -68,6 +68,13 @@ std::shared_ptr<Stream> make_stream(bool blocking) {
   return std::make_shared<Stream>(Stream{&current_context(), blocking});
 }
 
+Mark observed_end_of(CUstream handle) {
+  const auto stream = stream_of(handle);
+  forbid_capture(*stream);
+  forbid_during_capture();
+  return end_of(stream);
+}
+
 bool take_turns(const Stream& a, const Stream& b) {
   const Stream* legacy = a.context->legacy_stream.get();
   return a.context == b.context && a.blocking && b.blocking && (&a == legacy) != (&b == legacy);
@@ -85,6 +92,7 @@ std::shared_ptr<Stream> stream_of(CUstream handle) {
 }
 
 Mark enqueue(const std::shared_ptr<Stream>& stream, Work work) {
+  if (stream->capture) return ++stream->capture->nodes, Mark{};
   for (const auto& other : schedule.busy) {
     if (take_turns(*stream, *other)) work.after.push_back(end_of(other));
   }
@@ -130,11 +138,11 @@ CUresult cuStreamDestroy(CUstream handle) {
 }
 
 CUresult cuStreamQuery(CUstream handle) {
-  return call([&] { require(stream_of(handle)->queue.empty(), CUDA_ERROR_NOT_READY); });
+  return call([&] { require(reached(observed_end_of(handle)), CUDA_ERROR_NOT_READY); });
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
-  return call([&] { wait_for(end_of(stream_of(handle))); });
+  return call([&] { wait_for(observed_end_of(handle)); });
 }
 
 CUresult cuStreamAddCallback(CUstream handle, CUstreamCallback callback, void* data, unsigned) {

@@ -2,6 +2,9 @@
 // somebody waits for it, or else after a short delay. Call these under the driver's lock.
 #pragma once
 
+#include <optional>
+#include <utility>
+
 #include "driver.h"
 
 namespace stand_in {
@@ -16,11 +19,18 @@ struct Work {
   std::vector<Mark> after;  // in other streams
 };
 
+struct Capture {
+  pthread_t thread;
+  size_t nodes = 0;
+  bool invalidated = false;
+};
+
 struct Stream {
   Context* context;
   bool blocking;  // if so, it takes turns with the legacy stream
   std::deque<Work> queue;
   uint64_t finished = 0;
+  std::optional<Capture> capture;  // which takes the work that the stream is given
 };
 
 // The default streams are those of the current context.
@@ -36,6 +46,11 @@ inline bool reached(const Mark& mark) {
 // These let go of the lock while they are blocked.
 void wait_for(Mark mark);
 void synchronize(const Context& context);
+
+// Each invalidates the capture that it conflicts with, and throws. The second is for a call that
+// CUDA takes to be unsafe while any thread captures, unless the caller has relaxed its mode.
+void forbid_capture(Stream& stream);
+void forbid_during_capture();
 
 void start_running_streams();
 

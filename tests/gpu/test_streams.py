@@ -4,7 +4,6 @@ A slow kernel holds that work back, so a missing wait gives the wrong bytes.
 """
 
 import pytest
-from tensorxfer.backends.lender import MOST_LOANS
 
 from tests import remote
 from tests.cuda.arrays import runtime
@@ -165,14 +164,14 @@ def test_a_message_behind_a_slow_kernel_holds_up_no_other_tag(a, b, place):
 @on_routes("auto", "nccl")
 @pytest.mark.parametrize("place", [CUPY])
 def test_many_sends_behind_a_slow_kernel_hold_up_none_on_another_stream(a, b, place):
-    """More of them than a link has loans at a time."""
+    """More of them than a link has bounce buffers."""
 
     def send_all(ep):
         slow, quick, count = numbered(1, LARGE), numbered(2, LARGE), 0
 
         def ask():
             nonlocal count
-            for _ in range(2 * MOST_LOANS):
+            for _ in range(32):
                 ep.isend(slow, b.address, tag=count)
                 count += 1
             with kit.default_stream():
