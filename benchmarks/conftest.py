@@ -1,5 +1,7 @@
 """Isolates the run from the network, gathers its results, and reports them at the end."""
 
+from pathlib import Path
+
 import pytest
 
 from benchmarks import report
@@ -15,7 +17,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.option.write_docs and (problem := _why_not_write(config)):
+    if config.option.write_docs and (problem := _why_not_write()):
         raise pytest.UsageError(f"--write-docs: {problem}")
     # UCX and MPI open unauthenticated ports. It also keeps others' traffic off our byte counters.
     try:
@@ -28,9 +30,12 @@ def pytest_configure(config):
     config.stash[RESULTS] = report.Results()
 
 
-def _why_not_write(config):
-    if config.option.keyword:
-        return "it needs the whole run, so leave out -k"
+def _is_whole_run(config):
+    filtered = config.option.keyword or config.option.markexpr or config.option.deselect
+    return not filtered and all(Path(argument).is_dir() for argument in config.args)
+
+
+def _why_not_write():
     if not (report.PAGE.exists() and report.BLOCK.search(report.PAGE.read_text())):
         return f"{report.PAGE} must hold the lines {report.BEGIN} and {report.END}"
     return None
@@ -59,6 +64,10 @@ def pytest_terminal_summary(terminalreporter, exitstatus, config):
     if tables := report.tables(results):
         terminalreporter.section("results")
         terminalreporter.write_line(tables)
-    if config.option.write_docs and exitstatus == pytest.ExitCode.OK and results.rounds:
-        report.write_docs(results)
-        terminalreporter.write_line(f"\nWrote {report.PAGE} and {report.CHART}")
+    if config.option.write_docs and exitstatus == pytest.ExitCode.OK and tables:
+        if _is_whole_run(config):
+            report.write_docs(results)
+            terminalreporter.write_line(f"\nWrote {report.PAGE} and {report.CHART}")
+        else:
+            titles = report.update_docs(results) or ["nothing, since no table was measured in full"]
+            terminalreporter.write_line("\n  ".join([f"\nWrote in {report.PAGE}:", *titles]))

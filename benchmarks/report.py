@@ -21,6 +21,9 @@ CHART = PAGE.with_suffix(".png")
 BEGIN, END = "<!-- compare:begin -->", "<!-- compare:end -->"
 BLOCK = re.compile(f"{BEGIN}.*?{END}", re.DOTALL)
 
+CROWDED = "More busy processes than cores: `tiny` on 2 cores"
+BACKEND_COSTS, POLL_COSTS, OTHER_COSTS = "Costs of the backends", "Idle peers", "Other costs"
+
 LABELS = LIBRARIES | {"memcpy": "memcpy"}
 PEERS = [name for name in LIBRARIES if name not in ("tensorxfer", "mpi_packed")]
 PACKAGES = ["tensorxfer", "torch", "mpi4py", "mpich", "nixl", "ucxx-cu13", "pyzmq"]
@@ -30,8 +33,16 @@ TARGETS = {
     "same_host": {"tiny": 2, "batch": 4, "mid": 1, "bulk": 1.4, "fresh": 3, "weights": 1.4},
     "tcp": {"tiny": 2, "batch": 5, "mid": 1, "bulk": 1, "fresh": 1.5, "weights": 1},
     "no_direct": {"bulk": 0.9},
-    "via_ucx": {"batch": 3, "bulk": 1.5, "weights": 1.5},
-    "via_nixl": {"batch": 3, "bulk": 0.9, "fresh": 2, "weights": 0.9},
+    "via_ucx": {"batch": 3, "128KiB": 0.9, "mid": 1, "16MiB": 1.2, "bulk": 1.2, "weights": 1.2},
+    "via_nixl": {
+        "batch": 3,
+        "128KiB": 0.8,
+        "mid": 0.9,
+        "16MiB": 1,
+        "bulk": 1,
+        "fresh": 2,
+        "weights": 1,
+    },
 }
 PACKED_TARGETS = {"same_host": 1}
 
@@ -42,7 +53,7 @@ class Results:
 
     rounds: dict = field(default_factory=lambda: defaultdict(dict))  # [setting, workload][library]
     crowded: dict = field(default_factory=lambda: defaultdict(dict))  # [title][library]
-    costs: list = field(default_factory=list)
+    costs: dict = field(default_factory=lambda: defaultdict(list))  # [table]
 
     def add_round(self, setting, library, workload, seconds):
         _keep_better(self.rounds[setting, workload], library, seconds)
@@ -50,8 +61,8 @@ class Results:
     def add_crowded(self, title, library, seconds):
         _keep_better(self.crowded[title], library, seconds)
 
-    def add_cost(self, title, figure, target=""):
-        self.costs.append([title, figure, target])
+    def add_cost(self, title, figure, target="", table=OTHER_COSTS):
+        self.costs[table].append([title, figure, target])
 
     def times(self, setting):
         """A setting's times, by workload and then library."""
@@ -74,12 +85,20 @@ def duration(seconds):
 
 def tables(results):
     """Whatever was measured: `-k` may have left out any part."""
+    return _joined(_sections(results))
+
+
+def _sections(results):
+    """Every table by its title, in the page's order. One with no results is empty."""
     sections = {title: _rounds(results, setting) for setting, title in SETTINGS.items()}
-    sections["More busy processes than cores: `tiny` on 2 cores"] = _crowded(results)
-    sections["Other costs"] = [["", "measured", "target"], *results.costs]
-    return "\n\n".join(
-        f"### {title}\n\n{_markdown(rows)}" for title, rows in sections.items() if rows[1:]
-    )
+    for title in BACKEND_COSTS, POLL_COSTS, CROWDED, OTHER_COSTS:
+        costs = [["", "measured", "target"], *results.costs[title]]
+        sections[title] = _crowded(results) if title == CROWDED else costs
+    return {title: _markdown(rows) if rows[1:] else "" for title, rows in sections.items()}
+
+
+def _joined(sections):
+    return "\n\n".join(f"### {title}\n\n{text}" for title, text in sections.items() if text)
 
 
 def _rounds(results, setting):
@@ -128,9 +147,40 @@ def _markdown(rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def write_docs(results):
+def _filled_cells(text):
+    """Of the table in this text, each as its row's title and its column's."""
+    rows = [list(map(str.strip, line.split("|"))) for line in re.findall(r"(?m)^\|(.*)\|$", text)]
+    return {
+        (row[0], column)
+        for row in rows[2:]
+        for column, cell in zip(rows[0], row, strict=True)
+        if cell
+    }
+
+
+def _machine():
     from cpuinfo import get_cpu_info
 
+    return f"{len(os.sched_getaffinity(0))} cores of {get_cpu_info().get('brand_raw', 'a CPU')}"
+
+
+def update_docs(results):
+    """After part of a run, rewrite the tables that lose no figure by it. Return their titles."""
+    page = PAGE.read_text()
+    heading, *parts = re.split(r"\n\n### (.*)\n\n", BLOCK.search(page)[0].removesuffix(END).strip())
+    old, new = dict(zip(parts[::2], parts[1::2], strict=True)), _sections(results)
+    note = f"Measured in a run of its own, on {_machine()}."
+    written = {
+        title: f"{table}\n\n{note}"
+        for title, table in new.items()
+        if table and _filled_cells(table) >= _filled_cells(old.get(title, ""))
+    }
+    block = "\n\n".join([heading, _joined(dict.fromkeys(new) | old | written), END])
+    PAGE.write_text(BLOCK.sub(lambda _: block, page))
+    return list(written)
+
+
+def write_docs(results):
     from benchmarks import chart
 
     chart.draw({SETTINGS[s]: results.times(s) for s in ("same_host", "tcp")}, LABELS, CHART)
@@ -139,8 +189,7 @@ def write_docs(results):
         [
             BEGIN,
             f"![The speed of each library on each workload]({CHART.name})",
-            f"Measured by `python -m pytest benchmarks --write-docs` on "
-            f"{len(os.sched_getaffinity(0))} cores of {get_cpu_info().get('brand_raw', 'a CPU')}, "
+            f"Measured by `python -m pytest benchmarks --write-docs` on {_machine()}, "
             f"with Python {platform.python_version()},\n"
             f"{', '.join(f'{name} {version(name)}' for name in PACKAGES)}.\n"
             "In a round the tensors go one way and an 80-byte tensor comes back. Each time is the "

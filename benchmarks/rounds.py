@@ -15,12 +15,21 @@ from typing import Any
 import torch
 
 from benchmarks.pair import Side
-from tensorxfer.bench.workloads import Workload
+from tensorxfer.bench.workloads import WORKLOADS, Workload
 
 SECONDS = 0.4  # for the timed rounds of one case
 MIN_ROUNDS = 5
 WARM_UP_SECONDS = 0.1
 REPLY_ELEMENTS = 20
+
+# One tensor each, from just over the inline limit, where a backend's fixed cost shows most.
+SIZES = {
+    "128KiB": Workload("128KiB", "128 KiB, into a buffer", ((2**15,),), into=True),
+    "mid": WORKLOADS["mid"],
+    "16MiB": Workload("16MiB", "16 MiB, into a buffer", ((2**22,),), into=True),
+    "bulk": WORKLOADS["bulk"],
+}
+BACKEND_WORKLOADS = {name: WORKLOADS[name] for name in ("tiny", "batch")} | SIZES | WORKLOADS
 
 
 @dataclass(frozen=True)

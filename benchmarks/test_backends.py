@@ -1,6 +1,7 @@
-"""The registration cache, and the ucx backend beside UCX's own benchmark."""
+"""The ucx and nixl backends: beside UCX's own benchmark, with many tensors, and while waiting."""
 
-import random
+import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -8,56 +9,28 @@ from statistics import median
 
 import libucx
 import pytest
-from tensorxfer.memory.cache import Cache
+import torch
 
+import tensorxfer as tx
 from benchmarks import rounds
-from benchmarks.libraries import UCX_TUNING, linked_pair
-from benchmarks.report import duration
-from tensorxfer.bench.workloads import WORKLOADS
+from benchmarks.libraries import PASSES, RIVALS, UCX_TUNING, linked_pair
+from benchmarks.report import BACKEND_COSTS, duration
+from benchmarks.test_costs import ROUTES
+from tensorxfer.bench.workloads import Workload
+from tests.sandbox import forbid_direct_copy
 from tests.traffic import eventually
 
-ENTRIES, ENTRY_BYTES = 10_000, 2**17
 UCX, PORT = Path(libucx.__file__).parent, 13337
-
-
-class Allocations:
-    """A hit calls neither a backend nor the memory's owner, so this can stand for both."""
-
-    def allocation(self, tensor):
-        return tensor * ENTRY_BYTES, ENTRY_BYTES, True
-
-    def watch(self, tensor):
-        return self
-
-    def register(self, address, size):
-        return None, b""
-
-
-def test_cache_hit(measure, results):
-    cache, memory = Cache(), Allocations()
-    cache.limit = ENTRIES * ENTRY_BYTES
-    order = random.Random(0).sample(range(ENTRIES), ENTRIES)
-
-    def acquire_and_release_all():
-        acquire, release, start = cache.acquire, cache.release, time.perf_counter()
-        for tensor in order:
-            release(acquire(memory, tensor * ENTRY_BYTES, ENTRY_BYTES, memory, tensor, 0).entry)
-        return (time.perf_counter() - start) / ENTRIES
-
-    acquire_and_release_all()
-    times = measure(lambda: [acquire_and_release_all() for _ in range(21)])
-    assert (cache.misses, cache.evictions) == (ENTRIES, 0)
-    results.add_cost(
-        f"A cache hit and its release, in random order among {ENTRIES:,} entries",
-        duration(median(times)),
-        target="under 2 µs",
-    )
+PERFTEST_BYTES = 2**31  # in each of its runs
+# Tensors of up to 256 B would all go inline, and never reach the backend.
+MANY = Workload("many", "37,000 tensors of 1 KiB", ((256,),) * 37_000, into=True)
+SETTLING_SECONDS, WATCHED_SECONDS = 0.3, 2
 
 
 def perftest_seconds(test, size):
-    tuning = map("=".join, UCX_TUNING.items())
+    tuning, count = map("=".join, UCX_TUNING.items()), PERFTEST_BYTES // size
     command = ["env", f"LD_LIBRARY_PATH={UCX}/lib", *tuning, UCX / "bin/ucx_perftest"]
-    command += ["-p", str(PORT), "-t", test, "-s", str(size), "-n", "20", "-w", "4", "-f"]
+    command += f"-p {PORT} -t {test} -s {size} -n {count} -w {count // 4} -f".split()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
             assert eventually(
@@ -70,13 +43,113 @@ def perftest_seconds(test, size):
     return float(values[names.index("overall_lat")]) / 1e6
 
 
-@pytest.mark.parametrize("test", ["tag_bw", "ucp_get"])
-def test_beside_ucx_perftest(measure, results, test):
-    bulk = WORKLOADS["bulk"]
+@pytest.mark.parametrize("name", rounds.SIZES, ids="via_ucx-{}".format)
+def test_beside_ucx_perftest(measure, results, name):
+    workload = rounds.SIZES[name]
     with linked_pair("tensorxfer", "via_ucx") as pair:
-        ours = median(measure(lambda: pair.run(rounds.exchange, bulk)[0].seconds))
-    theirs = perftest_seconds(test, bulk.nbytes)
+        seconds = median(measure(lambda: pair.run(rounds.exchange, workload)[0].seconds))
+    theirs = [perftest_seconds(test, workload.nbytes) for test in ("tag_bw", "ucp_get")]
+    ours, tagged, read = (workload.nbytes / time / 1e9 for time in (seconds, *theirs))
     results.add_cost(
-        f'`bulk` with `backend="ucx"`, and `ucx_perftest -t {test}`',
-        f"{bulk.nbytes / ours / 1e9:.1f} GB/s, against {bulk.nbytes / theirs / 1e9:.1f} GB/s",
+        f"`{name}`, ucx, beside `ucx_perftest -t tag_bw` and `-t ucp_get`",
+        f"{ours:.1f} GB/s, against {tagged:.1f} and {read:.1f}",
+        table=BACKEND_COSTS,
+    )
+
+
+def bytes_by_route(side):
+    return side.link.endpoint.stats()["bytes_received"]
+
+
+def time_of_many(setting):
+    with linked_pair("tensorxfer", setting) as pair:
+        timing, _ = pair.run(rounds.exchange, MANY)
+        _, routes = pair.run(bytes_by_route)
+    assert max(routes, key=routes.get) == ROUTES[setting]
+    return median(timing.seconds)
+
+
+@pytest.mark.parametrize("setting", RIVALS)
+def test_many_tensors(results, setting):
+    passes = [(time_of_many(setting), time_of_many("same_host")) for _ in PASSES]
+    backend, shm = map(min, zip(*passes, strict=True))
+    results.add_cost(
+        f"{MANY.summary}, {ROUTES[setting]}",
+        f"{duration(backend)}, or {backend / shm:.2f} of the time over shm",
+        target="1.5 at most",
+        table=BACKEND_COSTS,
+    )
+
+
+def share_of_a_core(wait):
+    wall, cpu = time.perf_counter(), time.process_time()
+    wait()
+    return (time.process_time() - cpu) / (time.perf_counter() - wall)
+
+
+def share_between_calls(side):
+    rounds.exchange(side, rounds.SIZES["mid"])
+    time.sleep(SETTLING_SECONDS)
+    share = share_of_a_core(lambda: time.sleep(WATCHED_SECONDS))
+    side.swap()
+    return share
+
+
+@pytest.mark.parametrize("setting", RIVALS)
+def test_idle_endpoint(results, setting):
+    with linked_pair("tensorxfer", setting) as pair:
+        share = max(pair.run(share_between_calls))
+    results.add_cost(
+        f"An idle endpoint, in no call, {ROUTES[setting]}",
+        f"{share:.2%} of a core",
+        target="under 1%",
+        table=BACKEND_COSTS,
+    )
+
+
+def share_while_stopped(endpoint, ticket, owner, into):
+    """None if the fetch ended before its owner stopped."""
+
+    def wait():
+        with pytest.raises(tx.TransferTimeout):
+            transfer.wait(WATCHED_SECONDS)
+
+    sample = into.zero_().numpy()[:: 2**18]
+    transfer = endpoint.ifetch(ticket, into=into)
+    while not sample.any() and not transfer.done():
+        time.sleep(0.0005)
+    os.kill(owner, signal.SIGSTOP)
+    try:
+        time.sleep(SETTLING_SECONDS)
+        share = None if transfer.done() else share_of_a_core(wait)
+    finally:
+        os.kill(owner, signal.SIGCONT)
+    transfer.wait()
+    assert into.all()
+    return share
+
+
+def read_from_a_stopped_owner(side, way):
+    # A direct read of contiguous memory needs nothing of the owner, and would simply finish.
+    if way == "pushed":
+        forbid_direct_copy()
+    endpoint, elements, step = side.link.endpoint, 2**26, 2 if way == "strided" else 1
+    if side.sends:
+        side.swap((endpoint.publish(torch.ones(step * elements)[::step]), os.getpid()))
+        return side.swap()
+    (ticket, owner), into = side.swap(), torch.zeros(elements)
+    shares = (share_while_stopped(endpoint, ticket, owner, into) for _ in range(5))
+    return side.swap(next(share for share in shares if share is not None))
+
+
+@pytest.mark.parametrize("setting", RIVALS)
+@pytest.mark.parametrize("way", ["strided", "pushed"])
+def test_stopped_owner(results, way, setting):
+    with linked_pair("tensorxfer", setting) as pair:
+        share, _ = pair.run(read_from_a_stopped_owner, way)
+    results.add_cost(
+        f"A reader whose owner is stopped in a {way} transfer, {ROUTES[setting]}",
+        f"{share:.2%} of a core",
+        target="under 1%",
+        table=BACKEND_COSTS,
     )

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.libraries import LIBRARIES, PASSES, RIVALS, SETTINGS, linked_pair, memcpy
 from benchmarks.pair import Pair
-from benchmarks.rounds import exchange
+from benchmarks.rounds import BACKEND_WORKLOADS, exchange
 from tensorxfer.bench.workloads import WORKLOADS
 
 
@@ -15,7 +15,7 @@ def applies(setting, library, workload):
     if setting == "no_direct":  # the peers keep the direct copy: their same-host times serve
         return (library, workload) == ("tensorxfer", "bulk")
     if setting in RIVALS:
-        return library in ("tensorxfer", RIVALS[setting])
+        return library in ("tensorxfer", *RIVALS[setting])
     return library != "mpi_packed" or workload == "batch"
 
 
@@ -24,7 +24,7 @@ CASES = [
     for turn in PASSES
     for setting in SETTINGS
     for library in LIBRARIES
-    for workload in WORKLOADS
+    for workload in (BACKEND_WORKLOADS if setting in RIVALS else WORKLOADS)
     if applies(setting, library, workload)
 ]
 
@@ -54,13 +54,15 @@ def stage():
 
 @pytest.mark.parametrize(("turn", "setting", "library", "workload"), CASES)
 def test_round(stage, measure, results, turn, setting, library, workload):
+    tensors = BACKEND_WORKLOADS[workload]
+
     def run():
         try:
-            timing, _ = stage.pair(turn, setting, library).run(exchange, WORKLOADS[workload])
+            timing, _ = stage.pair(turn, setting, library).run(exchange, tensors)
         except BaseException:
             stage.clear()  # a side may be stuck in mid-round
             raise
-        payload = len(timing.seconds) * WORKLOADS[workload].nbytes
+        payload = len(timing.seconds) * tensors.nbytes
         on_tcp = timing.loopback_bytes >= payload
         assert on_tcp == (setting == "tcp" or library == "gloo"), (
             f"wrong route: loopback carried {timing.loopback_bytes} bytes for {payload} of tensors"

@@ -11,9 +11,9 @@ import torch
 
 import tensorxfer as tx
 from benchmarks import rounds
-from benchmarks.libraries import linked_pair
+from benchmarks.libraries import RIVALS, linked_pair
 from benchmarks.pair import ROOT
-from benchmarks.report import duration
+from benchmarks.report import BACKEND_COSTS, OTHER_COSTS, duration
 from tensorxfer.bench.workloads import Workload
 
 ROUTES = {
@@ -38,6 +38,10 @@ with tensorxfer.Endpoint() as endpoint:
     print(time.perf_counter() - start)
 assert echo.tolist() == list(range(20))
 """
+
+
+def table_for(setting):
+    return BACKEND_COSTS if setting in RIVALS else OTHER_COSTS
 
 
 def peak_memory():
@@ -69,6 +73,7 @@ def test_memory(results, setting):
         f"Extra peak memory, 1 GiB with `into=`, {ROUTES[setting]}",
         f"sender {sender:.1f} MiB, receiver {receiver:.1f} MiB",
         target="under 32 MiB",
+        table=table_for(setting),
     )
 
 
@@ -121,7 +126,10 @@ def test_idle(results, setting):
     with linked_pair("tensorxfer", setting) as pair:
         share = max(pair.run(idle_share))
     results.add_cost(
-        f"An idle `recv`, {ROUTES[setting]}", f"{share:.2%} of a core", target="under 1%"
+        f"An idle `recv`, {ROUTES[setting]}",
+        f"{share:.2%} of a core",
+        target="under 1%",
+        table=table_for(setting),
     )
 
 

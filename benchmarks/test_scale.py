@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 import tensorxfer as tx
-from benchmarks.libraries import linked_pair
-from benchmarks.report import duration
+from benchmarks import rounds
+from benchmarks.libraries import RIVALS, linked_pair
+from benchmarks.report import POLL_COSTS, duration
 from benchmarks.test_costs import ROUTES
 from tests.traffic import resident_bytes
 
-PEERS, BATCH = 256, 1000
+PEERS, POLLED_PEERS, BATCH = 256, 250, 1000
 
 
 def receive_time(depth, spread):
@@ -52,8 +53,12 @@ def footprint():
     return np.array([resident_bytes(), len(os.listdir("/proc/self/task"))])
 
 
-def growth_with_peers(side, backend):
+def allow_all_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def growth_with_peers(side, backend):
+    allow_all_descriptors()
     hub = side.link.endpoint
     address, peers, footprints = side.swap(hub.address), [], []
     for count in 1, PEERS:
@@ -78,4 +83,36 @@ def test_idle_peers(results, setting):
         f"{PEERS} more peers, idle after 4 MiB each way, {ROUTES[setting]}",
         f"{size / PEERS / 2**10:.0f} KiB each, and {threads} more threads",
         target="1 MiB; none",
+    )
+
+
+def rounds_among_idle_peers(side, backend, workload):
+    """The receiver polls while it waits, so a poll that visits idle peers lengthens a round."""
+    allow_all_descriptors()
+    hub = side.link.endpoint
+    address, peers, times = side.swap(hub.address), [], []
+    for count in 1, POLLED_PEERS - 1:
+        for _ in range(count):
+            if side.sends:
+                peers.append(tx.Endpoint(backend))
+                peers[-1].send(np.ones(workload.nbytes, np.uint8), address)
+            else:
+                hub.recv()
+        times.append([rounds.exchange(side, workload).seconds for _ in range(3)])
+    side.swap()
+    return times
+
+
+@pytest.mark.parametrize("setting", ["same_host", "tcp", *RIVALS])
+def test_poll(results, setting):
+    # The smallest workload that takes the route.
+    workload = rounds.BACKEND_WORKLOADS["128KiB" if setting in RIVALS else "tiny"]
+    with linked_pair("tensorxfer", setting) as pair:
+        times, _ = pair.run(rounds_among_idle_peers, ROUTES[setting], workload)
+    one, many = (min(map(median, repeats)) for repeats in times)
+    results.add_cost(
+        f"`{workload.name}` to an endpoint with {POLLED_PEERS} idle peers, {ROUTES[setting]}",
+        f"{duration(many)}, or {many / one:.2f} of the time with one",
+        target="no growth",
+        table=POLL_COSTS,
     )

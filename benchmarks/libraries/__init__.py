@@ -29,10 +29,10 @@ SETTINGS = {
     "same_host": "Same host",
     "tcp": "TCP over loopback",
     "no_direct": "Direct copy forbidden to tensorxfer alone",
-    "via_ucx": 'Same host, `backend="ucx"` against UCXX',
+    "via_ucx": 'Same host, `backend="ucx"` against UCXX and NIXL',
     "via_nixl": 'Same host, `backend="nixl"` against NIXL',
 }
-RIVALS = {"via_ucx": "ucxx", "via_nixl": "nixl"}  # the one peer of such a setting
+RIVALS = {"via_ucx": ("ucxx", "nixl"), "via_nixl": ("nixl",)}  # the only peers of such a setting
 PASSES = ("pass1", "pass2")  # a machine's speed drifts, so each case runs twice, minutes apart
 
 UCX_TUNING = {"UCX_CMA_SEG_SIZE": "2m"}  # the peers get what our own backends set
@@ -58,7 +58,7 @@ def linked_pair(library: str, setting: str) -> Iterator[Pair]:
 
 
 def _link(side: Side, library: str, setting: str) -> None:
-    if library in RIVALS.values():
+    if library in RIVALS["via_ucx"]:
         os.environ.update(UCX_TUNING)
     if setting == "tcp":
         os.environ.update(TCP_ONLY)
