@@ -1,6 +1,5 @@
 """The promises hold, and failures are explained, whatever a backend does."""
 
-import asyncio
 import contextlib
 import gc
 import re
@@ -9,18 +8,14 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
-from tensorxfer.backends.connection import Connection
-from tensorxfer.memory import arena
-from tensorxfer.memory.cache import Cache
 
 import tensorxfer as tx
 from tests import remote
 from tests.backends import SITE, puppet
-from tests.backends.plain import Plain
+from tests.relay import Relay
 from tests.traffic import (
     LARGE,
     MARK,
@@ -112,7 +107,7 @@ def number_in(process, transfer):
 
 
 def flush(sender, receiver):
-    """Afterwards the receiver has seen every frame so far, and its broker has acted on them."""
+    """Afterwards the receiver has seen every frame so far, and has acted on them."""
     connect(sender, receiver)
     receiver.ep.explain(sender.address)
 
@@ -448,6 +443,21 @@ def test_a_backend_is_not_blamed_for_the_death_of_the_owner(host):
         receive.wait()
 
 
+def test_a_backend_is_not_blamed_for_an_owner_that_is_stopped_during_its_trial(host):
+    owner, reader = host().open("puppet"), host().open("puppet")
+    reader.strings.hold()
+    receive = reader.keep(lambda ep: ep.irecv())
+    isend(owner, reader, 1, LARGE)
+    reader.strings.await_read()
+    owner.pause()
+    with pytest.raises(tx.TransferTimeout):
+        receive.wait(16)  # a trial has 15 s
+    reader.strings.let_go()
+    owner.resume()
+    assert number_in(reader, receive) == 1
+    assert reader.strings.count("connect") == 1
+
+
 def test_a_backend_that_fails_at_the_owner_is_skipped(host):
     a, b = host(), host()
     a.strings.fail("start")
@@ -565,17 +575,15 @@ def test_a_key_is_attached_once_and_dropped_after_its_memory(a, b):
     assert address not in b.run(attached)
 
 
-def test_a_key_crosses_once(a, b):
-    def keys_heard(ep):
-        with mock.patch.object(
-            Connection, "on_leg", autospec=True, side_effect=Connection.on_leg
-        ) as on_leg:
-            assert [number_of(ep.recv()) for _ in range(3)] == [1, 1, 1]
-        return [len(call.kwargs["keys"]) for call in on_leg.call_args_list]
-
+def test_a_key_crosses_once(host):
+    a, b = host().open("puppet,tcp"), host().open("puppet,tcp")
     source = a.keep(lambda _: numbered(1, LARGE))
-    a.keep(lambda ep: [ep.isend(source, b.address) for _ in range(3)])
-    assert b.run(keys_heard) == [1, 0, 0]
+    with Relay(b.address) as relay:
+        for _ in range(3):
+            sending = a.keep(lambda ep, to=relay.address: ep.isend(source, to))
+            assert recv(b) == 1
+            sending.wait()
+        assert relay.seen.count(a.run(lambda _: b"%d " % source.ctypes.data)) == 1
 
 
 # ---- Peers whose settings differ ----
@@ -639,12 +647,25 @@ def test_the_views_of_a_refused_storage_try_it_once(a, b):
     assert a.strings.count("register") == before + 1
 
 
-def test_slots_that_are_never_given_back_hold_nobody_up_for_long(monkeypatch):
-    monkeypatch.setattr(arena, "_MOST_BYTES", 2 * arena.SLOT_BYTES)
-    monkeypatch.setattr(arena, "_PATIENCE_SECONDS", 0.01)
+def test_a_reader_that_holds_the_only_bounce_buffer_loses_it_and_reads_again(host, a, b):
+    other = host().open("puppet")
+    publish(a, b, 0), publish(a, other, 0)
+    first, second = a.run(lambda ep: [ep.publish(numbered(n, MiB).repeat(2)[::2]) for n in (1, 2)])
+    a.strings.fail("register")  # so the pool cannot grow
+    b.strings.hold()
+    fetch = b.keep(lambda ep: ep.ifetch(first))
+    b.strings.await_read()
+    assert other.run(lambda ep: number_of(ep.fetch(second))) == 2
+    assert number_of(np.frombuffer(b.strings.land(), np.int64)) == 2
+    b.strings.let_go()
+    assert number_in(b, fetch) == 1
 
-    async def take_three():
-        slots = arena.Arena(Plain("127.0.0.1"), Cache())
-        return {await asyncio.wait_for(slots.take(), 30) for _ in range(3)}
 
-    assert len(asyncio.run(take_three())) == 3
+def test_a_private_file_mapping_is_staged(a, b, tmp_path):
+    """Registering it would copy all of it into RAM."""
+    numbered(1, LARGE).tofile(tmp_path / "weights")
+    before = a.strings.count("register")
+    a.keep(lambda ep: ep.isend(np.memmap(tmp_path / "weights", np.int64, "c"), b.address))
+    assert recv(b) == 1
+    assert a.ep.stats()["staged_bytes"]["file_mapping"] == LARGE
+    assert a.strings.count("register") == before

@@ -389,7 +389,7 @@ def test_doctor(start):
 def test_doctor_says_what_is_not_installed(start):
     prelude = (
         "sys.modules.update(nixl_cu12=None, nixl_cu13=None)\n"
-        "from tensorxfer import _core; del _core.UcxContext"
+        "from tensorxfer import _core; del _core.start_ucx"
     )
     out = " ".join(finish(start("doctor", prelude=prelude))[0].split())
     assert "ucx does not work why: tensorxfer was built without UCX's headers. Install" in out
@@ -400,7 +400,8 @@ def test_doctor_tries_other_packages_backends(start, tmp_path):
     (record := tmp_path / "pigeons-1.dist-info").mkdir()
     (record / "METADATA").write_text("Name: pigeons\nVersion: 1\n")
     (record / "entry_points.txt").write_text(
-        "[tensorxfer.backends]\nhoming = tensorxfer.backends.ucx:UcxBackend\nstray = loft:Backend\n"
+        "[tensorxfer.backends]\n"
+        "homing = tensorxfer.testing.native:NativeBackend\nstray = loft:Backend\n"
     )
     out = " ".join(finish(start("doctor", env={"PYTHONPATH": str(tmp_path)}))[0].split())
     assert "homing works stray does not work why: No module named 'loft'" in out

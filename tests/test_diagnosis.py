@@ -35,7 +35,7 @@ def knock(endpoint, words):
 
 
 def refusal(text):
-    return b"TXFR\2\0" + (1 + len(text)).to_bytes(2, "little") + b"\1" + text.encode()
+    return b"TXFR\3\0" + (1 + len(text)).to_bytes(2, "little") + b"\1" + text.encode()
 
 
 @pytest.fixture

@@ -1,16 +1,12 @@
 """A peer that is killed or stopped, at each stage of a transfer and on either side."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import time
-from unittest import mock
 
-import numpy as np
 import pytest
-from tensorxfer.backends.lender import Lender
-from tensorxfer.backends.pushing_carrier import PushingCarrier
-from tensorxfer.memory import arena
 
 import tensorxfer as tx
 from tests.flights import SIZE, Flight, exchange, on_every_route, on_routes
@@ -80,57 +76,21 @@ def test_a_peer_that_is_stopped_at_any_stage_holds_up_no_other(a, b, peer):
     flight.assert_arrives()
 
 
-def test_a_backend_is_not_blamed_for_an_owner_that_is_stopped_during_its_trial(spawn):
-    def stop_at_the_trial(_):
-        def stop_and_lend(*args, **terms):
-            os.kill(os.getpid(), signal.SIGSTOP)
-            lend(*args, **terms)
+@on_every_route
+@pytest.mark.parametrize("step", [1, 2], ids=["in place", "staged"])
+def test_an_owner_that_holds_the_gil_serves_its_first_reader(a, b, step, tmp_path):
+    def hold_the_gil(_):
+        libc = ctypes.PyDLL(None)  # whose calls keep the GIL
+        descriptor = libc.open(bytes(fifo), os.O_RDONLY)
+        libc.read(descriptor, ctypes.create_string_buffer(1), 1)
+        os.close(descriptor)
 
-        lend, Lender._on_try = Lender._on_try, stop_and_lend
-
-    def fetch(ep):
-        with mock.patch("tensorxfer.backends.chooser._TRIAL_SECONDS", patience):
-            return number_of(ep.fetch(ticket))
-
-    patience = 1.5
-    owner, reader = spawn(fresh=True).open("ucx"), spawn().open("ucx")
-    owner.run(stop_at_the_trial)
-    ticket = owner.run(lambda ep: ep.publish(numbered(1, LARGE)))
-    reader.start(fetch)
-    os.waitpid(owner.pid, os.WUNTRACED)
-    assert not reader.finished(within=patience + 0.5)
-    owner.resume()
-    assert reader.result() == 1
-
-
-@on_routes("ucx", "nixl", "ucx-pushed")
-def test_a_stopped_reader_loses_the_only_staging_buffer_and_reads_again(peer):
-    def allow_one_slot(_):
-        mock.patch.object(arena.Arena, "_grow", side_effect=MemoryError("no more")).start()
-        arena._PATIENCE_SECONDS = 0.1
-
-    def publish_strided(ep, number):
-        return ep.publish(np.repeat(numbered(number, LARGE), 2)[::2])
-
-    def stop_before_reading(ep):
-        def stop_and_read(*args):
-            stopping.stop()
-            os.kill(os.getpid(), signal.SIGSTOP)
-            return PushingCarrier.read(*args)
-
-        ep.fetch(first)
-        stopping = mock.patch.object(PushingCarrier, "read", stop_and_read)
-        stopping.start()
-        return number_of(ep.fetch(first))
-
-    owner, stopped, other = peer(fresh=True), peer(), peer()
-    owner.run(allow_one_slot)
-    first, second = (owner.run(publish_strided, number) for number in (1, 2))
-    stopped.start(stop_before_reading)
-    os.waitpid(stopped.pid, os.WUNTRACED)
-    assert other.run(lambda ep: number_of(ep.fetch(second))) == 2
-    stopped.resume()
-    assert stopped.result() == 1
+    os.mkfifo(fifo := tmp_path / "fifo")
+    ticket = a.run(lambda ep: ep.publish(numbered(1, SIZE).repeat(step)[::step]))
+    a.start(hold_the_gil)
+    with fifo.open("wb"):
+        assert b.run(lambda ep: number_of(ep.fetch(ticket))) == 1
+    a.result()
 
 
 @on_routes("shm", "tcp", "ucx", "nixl-pushed")

@@ -7,14 +7,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
-from tensorxfer.backends.pushing_carrier import PushingCarrier
 
 import tensorxfer as tx
-from tensorxfer.backends import libucp, station, switch
+from tensorxfer.backends import libucp
 from tests.conftest import unavailable
 from tests.remote import ROOT
 from tests.traffic import (
@@ -28,6 +26,7 @@ from tests.traffic import (
     number_of,
     numbered,
     thread_count,
+    thread_names,
 )
 
 each_backend = pytest.mark.parametrize("backend", ["ucx", "nixl"])
@@ -152,9 +151,9 @@ def test_nixls_plug_in_is_chosen_by_name(spawn, plugin, complaint):
 def test_auto_loads_neither_for_a_peer_on_this_host(spawn):
     def use_auto(_):
         with tx.Endpoint() as ep:
-            return loop_back(ep), libucp.loaded(), "tensorxfer.backends.broker" in sys.modules
+            return loop_back(ep), libucp.loaded()
 
-    assert spawn(fresh=True).run(use_auto) == (["shm"], [], False)
+    assert spawn(fresh=True).run(use_auto) == (["shm"], [])
 
 
 @each_backend
@@ -169,12 +168,15 @@ def test_the_process_is_left_as_it_was(spawn, backend):
     def held():
         return len(descriptors()) + thread_count()
 
+    def transport_threads():
+        return {"tx-service", "tx-ucx", "tx-closing"} & thread_names()
+
     def use(_):
         with tx.Endpoint(backend) as ep:  # a library keeps a little from its first use
             loop_back(ep)
             assert {host for host, _ in listening_on()} == {"127.0.0.1"}
 
-        assert eventually(lambda: not tx._core.broker_runs())
+        assert eventually(lambda: not transport_threads())
         assert state() == untouched
         assert "torch" not in sys.modules
         once = held()
@@ -227,14 +229,11 @@ def test_readers_that_die_in_mid_read_cannot_crash_the_owner(over_tcp):
 
 def test_a_reader_that_closes_in_mid_read_and_stalls_cannot_crash_the_owner(over_tcp):
     def close_and_stall(ep):
-        mock.patch.object(station.Station, "_hang_up").start()  # as if it were stopped before these
-        mock.patch.object(switch, "close").start()
         start_reading(ep, ticket)
         ep.close()
         os.kill(os.getpid(), signal.SIGSTOP)
 
     owner, reader = over_tcp(), over_tcp()
-    owner.run(lambda _: setattr(station, "_LINGER_SECONDS", 0))
     ticket = owner.run(lambda ep: ep.publish(numbered(1, 2 * HUGE)))
     reader.start(close_and_stall)
     os.waitpid(reader.pid, os.WUNTRACED)
@@ -249,37 +248,21 @@ def test_a_reader_that_closes_in_mid_read_and_stalls_cannot_crash_the_owner(over
 
 
 @each_backend
-@pytest.mark.parametrize("fault", [None, tx.TransferError("no route")], ids=["lost", "refused"])
-def test_a_push_that_goes_wrong_is_made_again(spawn, backend, fault):
-    def receive(ep):
-        def go_wrong_once(*_):
-            wrong.stop()
-            if fault:
-                raise fault
-
-        loop_back(ep)
-        wrong = mock.patch.object(PushingCarrier, "push", side_effect=go_wrong_once)
-        push = wrong.start()
-        with mock.patch("tensorxfer.backends.pushing_carrier._ROUND_SECONDS", 0.25):
-            return loop_back(ep, 2), push.call_count
-
-    assert spawn(direct_copy=False).open(backend).run(receive) == ([backend], 1)
-
-
-@each_backend
 def test_it_reads_where_it_can_and_else_pushes(spawn, backend):
-    def loop_back_counting_pushes(ep):
-        real = PushingCarrier.push
-        with mock.patch.object(PushingCarrier, "push", autospec=True, side_effect=real) as push:
-            loop_back(ep)
-        return push.called
+    def loopback_bytes():
+        return int(Path("/proc/net/dev").read_text().partition("lo:")[2].split()[0])
+
+    def pushes(**options):
+        """Pushes take UCX's TCP, and reads take no socket."""
+        owner, reader = (spawn(**options).open(backend) for _ in range(2))
+        ticket, before = owner.run(lambda ep: ep.publish(numbered(1, HUGE))), loopback_bytes()
+        assert reader.run(lambda ep: number_of(ep.fetch(ticket))) == 1
+        return loopback_bytes() - before >= HUGE
 
     yama = Path("/proc/sys/kernel/yama/ptrace_scope")
-    forbidden = yama.exists() and int(yama.read_text()) > 0
-    assert spawn().open(backend).run(loop_back_counting_pushes) == forbidden
-    assert spawn(direct_copy=False).open(backend).run(loop_back_counting_pushes)
-    unforeseen = {"UCX_SHM_DEVICES": "none", "UCX_LOG_LEVEL": "fatal"}
-    assert spawn(env=unforeseen).open(backend).run(loop_back_counting_pushes)
+    assert pushes() == (yama.exists() and int(yama.read_text()) > 0)
+    assert pushes(direct_copy=False)
+    assert pushes(env={"UCX_SHM_DEVICES": "none", "UCX_LOG_LEVEL": "fatal"})
 
 
 @each_backend

@@ -10,7 +10,6 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from tensorxfer.memory.arena import SLOT_BYTES
 
 import tensorxfer as tx
 from tests import cuda
@@ -186,7 +185,7 @@ def test_fresh_small_tensors_arrive_where_nixl_alone_fails(
     in_full = (backend, overlap) == ("nixl", "bytes")
     train(a, b, STEPS if in_full else STEPS // 10, SMALL_LENGTHS)
     for process in (a, b):
-        assert set(pins_of(process).values()) == {SLOT_BYTES}, "UCX pins the arena, and no more"
+        assert set(pins_of(process).values()) == {4 * MiB}, "UCX pins bounce buffers alone"
         assert pins_after_close(process) == {}
 
     failure, log = control.result()

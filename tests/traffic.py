@@ -111,6 +111,14 @@ def thread_count():
     return len(os.listdir("/proc/self/task"))
 
 
+def thread_names():
+    names = set()
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            names.add(path.read_text().strip())
+    return names
+
+
 def descriptors():
     """What this process has open, as /proc names it."""
     names = []

@@ -33,7 +33,7 @@ void RunningTransport::advance() {
       stage_ = Stage::kRunning;
       return waiters_.wake_all(transports_.scheduler);
     }
-    failure_ = concat("it cannot register its bounce buffers: ", call_->error()->what());
+    failure_ = concat("it cannot register its staging arena: ", call_->error()->what());
     stop();
   }
   if (stage_ == Stage::kStopping ? call_->done() : failure_ && stage_ != Stage::kEnded) {

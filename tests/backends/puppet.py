@@ -58,7 +58,7 @@ class Strings:
             self._holding = holding
 
     def await_read(self):
-        """Returns once a batch is held, and the broker has had turns in which to give up on it."""
+        """Returns once a batch is held, and the engine has had turns in which to give up on it."""
         assert eventually(lambda: self._held), "no read was started"
         batch = self._held[0]
         polls = batch.polls

@@ -73,7 +73,7 @@ def hosts(_running, backend, system_verbs):
     def start(_):
         host = Host(**system_verbs)
         if backend == "nixl":
-            host.run(lambda _: delattr(_core, "UcxContext"))  # as if built without UCX's headers
+            host.run(lambda _: delattr(_core, "start_ucx"))  # as if built without UCX's headers
         return host
 
     with ThreadPoolExecutor() as pool:
