@@ -1,9 +1,9 @@
-// An endpoint with no sockets, threads or clock: the real Inbox and Links, and in place of the
-// Engine and the Switchboard, only what they do to those. The test gives it its channels.
+// An endpoint with no sockets, threads or clock: the real Inbox, Links and Transports, and in place
+// of the Engine and the Switchboard, only what they do to those. The test gives it its channels.
 #pragma once
 
 #include "core/link.h"
-#include "seams.h"
+#include "fabric.h"
 
 namespace tx::test {
 
@@ -12,25 +12,43 @@ class Rig {
   struct Wiring {
     Route route;
     bool direct;
-    bool brokered;
+    bool prefers_backend;
   };
 
-  Rig(uint64_t id, uint64_t budget) : id(id), inbox(id, ledger, copier, budget) {}
+  Rig(uint64_t id, uint64_t budget, Fabric& fabric, Preferences preferences)
+      : platform(fabric),
+        transports({std::move(preferences), "machine", concat("process ", id), {}}, platform,
+                   ledger),
+        inbox(transports, copier, budget) {}
+
+  void set_time(Time now) {
+    inbox.set_time(now);
+    transports.scheduler.set_time(now);
+  }
+
+  // Polls one request. False if it could only wait.
+  bool progress() {
+    struct {
+      void lock() {}
+      void unlock() {}
+    } no_lock;
+    return transports.scheduler.progress(no_lock, copier);
+  }
 
   // With no peer, the other side holds only a ticket.
   Link& connect(uint64_t link_id, const PeerPtr& peer, pid_t process, Wiring wiring,
                 std::unique_ptr<Channel> channel) {
     Link::Opening opening{};
     opening.id = link_id;
-    opening.endpoint = id;
-    opening.brokered = wiring.brokered;
+    opening.prefers_backend = wiring.prefers_backend;
+    opening.history = ledger.journal.history_of(concat("process ", process));
     opening.peer = peer;
     opening.route = wiring.route;
     opening.channel = std::move(channel);
     opening.process = process;
     opening.why_not_direct = wiring.direct && wiring.route == Route::kShm ? "" : "it is off";
     auto& link = links[link_id];
-    link = std::make_unique<Link>(std::move(opening), inbox, ledger, publications);
+    link = std::make_unique<Link>(std::move(opening), inbox, transports, publications);
     if (!peer) return *link;
     if (peer->role == Peer::Role::kMember) inbox.open(link->inflow);
     peer->links.push_back(link.get());
@@ -87,8 +105,7 @@ class Rig {
     const auto alive = links.extract(link.id);
     const PeerPtr peer = link.inflow.peer;
     if (peer) std::erase(peer->links, &link);
-    link.sender.fail_all(error);
-    inbox.close(link.inflow, error);
+    link.close(error);
     if (peer && peer->links.empty()) lose(peer, error);
   }
 
@@ -111,6 +128,7 @@ class Rig {
   void hang_up() {
     begin_closing();
     while (!links.empty()) drop(*links.begin()->second, closed());
+    transports.close();
   }
 
   void check_empty() const {
@@ -119,10 +137,11 @@ class Rig {
     check(!inbox.pulling() && !inbox.copying() && !inbox.reading(), "the inbox stays busy");
   }
 
-  const uint64_t id;
+  FakePlatform platform;
   Ledger ledger;  // its `unclaimed` lists every transfer, in the order of their ends
   Publications publications;
   Copier copier;
+  Transports transports;
   Inbox inbox;
   std::map<uint64_t, std::unique_ptr<Link>> links;
   bool closing = false;
@@ -136,6 +155,7 @@ class Rig {
     transfer->tag = std::move(tag);
     transfer->payload = payload;
     transfer->detached = true;
+    transfer->where = Where::kHost;
     if (verb != Verb::kFetch && transfer->has_into()) {
       transfer->parcel.describe(payload, transfer->tag);
     }

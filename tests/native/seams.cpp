@@ -2,14 +2,10 @@
 
 #include <sched.h>
 
-namespace tx {
+#include <cerrno>
+#include <cstring>
 
-std::function<void(Errand)> test::on_errand;
-std::function<int(pid_t, const iovec&, const iovec&)> test::on_direct_copy;
-
-void errands::post(Errand errand) { test::on_errand(std::move(errand)); }
-
-}  // namespace tx
+std::function<int(pid_t, const iovec&, const iovec&)> tx::test::on_direct_copy;
 
 // The linker's --wrap leads the core's system calls here.
 extern "C" {

@@ -8,12 +8,8 @@
 #include <functional>
 #include <iostream>
 
-#include "core/errands.h"
-
 namespace tx::test {
 
-// Takes the broker's errands.
-extern std::function<void(Errand)> on_errand;
 // Does one piece of a direct copy, and returns 0 or an errno.
 extern std::function<int(pid_t process, const iovec& to, const iovec& from)> on_direct_copy;
 

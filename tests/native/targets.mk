@@ -18,7 +18,7 @@ test-address test-thread: test-%: .venv/dev  ## ARGS goes to pytest, in place of
 
 simulate: RUNS ?= 600
 simulate: $(OUT)/simulation  ## RUNS seeds, from SEED on; a single one is traced
-	$< $(SEED) $(RUNS)
+	$(SAME_ADDRESSES) $< $(SEED) $(RUNS)
 
 # Unless it is given a CORPUS to keep, it starts afresh from the seeds.
 # Leaks are looked for once, at its exit: after each input, that takes most of the time.
@@ -37,21 +37,23 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all \
 COMPILE = $(CLANG) -std=c++20 -Icsrc -Itests/native -g1 -fno-omit-frame-pointer -Wall -Wextra \
     -D_GLIBCXX_ASSERTIONS -MMD -MP -c -o $@
 # A folder is one unit, as in setup.py. rig.h and seams.cpp take the place of some of the core.
-REPLACED := $(patsubst %,csrc/core/%.cpp,connector engine errands progress switchboard)
+REPLACED := $(patsubst %,csrc/core/%.cpp,connector engine progress switchboard)
 UNIT = printf '\#include "%s"\n' $(filter-out $(REPLACED),$(sort $(wildcard $</*.cpp)))
 SEAMS := $(patsubst %,-Xlinker --wrap=%,getrandom process_vm_readv sched_getaffinity)
+CORE := $(patsubst %,$(OUT)/%.o,base core host memory protocol)
+FAKES := $(OUT)/fabric.o $(OUT)/seams.o
 
-$(OUT)/fuzz $(OUT)/simulation: $(OUT)/%: $(OUT)/core.o $(OUT)/host.o $(OUT)/seams.o $(OUT)/%.o
+$(OUT)/fuzz $(OUT)/simulation: $(OUT)/%: $(CORE) $(FAKES) $(OUT)/%.o
 	$(CLANG) $(SANITIZE) $(if $(filter fuzz,$*),-fsanitize=fuzzer) $(SEAMS) $^ -o $@
 
-$(OUT)/core.o $(OUT)/host.o: $(OUT)/%.o: csrc/% | $(OUT)
+$(CORE): $(OUT)/%.o: csrc/% | $(OUT)
 	$(UNIT) | $(COMPILE) -O1 $(SANITIZE) -fsanitize=fuzzer-no-link \
 	    -fsanitize-address-outline-instrumentation -xc++ -
 
 $(OUT)/fuzz.o $(OUT)/simulation.o: $(OUT)/%.o: tests/native/% | $(OUT)
 	$(UNIT) | $(COMPILE) -xc++ -
 
-$(OUT)/seams.o: tests/native/seams.cpp | $(OUT)
+$(FAKES): $(OUT)/%.o: tests/native/%.cpp | $(OUT)
 	$(COMPILE) $<
 
 $(OUT):

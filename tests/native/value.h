@@ -15,7 +15,9 @@ class Value {
     uint32_t itemsize = 1;
     Layout layout = Layout::kContiguous;
     bool inlined = false;
-    uint16_t signs = 0;
+    uint8_t signs = 0;
+    int device = kHost;
+    size_t spare = 0;  // bytes of its allocation, behind the tensor
   };
 
   // Each is an allocation of its own, so that AddressSanitizer guards both of its ends.
@@ -53,9 +55,9 @@ class Value {
                                 .first_extent = uint32_t(manifest.extents.size()),
                                 .rank = uint32_t(form.shape.size()),
                                 .signs = form.signs,
-                                .device = kHost});
+                                .device = decltype(TensorSpec::device)(form.device)});
     manifest.extents.insert(manifest.extents.end(), form.shape.begin(), form.shape.end());
-    payload.regions.emplace_back(view);
+    payload.regions.emplace_back(view).device = form.device;
     payload.places.push_back(form.inlined || view.size == 0 ? kPlaceInline : kPlaceOffered);
   }
 
@@ -77,7 +79,8 @@ class Value {
       first = size - axes[0].stride;
       axes[0].stride *= -1;
     }
-    memory.push_back({std::make_unique_for_overwrite<std::byte[]>(size), size_t(size)});
+    memory.push_back(
+        {std::make_unique_for_overwrite<std::byte[]>(size + form.spare), size_t(size)});
     std::memset(memory.back().bytes.get(), 0, size);
     return View(memory.back().bytes.get() + first, form.itemsize, axes);
   }

@@ -1,9 +1,9 @@
 // The target that plays a peer which is past the handshake, against a real Link, Inbox and Sender.
 //
 // The input is a script. Capitals are the peer's moves, and small letters those of the application,
-// the copier and the broker, since what a frame does depends on what is waiting for it. Each
-// transfer's memory is freed as it ends, so a later touch is a use after free. However the script
-// goes, closing must end every transfer and leave nothing behind.
+// the copier and the transport, since what a frame does depends on what is waiting for it. Each
+// transfer's memory is freed as it and its leases end, so a later touch is a use after free.
+// However the script goes, closing must end every transfer and leave nothing behind.
 #pragma once
 
 #include "fuzz/parsers.h"
@@ -15,10 +15,21 @@ class Script {
   enum class Role { kMember, kOwner, kReader };  // the peer's
 
   explicit Script(Input in)
-      : in_(in), role_(Role(in_.number() % 3)), rig_(1, in_.number() % 2 ? 0 : 1 * MiB) {
-    on_errand = [this](Errand errand) { note(errand); };
+      : in_(in),
+        role_(Role(in_.number() % 3)),
+        rig_(1, in_.number() % 2 ? 0 : 1 * MiB, fabric_,
+             {{"fake", "shm", "tcp"}, {}, {}, true, ""}) {
+    // The pattern of a trial is all of this letter too, so trials pass.
+    fabric_.scripted_peer = [this](void* to, size_t size) {
+      return afford(size) && std::memset(to, 'S', size);
+    };
+    rig_.set_time(now_);
     on_direct_copy = [this](pid_t, const iovec& to, const iovec&) { return copy_directly(to); };
     const uint64_t bits = in_.number();
+    Fabric::Traits& traits = fabric_.routes["fake"];
+    traits.mode = Connection::Mode((1 + bits / 8) % 5);
+    traits.host = traits.mode == Connection::Mode::kRead ? Access::kDirect : Access::kRegistered;
+    traits.chunk_size = bits & 64 ? 16 * KiB : SIZE_MAX;
     const auto role = role_ == Role::kOwner ? Peer::Role::kOwner : Peer::Role::kMember;
     if (role_ != Role::kReader) peer_ = std::make_shared<Peer>(role, kDialer);
     rig_.connect(1, peer_, 1, {Route(bits & 1), bool(bits & 2), bool(bits & 4)},
@@ -31,11 +42,17 @@ class Script {
       poll();
     }
     rig_.hang_up();
-    while (!reads_.empty()) end_read(0);
-    while (rig_.inbox.copying()) {
+    const Time start = now_;
+    while (rig_.inbox.copying() || !rig_.transports.stopped()) {
+      check(now_ < start + 1h, "the transports never stop");
+      rig_.set_time(now_ += 1s);
       rig_.copier.work();
       rig_.inbox.poll();
+      run_transports(true);
     }
+    free_ended();
+    run_transports(true);
+    fabric_.check_empty();
     rig_.check_empty();
   }
 
@@ -83,6 +100,11 @@ class Script {
       const Frame frame = header(FrameType::kFetch);
       const Secret proof = derive(rig_.publications.key_of(frame.arg), bytes_of(Secret{}));
       arrive(frame, std::string(bytes_of(proof)) + request_of(in_.value()));
+    } else if (letter == 'W') {  // a frame whose body is 64-bit numbers
+      const Frame frame = header(FrameType(in_.number()));
+      std::string body;
+      for (size_t count = in_.number() % 16; count > 0; --count) body += bytes_of(in_.number());
+      arrive(frame, body);
     } else if (letter == 'w') {  // room for this many bytes, and then none
       room_ = std::min(in_.number(), 1 * MiB);
     } else if (letter == 'a') {  // room for all
@@ -91,10 +113,14 @@ class Script {
       rig_.copier.work();
     } else if (letter == 'e') {
       direct_copy_failure_ = in_.number() % 2 ? EPERM : EFAULT;
-    } else if (letter == 'b' && !reads_.empty()) {
-      end_read(in_.number());
+    } else if (letter == 'b') {  // one piece of a batch moves
+      fabric_.step();
+    } else if (letter == 'B') {  // all that can move does
+      run_transports(true);
+    } else if (letter == 'k') {  // the transport starts to fail, or stops
+      fabric_.failure_odds = !fabric_.failure_odds;
     } else if (letter == 't') {
-      rig_.inbox.set_time(now_ += 1s);
+      rig_.set_time(now_ += 4s);
     } else if (!rig_.closing) {
       call(letter);
     }
@@ -104,19 +130,18 @@ class Script {
     const bool member = role_ == Role::kMember;
     if (member && (letter == 's' || letter == 'r' || letter == 'n')) {
       const std::string tag(1, in_.byte());
-      Value value = in_.value();
-      if (letter == 's' && value.payload.manifest.nodes.empty()) return;
-      hold(letter == 's' ? rig_.send(peer_, tag, value.payload)
-                         : rig_.receive(letter == 'n' ? peer_ : nullptr, tag, value.payload),
+      const auto value = next_value();
+      if (letter == 's' && value->payload.manifest.nodes.empty()) return;
+      hold(letter == 's' ? rig_.send(peer_, tag, value->payload)
+                         : rig_.receive(letter == 'n' ? peer_ : nullptr, tag, value->payload),
            value);
     } else if (letter == 'f' && role_ == Role::kOwner) {
-      Value into = in_.value();
-      hold(rig_.fetch(peer_, {}, into.payload), into);
+      const auto into = next_value();
+      hold(rig_.fetch(peer_, {}, into->payload), into);
     } else if (letter == 'p') {
-      Value value = in_.value();
-      if (value.payload.manifest.nodes.empty()) return;
-      const uint64_t publication = rig_.publish(value.payload).publication;
-      published_.emplace(publication, std::move(value));
+      const auto value = next_value();
+      if (value->payload.manifest.nodes.empty()) return;
+      published_.emplace(rig_.publish(value->payload).publication, value);
     } else if (letter == 'u') {
       const uint64_t publication = in_.number();
       rig_.release(publication);
@@ -127,10 +152,13 @@ class Script {
       rig_.cancel(found->second.first, letter == 'c' ? Fault::kCancelled : Fault::kTimeout);
     } else if (letter == 'x') {
       rig_.begin_closing();
-    } else if (letter == 'k') {  // the broker expects a push of this many bytes
-      pushed_.resize(256);
-      rig_.inbox.expect(rig_.links.at(1)->inflow, 1, {Region({pushed_.data(), in_.byte()})});
     }
+  }
+
+  std::shared_ptr<Value> next_value() {
+    auto value = std::make_shared<Value>(in_.value());
+    value->payload.keeper = value;
+    return value;
   }
 
   Frame header(FrameType type) {
@@ -142,7 +170,7 @@ class Script {
     inbound_.append(bytes_of(frame)).append(body);
   }
 
-  void hold(const TransferPtr& transfer, Value& value) {
+  void hold(const TransferPtr& transfer, std::shared_ptr<Value> value) {
     open_.try_emplace(transfer->id, transfer, std::move(value));
   }
 
@@ -153,6 +181,7 @@ class Script {
     try {
       while (link.read()) free_ended();
       rig_.inbox.poll();
+      run_transports(false);
       if (link.sender.has_output()) link.write();
     } catch (const Error& error) {
       rig_.drop(link, error);
@@ -182,31 +211,29 @@ class Script {
     return 0;
   }
 
-  void note(const Errand& errand) {
-    if (errand.kind != Errand::Kind::kRead && errand.kind != Errand::Kind::kUpload) return;
-    reads_.push_back(errand.id);
-  }
-
-  void end_read(uint64_t how) {
-    const uint64_t read = reads_.front();
-    reads_.erase(reads_.begin());
-    Inbox::Outcome outcome{.all = how == 1, .blames_receive = how == 3, .diverted = how == 4};
-    if (how == 2 || how == 3 || !afford(rig_.inbox.being_read(read).size)) {
-      outcome = {.error = Error(Fault::kOther, "It failed."), .blames_receive = how == 3};
+  // Runs the tasks, the slow calls and the polls until they all wait.
+  void run_transports(bool with_batches) {
+    for (bool worked = true; worked;) {
+      worked = rig_.transports.run();
+      free_ended();
+      worked |= rig_.platform.service->run_one(now_);
+      worked |= rig_.progress();
+      worked |= with_batches && fabric_.step();
+      worked |= rig_.transports.scheduler.has_ready_tasks();
     }
-    rig_.inbox.end_read(read, outcome);
   }
 
   Input in_;
   const Role role_;
   PeerPtr peer_;
-  std::string inbound_, pushed_;
+  std::string inbound_;
   size_t read_ = 0, room_ = 1 * MiB, bytes_left_ = 2 * MiB;
   int direct_copy_failure_ = 0;
-  Time now_;
-  std::vector<uint64_t> reads_;  // the broker's
-  std::map<uint64_t, std::pair<TransferPtr, Value>> open_;
-  std::map<uint64_t, Value> published_;
+  Time now_ = Time() + 1s;
+  Dice dice_{0};
+  Fabric fabric_{dice_};
+  std::map<uint64_t, std::pair<TransferPtr, std::shared_ptr<Value>>> open_;
+  std::map<uint64_t, std::shared_ptr<Value>> published_;
   Rig rig_;
 };
 

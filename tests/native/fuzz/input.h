@@ -35,6 +35,7 @@ class Input {
   //   tLSWRE..  oLSWRE..   a tensor, inline or offered: layout, signs, log2 of the item's width,
   //                        rank, and each extent
   //   OLN   a large one: N = 0 can be copied directly, and N = 1 lent
+  //   gLSWRE..   a tensor on a GPU
   //   =N    tensor N again                           zN(KABC)..   N subscripts of a selection
   //   -     at the top, no value at all; elsewhere None, like any other letter
   Value value() {
@@ -92,6 +93,10 @@ class Input {
       value.close(custom);
     } else if (letter == 't' || letter == 'o') {
       value.add_tensor(small_form(letter == 't'));
+    } else if (letter == 'g') {
+      Value::Form form = small_form(false);
+      form.device = 0;
+      value.add_tensor(form);
     } else if (letter == 'O' && large_left_ > 0) {
       --large_left_;
       const auto layout = Value::Layout(number() % 4);
@@ -112,7 +117,7 @@ class Input {
 
   Value::Form small_form(bool inlined) {
     Value::Form form{.shape = {}, .layout = Value::Layout(number() % 4), .inlined = inlined};
-    const uint16_t signs = number() % 4;
+    const uint8_t signs = number() % 4;
     form.itemsize = 1 << number() % 5;
     form.signs = form.itemsize > 1 ? signs : 0;
     for (size_t rank = number() % 4; rank > 0; --rank) form.shape.push_back(number() % 10);

@@ -89,7 +89,7 @@ inline void check_result(const Message& message) {
     if (node.has_text()) std::string(manifest.text_of(node));
     if (pair != message.pairs.end() && pair->message_node == index) {
       ++pair;
-    } else if (node.has_tensor() && !(node.kind == Kind::kTensor && message.blank_of(node))) {
+    } else if (node.has_tensor() && !(node.kind == Kind::kTensor && message.output_of(node))) {
       check(bool(message.blocks[node.value]), "a tensor of the result has no memory");
     }
   }
@@ -113,9 +113,11 @@ inline void fuzz_head(Input in) try {
   check(identity_of(manifest, 0).size() <= head.size(), "a key is longer than its whole head");
 
   message.aim(into.payload.manifest.nodes.empty() ? nullptr : &into.payload, where);
+  if (message.needs_outputs()) return void(message.output_specs());
   message.prepare_landing(true);
-  message.cargo();
-  message.path_in_cargo(0);
+  for (const Message::Offered& offered : message.offered()) {
+    if (offered.index < 16) message.path_of(offered.index);
+  }
   message.pull(!message.direct_reads().empty());
   if (message.size > 1 * MiB) return;
   for (const Placement& placement : message.place()) {
@@ -123,7 +125,7 @@ inline void fuzz_head(Input in) try {
       place(placement.from, target, 0, placement.from.view.size);
     }
   }
-  if (message.has_uploads()) message.take_uploads();
+  message.take_uploads();
   check_result(message);
 } catch (const Error&) {
 }

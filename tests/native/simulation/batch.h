@@ -4,18 +4,22 @@
 // stops the first read or write, and what the kernel may still read there is junk.
 #pragma once
 
-#include <sanitizer/asan_interface.h>
+#include <sanitizer/allocator_interface.h>
 
-#include "simulation/dice.h"
+#include "fabric.h"
 #include "value.h"
 
 namespace tx::test {
 
-// A read by the kernel or a network card, which an owner cannot stop.
-inline void read_remotely(void* to, const void* from, size_t size) {
-  const bool taken_back = __asan_region_is_poisoned(const_cast<void*>(from), size);
-  taken_back ? std::memset(to, 'J', size) : std::memcpy(to, from, size);
-}
+// A stream's work, which ends after some polls.
+class Countdown final : public Fence {
+ public:
+  explicit Countdown(uint64_t polls) : polls_(polls) {}
+  bool passed() const override { return polls_ == 0 || --polls_ == 0; }
+
+ private:
+  mutable uint64_t polls_;
+};
 
 // A list of a serial number and some tensors. Each tensor has kRows rows of noise.
 class Batch {
@@ -28,19 +32,46 @@ class Batch {
   };
   using Form = std::vector<Tensor>;
 
+  // The odds that a tensor is on the GPU, and that it is part of an allocation worth registering.
+  struct Odds {
+    uint64_t on_gpu = 0, registrable = 0;
+  };
+
   // It starts as zeros.
-  Batch(const Form& form, Dice& dice) : form(form), storages_(form.size()) {
+  Batch(const Form& form, Dice& dice, Odds odds) : form(form), storages_(form.size()) {
     const uint32_t list = value_.add(Kind::kList);
     value_.add_tensor({.shape = {}, .itemsize = sizeof(uint64_t), .inlined = true});
     for (size_t i = 0; i < form.size(); ++i) {
       const auto layout = dice.one_in(4) ? Value::Layout::kGapped : Value::Layout::kContiguous;
-      value_.add_tensor({{kRows, int64_t(form[i].row_size)}, 1, layout, form[i].inlined});
+      const int device = !form[i].inlined && dice.one_in(odds.on_gpu) ? 0 : kHost;
+      const size_t spare = dice.one_in(odds.registrable) ? kLargestUnregistered : 0;
+      value_.add_tensor(
+          {{kRows, int64_t(form[i].row_size)}, 1, layout, form[i].inlined, 0, device, spare});
       Region& region = value_.payload.regions.back();
-      storages_[i] = {reinterpret_cast<uintptr_t>(region.view.data), memory_of(i).size};
-      region.watch({&storages_[i].data, &storages_[i].size});
+      __asan_poison_memory_region(region.view.data + memory_of(i).size, spare);
+      Storage& storage = storages_[i];
+      storage = {reinterpret_cast<uintptr_t>(region.view.data), memory_of(i).size + spare,
+                 dice.one_in(4) ? free_without_hook : free_plainly};
+      region.watch({&storage.data, &storage.size, &storage.deleter});
+      if (device != kHost) value_.payload.fence = std::make_shared<Countdown>(dice.below(6));
     }
     value_.close(list);
+    keeper_ = {storages_.data(), [storages = std::span(storages_)](void*) {
+                 for (const Storage& storage : storages) {
+                   if (storage.deleter == free_without_hook || storage.size > 0) {
+                     storage.deleter(reinterpret_cast<void*>(storage.data));
+                   }
+                 }
+               }};
+    value_.payload.keeper = keeper_;
   }
+
+  // The deleter that the free hook may take the place of. The memory is only poisoned.
+  static void free_plainly(void* memory) {
+    on_free(reinterpret_cast<uintptr_t>(memory));
+    __asan_poison_memory_region(memory, __sanitizer_get_allocated_size(memory));
+  }
+  static inline std::function<void(uintptr_t)> on_free;
 
   const Payload& payload() const { return value_.payload; }
 
@@ -87,14 +118,36 @@ class Batch {
     });
   }
 
+  bool holds(uintptr_t address) const {
+    return std::ranges::any_of(value_.memory, [&](const Value::Memory& memory) {
+      return address - reinterpret_cast<uintptr_t>(memory.bytes.get()) < memory.size;
+    });
+  }
+
   void take_back() {
     for (const Value::Memory& memory : value_.memory) poison(memory);
   }
 
-  // As torch's storage.resize_(0) does, at any time.
-  void lose_memory(size_t tensor) {
-    storages_[tensor].size = 0;
-    poison(memory_of(tensor));
+  // Undoes take_back(), for memory that has not been let go of.
+  void use_again() {
+    for (const Value::Memory& memory : value_.memory) {
+      __asan_unpoison_memory_region(memory.bytes.get(), memory.size);
+    }
+  }
+
+  // Drops the application's reference. The memory is freed once no lease has one either.
+  void let_go() { keeper_.reset(); }
+  bool is_kept() const { return bool(keeper_); }
+  bool is_freed() const { return value_.payload.keeper.expired(); }
+
+  // As torch's storage.resize_(0) does, at any time. A copy checks the storage before each slice,
+  // so only a transport or a GPU needs the free to be put off.
+  void lose_memory(size_t tensor, bool at_once) {
+    Storage& storage = storages_[tensor];
+    if (std::exchange(storage.size, 0) > 0 && storage.deleter != free_without_hook) {
+      storage.deleter(reinterpret_cast<void*>(storage.data));
+    }
+    if (at_once) poison(memory_of(tensor));
     lost_memory = true;
   }
 
@@ -105,7 +158,11 @@ class Batch {
   struct Storage {
     uintptr_t data;
     size_t size;
+    Deleter deleter;
   };
+
+  // Of another allocator, which keeps the memory mapped after a resize.
+  static void free_without_hook(void* memory) { free_plainly(memory); }
 
   const Value::Memory& memory_of(size_t tensor) const { return value_.memory[tensor + 1]; }
 
@@ -133,6 +190,7 @@ class Batch {
 
   Value value_;
   std::vector<Storage> storages_;
+  std::shared_ptr<void> keeper_;
 };
 
 }  // namespace tx::test

@@ -94,12 +94,24 @@ class Judge {
     }
   }
 
+  // A transport may go on reading the source of a withdrawn send, but only under a lease.
+  void on_source_read(uintptr_t address, bool leases_may_expire) const {
+    for (const Call& call : calls) {
+      if (!call.ended || !call.batch || !call.batch->holds(address)) continue;
+      check(leases_may_expire || !call.batch->is_freed(), "promise 3: ", call,
+            "'s memory is read after its free");
+      check(leases_may_expire || call.transfer->error, "promise 3: ", call,
+            "'s memory is read after its success");
+    }
+  }
+
   std::deque<Call> calls;
 
   // The faults.
   std::set<int> closed, dead;
   std::set<uint64_t> cut_links;
-  std::set<std::pair<int, int>> cut_between, backend_failed_between;  // each in both orders
+  std::set<std::pair<int, int>> cut_between;  // in both orders
+  bool routes_may_run_out = false;
 
  private:
   // Whether a message is still to come, if a receive asks for it.
@@ -163,7 +175,7 @@ class Judge {
       case Fault::kPeerLost:
         return closed.contains(peer) || cut_between.contains({call.node, peer});
       case Fault::kBackendUnavailable:
-        return backend_failed_between.contains({call.node, peer});
+        return routes_may_run_out;
       case Fault::kTicketExpired:
         return call.publication && call.publication->released;
       case Fault::kMismatch:

@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "simulation/cache_model.h"
 #include "simulation/world.h"
 
 namespace {
@@ -27,10 +28,11 @@ int main(int argc, char** argv) {
               << "    make simulate SEED=" << seed << " RUNS=1\n";
   });
 
-  const tx::pool::Keeper reuses_blocks;  // so a block's last contents could pass for its next
   tx::test::World::Tally tally;
   for (seed = first; seed < first + count; ++seed) {
     arm_watchdog();
+    tx::test::check_cache(seed);
+    const tx::pool::Keeper reuses_blocks;  // so a block's last contents could pass for its next
     tx::test::World(seed, tally, count == 1).run();
   }
   __sanitizer_set_death_callback(nullptr);  // a leak is only found at exit, and is no one seed's

@@ -18,10 +18,18 @@ World::World(uint64_t seed, Tally& tally, bool trace)
                                     : dice_.pick<size_t>({64, 64, 4 * KiB, 16 * KiB, 128 * KiB})),
       weather_{dice_, longest_row_ * dice_.pick({1, 4, 64}), dice_.pick({0u, 3u, 10u}),
                dice_.pick({0u, 2u, 8u})} {
-  on_errand = [this](Errand errand) { note(std::move(errand)); };
+  choose_transports();
+  set_plain_deleter(Batch::free_plainly);
+  Batch::on_free = [this](uintptr_t address) {
+    check(!fabric_.is_registered(address), "promise 3: memory is freed while it is registered");
+  };
+  fabric_.on_source_read = [this](uintptr_t address) {
+    judge_.on_source_read(address, fabric_.leases_may_expire);
+  };
   on_direct_copy = [this](pid_t process, const iovec& to, const iovec& from) {
     if (judge_.dead.contains(process)) return ESRCH;
-    if (dice_.one_in(50)) return dice_.pick({EPERM, EFAULT});
+    if (!is_mapped(from.iov_base, from.iov_len)) return EFAULT;
+    if (dice_.one_in(50)) return fabric_.has_failed = true, dice_.pick({EPERM, EFAULT});
     read_remotely(to.iov_base, from.iov_base, to.iov_len);
     return 0;
   };
@@ -39,7 +47,7 @@ World::World(uint64_t seed, Tally& tally, bool trace)
   for (int number = 0; number < count; ++number) {
     const auto budget = dice_.pick<uint64_t>({0, 16 * longest_row_, 1024 * MiB});
     if (budget == 1024 * MiB) with_room_.insert(number);
-    Node& node = nodes_.emplace_back(number, budget);
+    Node& node = nodes_.emplace_back(number, budget, fabric_, preferences_);
     // The mailbox orders peers by their place in memory, so they lie in one array.
     auto peers = std::make_shared<std::vector<Peer>>();
     for (int i = 0; i < 2 * count; ++i) {
@@ -72,12 +80,43 @@ World::World(uint64_t seed, Tally& tally, bool trace)
                   {{&World::publish, 60, true}, {&World::fetch, 240, true}, {&World::release, 40}});
     moves_.front().weight *= 4;
   }
-  backend_failure_odds_ = dice_.pick({0, 10});
+  // A route takes many round trips to open, which single steps would seldom get through.
+  if (has_transports_) moves_.push_back({&World::hurry, dice_.pick({10u, 50u, 200u})});
+}
+
+void World::choose_transports() {
+  using Mode = tx::Connection::Mode;
+  const size_t small = std::max(longest_row_, 8 * KiB);
+  for (const char* route : {"first", "second"}) {
+    if (dice_.one_in(2)) continue;
+    const Mode mode = dice_.pick({Mode::kRead, Mode::kReadByKey, Mode::kReadByKey, Mode::kReadByKey,
+                                  Mode::kPush, Mode::kLossyPush, Mode::kMatchedPush});
+    const bool keyless = mode != Mode::kReadByKey;
+    fabric_.routes[route] = {
+        .mode = mode,
+        .host = keyless && dice_.one_in(2) ? Access::kDirect : Access::kRegistered,
+        .gpu = keyless && dice_.one_in(2) ? Access::kDirect : Access::kNone,
+        .chunk_size = dice_.pick({small, SIZE_MAX}),
+        .batch_size = dice_.pick({small, 64 * MiB}),
+        .batches_in_flight = 1 + dice_.below(3),
+        .rdma_devices = dice_.pick<size_t>({0, 1, 1, 2}),
+        .could_push = !keyless && dice_.one_in(2),
+        .polled = dice_.one_in(2)};
+    preferences_.host.push_back(route);
+  }
+  odds_ = {dice_.pick({0u, 0u, 0u, 3u}), dice_.pick({0u, 1u, 1u, 2u})};
+  const bool has_backend = !preferences_.host.empty(), falls_back = !has_backend || dice_.one_in(2);
+  if (falls_back) preferences_.host.insert(preferences_.host.end(), {"shm", "tcp"});
+  has_transports_ = has_backend || odds_.on_gpu;
+  needs_transports_ = !falls_back || odds_.on_gpu;
+  fabric_.bounce_size = dice_.pick({2 * small, 8 * small});
+  fabric_.failure_odds = dice_.pick({0, 0, 20, 100});
+  fabric_.host_cache.set_limit(dice_.pick({16 * small, 1024 * MiB}));
 }
 
 void World::run() {
   storm();
-  weather_.stall_odds = backend_failure_odds_ = 0;
+  weather_.stall_odds = fabric_.failure_odds = 0;
   for (Connection& connection : connections_) {
     for (Pipe& pipe : connection.pipes) pipe.delayed = false;
   }
@@ -87,6 +126,37 @@ void World::run() {
   settle();
   for (const Node& node : nodes_) node.rig.check_empty();
   judge_.finally();
+  check_for_leaks();
+}
+
+void World::check_for_leaks() {
+  for (Publication& publication : publications_) {
+    nodes_[publication.owner].rig.release(publication.ticket.publication);
+    take_back(publication);
+  }
+  for (Call& call : judge_.calls) {
+    if (call.batch) call.batch->let_go();
+  }
+  settle();
+  // The links are still open, so nothing has been cleared away with them.
+  for (const Call& call : judge_.calls) {
+    check(!call.batch || call.batch->is_freed(), "a lease on ", call, " is leaked");
+  }
+  for (const Publication& publication : publications_) {
+    check(publication.batch.is_freed(), "a lease on #", publication.serial, " is leaked");
+  }
+  const RegistrationCounters& counters = fabric_.host_cache.counters;
+  check(odds_.on_gpu || counters.bounce_bytes <= 2 * fabric_.live_transports * fabric_.bounce_size,
+        "an idle bounce pool keeps more than one buffer");
+  tally_["registrations were used again"] += counters.hits;
+  tally_["registrations were evicted"] += counters.evictions;
+
+  for (Node& node : nodes_) die(node);
+  settle();
+  for (Node& node : nodes_) {
+    check(node.rig.transports.stopped(), "promise 4: a closed endpoint's transports never stop");
+  }
+  fabric_.check_empty();
 }
 
 void World::storm() {
@@ -112,22 +182,14 @@ void World::settle() {
   if (trace_) std::cerr << "settling\n";
   for (size_t round = 0;; ++round) {
     check(round < kMostRounds, "promise 4: the endpoints never come to rest");
-    bool worked = false;
+    if (step_all()) continue;
     Time next = kNever;
-    for (Node& node : nodes_) {
-      worked |= node.rig.copier.work();
-      worked |= step_broker(node);
-      worked |= step_inbox(node);
-      for (auto link = node.rig.links.begin(); link != node.rig.links.end();) {
-        const uint64_t id = (link++)->first;
-        worked |= step_link(node, id, true);
-        worked |= step_link(node, id, false);
-      }
-      next = std::min(next, node.rig.inbox.next_timer());
+    for (const Node& node : nodes_) {
+      next =
+          std::min({next, node.rig.inbox.next_timer(), node.rig.transports.scheduler.next_timer()});
     }
-    if (worked) continue;
     if (next == kNever) return judge_.at_rest(with_room_);
-    now_ = std::max(now_, next);
+    now_ = std::max(now_ + 1ms, next);
   }
 }
 
@@ -151,7 +213,13 @@ void World::receive_the_rest() {
 void World::send(Node& node) {
   const int to = dice_.below(nodes_.size());
   if (node.rig.closing || !reach(node, node.members[to])) return;
-  Call& call = new_call(node, to, true);
+  // Memory that has been sent before is still registered, so its lease can be granted unasked.
+  const auto earlier = std::ranges::find_if(judge_.calls, [&](const Call& call) {
+    return call.node == node.number && call.ended && call.batch && call.batch->is_kept();
+  });
+  Batch* warm = earlier == judge_.calls.end() ? nullptr : &*earlier->batch;
+  Call& call = new_call(node, to, !warm);
+  if (warm) call.batch.emplace(std::move(*warm)).use_again();
   call.batch->fill(call.serial);
   call.link = node.members[to]->links.front()->id;
   call.offered = !std::ranges::all_of(call.batch->form, &Batch::Tensor::inlined);
@@ -174,8 +242,8 @@ void World::post_receive(Node& node, int source, const std::string& tag, bool wi
 
 void World::publish(Node& node) {
   if (node.rig.closing) return;
-  Publication& publication =
-      publications_.emplace_back(node.number, ++last_serial_, Batch(dice_.among(forms_), dice_));
+  Publication& publication = publications_.emplace_back(node.number, ++last_serial_,
+                                                        Batch(dice_.among(forms_), dice_, odds_));
   publication.batch.fill(publication.serial);
   publication.ticket = node.rig.publish(publication.batch.payload());
   tell(node, "publishes #", publication.serial);
@@ -211,6 +279,7 @@ Publication& World::some_publication() {
 void World::take_back(Publication& publication) {
   publication.released = true;
   publication.batch.take_back();
+  publication.batch.let_go();
 }
 
 void World::cancel(Node& node) {
@@ -223,11 +292,11 @@ void World::cancel(Node& node) {
 void World::resize(Node& node) {
   auto shrink = [&](Batch& batch, uint64_t serial) {
     tell(node, "resizes a tensor of #", serial);
-    batch.lose_memory(dice_.below(batch.form.size()));
+    batch.lose_memory(dice_.below(batch.form.size()), !has_transports_);
   };
   if (!publications_.empty() && dice_.one_in(4)) {
     Publication& publication = some_publication();
-    shrink(publication.batch, publication.serial);
+    if (!publication.released) shrink(publication.batch, publication.serial);
   } else if (!node.calls.empty()) {
     Call& call = *dice_.among(node.calls).second;
     if (call.batch) shrink(*call.batch, call.serial);
@@ -237,6 +306,7 @@ void World::resize(Node& node) {
 void World::close(Node& node) {
   if (!judge_.closed.insert(node.number).second) return;
   tell(node, "closes");
+  fabric_.leases_may_expire = true;
   node.rig.begin_closing();
   for (Publication& publication : publications_) {
     if (publication.owner == node.number) take_back(publication);
@@ -245,7 +315,7 @@ void World::close(Node& node) {
 
 Call& World::new_call(Node& node, int peer, bool with_batch) {
   Call& call = judge_.calls.emplace_back(++last_serial_, node.number, peer);
-  if (with_batch) call.batch.emplace(dice_.among(forms_), dice_);
+  if (with_batch) call.batch.emplace(dice_.among(forms_), dice_, odds_);
   return call;
 }
 
@@ -272,6 +342,7 @@ void World::cut(Node& node) {
   if (node.rig.links.empty()) return;
   const uint64_t link = dice_.among(node.rig.links).first;
   tell(node, "link ", link, " is cut");
+  fabric_.leases_may_expire = true;
   Connection& connection = connections_[link / 2];
   for (Pipe& pipe : connection.pipes) pipe.cut(dice_);
   const auto [a, b] = connection.nodes;
@@ -297,19 +368,36 @@ void World::dial_again(Node& node) {
 
 void World::work(Node& node) {
   if (node.asleep) return;
-  const uint64_t part = dice_.below(12);
+  const uint64_t part = dice_.below(has_transports_ ? 20 : 11);
   if (part == 0) {
     node.rig.copier.work(dice_.one_in(2));
   } else if (part == 1) {
-    step_broker(node);
-  } else if (part == 2) {
     step_inbox(node);
-  } else if (!node.rig.links.empty()) {
-    step_link(node, dice_.among(node.rig.links).first, part < 8);
+  } else if (part < 11) {
+    if (!node.rig.links.empty()) step_link(node, dice_.among(node.rig.links).first, part < 7);
+  } else if (part < 14) {
+    step_tasks(node);
+  } else if (part < 16) {
+    step_request(node);
+  } else if (part < 18) {
+    node.rig.platform.service->run_one(now_);
+  } else {
+    fabric_.step();
   }
 }
 
-void World::pass_time(Node&) { now_ += 1ms * dice_.up_to(2000); }
+void World::hurry(Node&) {
+  for (uint64_t rounds = dice_.up_to(16); rounds > 0; --rounds) {
+    step_all();
+    now_ += 100us;
+  }
+}
+
+// A trial may time out, and a bounce buffer be recalled.
+void World::pass_time(Node&) {
+  now_ += 1ms * dice_.up_to(2000);
+  fabric_.leases_may_expire |= now_ > Time() + 5s;
+}
 
 // Dials if need be. False if the peer is dead.
 bool World::reach(Node& node, const PeerPtr& peer) {
@@ -327,21 +415,21 @@ void World::connect(Node& dialer, const PeerPtr& peer) {
   const uint64_t link = 2 * connections_.size();
   auto& [there, back] = connections_.emplace_back(std::array{dialer.number, acceptor.number}).pipes;
   const Rig::Wiring wiring{dice_.pick({Route::kShm, Route::kTcp}), !dice_.one_in(4),
-                           dice_.one_in(4)};
+                           !preferences_.backends().empty()};
   const bool member = peer->role == Peer::Role::kMember;
   dialer.rig.connect(link, peer, acceptor.number, wiring,
                      std::make_unique<Socket>(weather_, back, there));
   acceptor.rig.connect(link + 1, member ? acceptor.members[dialer.number] : nullptr, dialer.number,
                        wiring, std::make_unique<Socket>(weather_, there, back));
   tell(dialer, "link ", link, " to node ", acceptor.number, " is ", name_of(wiring.route),
-       wiring.brokered ? ", brokered" : "", member ? "" : ", for fetches");
+       member ? "" : ", for fetches");
 }
 
 bool World::step_link(Node& node, uint64_t id, bool reading) {
   const auto found = node.rig.links.find(id);
   if (found == node.rig.links.end()) return false;
   Link& link = *found->second;
-  node.rig.inbox.set_time(now_);
+  node.rig.set_time(now_);
   bool worked = true;
   try {
     worked = reading ? link.read() : link.sender.has_output() && link.write();
@@ -357,60 +445,51 @@ bool World::step_link(Node& node, uint64_t id, bool reading) {
 }
 
 bool World::step_inbox(Node& node) {
-  node.rig.inbox.set_time(now_);
+  node.rig.set_time(now_);
   const bool worked = node.rig.inbox.poll();
   if (worked) tell(node, "moves on from a copy, or pulls early");
   collect(node);
   return worked;
 }
 
-void World::note(Errand errand) {
-  if (errand.kind == Errand::Kind::kRead) return void(reads_.emplace_back(std::move(errand)));
-  for (Read& read : reads_) {
-    read.stopped |= errand.kind == Errand::Kind::kStop && read.errand.id == errand.id &&
-                    read.errand.endpoint == errand.endpoint;
-  }
+bool World::step_tasks(Node& node) {
+  node.rig.set_time(now_);
+  const bool worked = node.rig.transports.run();
+  if (worked) tell(node, "runs its tasks");
+  collect(node);
+  return worked;
 }
 
-// Like a real backend, it may go on writing for a while after it has been told to stop.
-bool World::step_broker(Node& node) {
-  const auto read =
-      std::ranges::find(reads_, node.rig.id, [](const Read& read) { return read.errand.endpoint; });
-  if (read == reads_.end()) return false;
-  const Errand& errand = read->errand;
-  const uint64_t far_link = errand.link ^ 1;
-  Node& owner = nodes_[connections_[far_link / 2].nodes[far_link % 2]];
-  if (read->from.empty() && owner.rig.links.contains(far_link)) {
-    read->from = owner.rig.links.at(far_link)->sender.cargo(errand.offer).regions;
-  }
+bool World::step_request(Node& node) {
+  node.rig.set_time(now_);
+  return node.rig.progress();
+}
 
-  Inbox::Outcome outcome;
-  if (read->from.empty() || (read->stopped && dice_.one_in(2))) {
-    tell(node, "its backend gives up a read");
-  } else if (dice_.one_in(backend_failure_odds_)) {
-    tell(node, "its backend fails");
-    outcome.error = Error(Fault::kBackendUnavailable, "The backend failed.");
-    judge_.backend_failed_between.insert(
-        {{node.number, owner.number}, {owner.number, node.number}});
-  } else if (read->copied < read->from.size()) {
-    const Region &from = read->from[read->copied], &to = errand.cargo.regions[read->copied++];
-    std::string staged(from.view.size, 'J');
-    auto* bytes = reinterpret_cast<std::byte*>(staged.data());
-    if (!__asan_address_is_poisoned(from.view.data)) pack(from.view, 0, staged.size(), bytes);
-    if (to.intact()) unpack(bytes, to.view, 0, staged.size());
-    return true;
-  } else {
-    tell(node, "its backend ends a read");
-    outcome.all = true;
+// Gives every part one turn.
+bool World::step_all() {
+  bool worked = fabric_.step();
+  for (Node& node : nodes_) {
+    worked |= node.rig.copier.work();
+    worked |= step_request(node);
+    worked |= step_inbox(node);
+    for (auto link = node.rig.links.begin(); link != node.rig.links.end();) {
+      const uint64_t id = (link++)->first;
+      worked |= step_link(node, id, true);
+      worked |= step_link(node, id, false);
+    }
+    worked |= step_tasks(node);
+    worked |= node.rig.transports.scheduler.has_ready_tasks();
   }
-  node.rig.inbox.end_read(errand.id, std::move(outcome));
-  reads_.erase(read);
-  collect(node);
-  return true;
+  // These come last, since any of the steps above may post a slow call.
+  for (Node& node : nodes_) worked |= node.rig.platform.service->run_one(now_);
+  return worked;
 }
 
 void World::collect(Node& node) {
   constexpr std::array kVerbs = {"sends", "receives", "fetches"};
+  for (const Event& event : node.rig.ledger.journal.take_news()) tell(node, "logs: ", event.text);
+  judge_.routes_may_run_out =
+      needs_transports_ && (fabric_.has_failed || fabric_.leases_may_expire);
   for (uint64_t id : std::exchange(node.rig.ledger.unclaimed, {})) {
     const auto ended = node.calls.extract(id);
     check(bool(ended), "promise 2: a transfer ends twice");
@@ -418,6 +497,10 @@ void World::collect(Node& node) {
     const std::optional<Error>& error = call.transfer->error;
     tell(node, call, error ? " fails: " : " succeeds", error ? error->what() : "");
     judge_.on_end(call);
+    call.transfer->payload.clear();
+    const bool reusable = call.verb() == Verb::kSend && !error && !call.batch->lost_memory;
+    if (call.batch && !(reusable && dice_.one_in(2))) call.batch->let_go();
+    if (!call.transfer->carriage.backends.empty()) ++tally_["transfers went through a transport"];
     ++tally_[std::string(kVerbs[size_t(call.verb())]) + (error ? " failed" : " succeeded")];
   }
 }

@@ -4,8 +4,6 @@
 // Then the weather clears: all that can end must end, and every message that is due must arrive.
 #pragma once
 
-#include <list>
-
 #include "simulation/judge.h"
 #include "simulation/wire.h"
 
@@ -21,7 +19,8 @@ class World {
 
  private:
   struct Node {
-    Node(int number, uint64_t budget) : number(number), rig(number, budget) {}
+    Node(int number, uint64_t budget, Fabric& fabric, Preferences preferences)
+        : number(number), rig(number, budget, fabric, std::move(preferences)) {}
 
     const int number;
     Rig rig;
@@ -34,14 +33,6 @@ class World {
   struct Connection {
     std::array<int, 2> nodes;
     std::array<Pipe, 2> pipes = {};
-  };
-
-  // An errand of the broker's. It copies one tensor at a time.
-  struct Read {
-    Errand errand;
-    std::vector<Region> from = {};
-    size_t copied = 0;
-    bool stopped = false;
   };
 
   struct Move {
@@ -74,19 +65,23 @@ class World {
 
   // The machinery. Each step returns whether it did anything.
   void work(Node& node);
+  void hurry(Node&);
   void pass_time(Node&);
   bool reach(Node& node, const PeerPtr& peer);
   void connect(Node& dialer, const PeerPtr& peer);
   bool step_link(Node& node, uint64_t link, bool reading);
   bool step_inbox(Node& node);
-  bool step_broker(Node& node);
-  void note(Errand errand);
+  bool step_tasks(Node& node);
+  bool step_request(Node& node);
+  bool step_all();
   void collect(Node& node);
 
+  void choose_transports();
   void storm();
   void make_a_move();
   void settle();
   void receive_the_rest();
+  void check_for_leaks();
 
   template <class... Parts>
   void tell(const Node& node, const Parts&... parts) const {
@@ -103,14 +98,16 @@ class World {
   std::vector<std::string> tags_;
   std::vector<Move> moves_;
   std::set<int> with_room_;  // nodes whose budget has room for everything
-  uint64_t backend_failure_odds_ = 0;
+  Fabric fabric_{dice_};
+  Preferences preferences_;
+  Batch::Odds odds_;
+  bool has_transports_ = false, needs_transports_ = false;
 
   Judge judge_;
   uint64_t last_serial_ = 0;
-  Time now_;
+  Time now_ = Time() + 1s;
   std::deque<Publication> publications_;
   std::deque<Connection> connections_;
-  std::list<Read> reads_;
   std::deque<Node> nodes_;
 };
 

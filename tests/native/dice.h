@@ -1,9 +1,10 @@
-// The simulation's only source of chance. A seed gives the same rolls on every machine.
+// The tests' only source of chance. A seed gives the same rolls on every machine.
 #pragma once
 
 #include <bit>
 #include <cstdint>
 #include <initializer_list>
+#include <iterator>
 
 namespace tx::test {
 
