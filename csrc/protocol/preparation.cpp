@@ -4,6 +4,8 @@ namespace tx {
 namespace {
 
 constexpr Duration kPatienceWithStreams = 1s;
+// A caller that is not waiting may be about to, or may be running a signal's handler.
+constexpr Duration kPatienceWithCallers = 10ms;
 
 class Preparation final : public StoppableTask {
  public:
@@ -43,6 +45,9 @@ class Preparation final : public StoppableTask {
     if (specs_.empty()) return true;
     const Time now = scheduler_.now();
     if (!outputs_ && now >= next_attempt_) ask_for_outputs();
+    if (receive_->outputs_wanted && now >= delegate_at_) {
+      transports_.platform.make_outputs(std::move(receive_->outputs_wanted));
+    }
     if (!outputs_ || !outputs_->done()) return false;
     if (outputs_->error()) throw *outputs_->error();
     if (!outputs_->postponed) return true;
@@ -59,6 +64,10 @@ class Preparation final : public StoppableTask {
       return transports_.platform.make_outputs(outputs_);
     receive_->outputs_wanted = outputs_;
     receive_->needs_caller = true;
+    delegate_at_ = scheduler_.now() + kPatienceWithCallers;
+    if (!std::ranges::count(transports_.ledger.awaited, receive_.get())) {
+      scheduler_.wake_at(delegate_at_, *this);
+    }
   }
 
   bool has_passed_fences() {
@@ -81,7 +90,7 @@ class Preparation final : public StoppableTask {
 
   std::optional<Time> started_;
   bool has_timer_ = false;
-  Time next_attempt_;
+  Time next_attempt_, delegate_at_;
   std::shared_ptr<Outputs> outputs_;
   RequestPtr request_;
   const Fence* awaited_ = nullptr;
