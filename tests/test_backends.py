@@ -571,7 +571,7 @@ def test_a_key_is_attached_once_and_dropped_after_its_memory(a, b):
 
     a.run(lambda _: delattr(remote.kept, "first"))
     assert a.run(lambda _: eventually(lambda: address not in puppet.strings.registered))
-    send_again("second")  # the news travels with the next loan
+    send_again("second")  # the news travels with the next lease
     assert address not in b.run(attached)
 
 

@@ -52,7 +52,11 @@ def test_the_reference_names_everything_public():
 
 
 def test_troubleshooting_quotes_real_messages():
-    files = [*ROOT.glob("csrc/*/*.cpp"), *ROOT.glob("csrc/*/*.h"), *ROOT.glob("tensorxfer/**/*.py")]
+    files = [
+        *ROOT.glob("csrc/**/*.cpp"),
+        *ROOT.glob("csrc/**/*.h"),
+        *ROOT.glob("tensorxfer/**/*.py"),
+    ]
     source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))
     quotes = re.findall(r'^\| "(.*?)" \|', (ROOT / "docs/troubleshooting.md").read_text(), re.M)
     assert quotes

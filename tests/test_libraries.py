@@ -1,8 +1,11 @@
 """UCX and NIXL as guests in a process: which copy is loaded, and what they may not do to it."""
 
+import ctypes
 import gc
 import importlib.util
+import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +16,7 @@ import pytest
 
 import tensorxfer as tx
 from tensorxfer.backends import libucp
+from tests import cuda
 from tests.conftest import unavailable
 from tests.remote import ROOT
 from tests.traffic import (
@@ -187,6 +191,42 @@ def test_the_process_is_left_as_it_was(spawn, backend):
     process = spawn(fresh=True)
     untouched = process.run(lambda _: state())
     process.run(use)
+
+
+@each_backend
+def test_no_variable_is_set_under_a_thread_that_may_be_reading_them(spawn, backend):
+    def use(_):
+        def environ():
+            entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+            return list(itertools.takewhile(bool, entries))
+
+        events, before = set(), environ()
+        sys.addaudithook(lambda event, _: events.add(event))
+        with tx.Endpoint(backend) as ep:
+            loop_back(ep)
+        assert events.isdisjoint({"os.putenv", "os.unsetenv"})
+        assert environ() == before
+
+    spawn(fresh=True).run(use)
+    assert not re.search(rb"\0(setenv|putenv|unsetenv)\0", Path(tx._core.__file__).read_bytes())
+
+
+@each_backend
+def test_beside_a_cuda_driver_a_fork_before_the_first_peer_is_fine(
+    spawn, cuda_environment, backend
+):
+    """UCX's CUDA module would call cuInit, after which a child can use neither."""
+
+    def fork_and_use(ep):
+        assert cuda.calls()["cuInit"] == 0
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(loop_back(tx.Endpoint(backend)) != [backend])
+            finally:
+                os._exit(2)
+        return os.waitpid(child, 0)[1], loop_back(ep)
+
+    assert spawn(env=cuda_environment).open(backend).run(fork_and_use) == (0, [backend])
 
 
 def start_reading(ep, ticket):

@@ -9,8 +9,8 @@ from collections import Counter
 
 MiB = 2**20
 
-# On each device an endpoint locks about 25 MiB, for UCX's queues and its own arenas, and more while
-# it stages. If UCX cannot fill its queues, it floods the log or never starts.
+# On each device an endpoint locks about 25 MiB, for UCX's queues and its bounce buffers, and more
+# while it stages. If UCX cannot fill its queues, it floods the log or never starts.
 LEAST_LOCKABLE = 64 * MiB
 _DEVICES = "/sys/class/infiniband"
 _CAP_IPC_LOCK = 14
