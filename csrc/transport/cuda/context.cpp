@@ -70,8 +70,9 @@ Context::Scope::~Scope() {
 }
 
 void relax_capture_mode() {
-  if (std::exchange(relaxed, true)) return;
+  if (relaxed) return;
   api().cuThreadExchangeStreamCaptureMode(&(original_capture_mode = kRelaxedCapture));
+  relaxed = true;
 }
 
 void restore_capture_mode() {

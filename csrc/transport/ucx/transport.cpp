@@ -8,6 +8,7 @@
 
 #include <climits>
 
+#include "transport/cuda/context.h"
 #include "transport/ucx/log.h"
 
 namespace tx::ucx {
@@ -358,6 +359,8 @@ void UcxTransport::add_worker() {
 void UcxTransport::run_thread() {
   const LogCapture capture;
   while (true) {
+    // UCX allocates GPU memory for a peer's endpoint, which would break a graph capture.
+    if (cuda::started()) error_of(cuda::relax_capture_mode);
     bool has_work = false;
     for (size_t worker = 0; worker < workers.size(); ++worker) {
       while (locks[worker].wanted()) std::this_thread::yield();

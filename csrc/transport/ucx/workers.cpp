@@ -3,6 +3,7 @@
 #include "host/fd.h"
 #include "host/room.h"
 #include "memory/job_request.h"
+#include "transport/cuda/context.h"
 #include "transport/ucx/log.h"
 
 namespace tx::ucx {
@@ -21,6 +22,12 @@ std::atomic<unsigned> running_generation = 0;
 void require_room_for_peer(size_t workers) {
   require_descriptors("connect with UCX", 4 + 2 * workers);
   require_memory("connect with UCX", 32 * MiB);
+}
+
+// UCX's CUDA module allocates GPU memory as it sets up a worker, an endpoint or a protocol, even
+// for host memory. That would break a graph capture on any other thread.
+void spare_graph_captures() {
+  if (cuda::started()) error_of(cuda::relax_capture_mode);
 }
 
 using TransportRef = std::shared_ptr<WorkerTransport>;
@@ -74,6 +81,7 @@ class ReadJob final : public Job {
     if (worker == locks.size()) locks[worker = slice.front().offset / MiB % locks.size()].lock();
     std::lock_guard lock(locks[worker], std::adopt_lock);
 
+    spare_graph_captures();
     std::list<InFlight> posted;
     note(error_of([&] {
       const LogCapture capture;
@@ -136,6 +144,7 @@ class PushSend final : public Request {
   void cancel() override { cancelled_ = true; }
 
   bool progress(Copier&) override {
+    spare_graph_captures();
     const LogCapture capture;
     for (size_t sent = 0; sent < kMessageSize && next_.span < spans_.size();) {
       if (cancelled_) throw Error(Fault::kCancelled, "the push was cancelled");
@@ -276,10 +285,12 @@ WorkerTransport::WorkerTransport(size_t workers, uint8_t means)
     : Transport(Service::start("tx-service",
                                [](const std::function<void()>& serve) {
                                  const LogCapture capture;
+                                 spare_graph_captures();
                                  serve();
                                })),
       locks(workers),
       means_(means) {
+  spare_graph_captures();
   running_generation = fork_generation();
   ++running;
 }
@@ -296,12 +307,14 @@ void WorkerTransport::check_not_inherited() {
 }
 
 std::unique_ptr<Connection> WorkerTransport::accept(const Peering&) {
+  spare_graph_captures();
   require_room_for_peer(locks.size());
   return std::make_unique<WorkerConnection>(shared_from_this());
 }
 
 std::unique_ptr<Connection> WorkerTransport::connect(const Peering& peer,
                                                      std::string_view address) {
+  spare_graph_captures();
   require_room_for_peer(locks.size());
   const uint8_t common = means() & Reader(address).get<uint8_t>() & (peer.direct_copy ? ~0 : ~kCma);
   auto connection = std::make_unique<WorkerConnection>(shared_from_this());
