@@ -9,13 +9,15 @@ from ctypes import byref, c_size_t, c_void_p
 
 import pytest
 
-from tests import cuda
+from tests import cuda, remote
 from tests.remote import ROOT, Remote
 
 SIZE = 4096
 NON_BLOCKING = LAZY_PEER_ACCESS = 1
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 1, 2, 3, 100
 INVALID_CONTEXT, INVALID_HANDLE, NOT_READY = 201, 400, 600
+ALREADY_MAPPED, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 208, 900, 901
+GLOBAL_CAPTURE, RELAXED_CAPTURE = 0, 2
 BYTES, INVALID_USAGE, IN_PROGRESS = 1, 5, 7  # NCCL's
 
 
@@ -191,6 +193,43 @@ def test_a_mapping_is_of_a_whole_allocation_and_outlives_its_exporter(process):
         importer.run(open_handle)
 
 
+def test_an_address_that_is_still_mapped_cannot_be_opened_again(process):
+    def export_anew(_):
+        use(0)
+        address, handle = on_device(b"x"), IpcHandle()
+        call("cuIpcGetMemHandle", byref(handle), address)
+        remote.kept.address = address
+        return bytes(handle)
+
+    def open_handle(_, handle):
+        use(0)
+        address, handle = c_void_p(), IpcHandle.from_buffer_copy(handle)
+        return status("cuIpcOpenMemHandle_v2", byref(address), handle, 1), address.value
+
+    exporter, importer = process(), process()
+    _, stale = importer.run(open_handle, exporter.run(export_anew))
+    exporter.run(lambda _: call("cuMemFree_v2", remote.kept.address))
+    handle = exporter.run(export_anew)
+    assert importer.run(open_handle, handle)[0] == ALREADY_MAPPED
+    importer.run(lambda _: call("cuIpcCloseMemHandle", stale))
+    assert importer.run(open_handle, handle)[0] == 0
+
+
+def test_an_unsafe_call_breaks_a_capture_unless_its_thread_has_relaxed_its_mode(process):
+    def capture(_, mode):
+        use(0)
+        stream, event = create("cuStreamCreate", NON_BLOCKING), create("cuEventCreate", 0)
+        call("cuStreamBeginCapture_v2", stream, GLOBAL_CAPTURE)
+        call("cuThreadExchangeStreamCaptureMode", byref(ctypes.c_int(mode)))
+        return status("cuEventQuery", event), status(
+            "cuStreamEndCapture", stream, byref(c_void_p())
+        )
+
+    capturer = process()
+    assert capturer.run(capture, GLOBAL_CAPTURE) == (CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED)
+    assert capturer.run(capture, RELAXED_CAPTURE) == (0, 0)
+
+
 class NcclId(ctypes.Structure):
     _fields_ = [("bytes", ctypes.c_ubyte * 128)]
 
@@ -230,6 +269,16 @@ def joined(ranks):
 
 def test_nccl_refuses_two_ranks_on_one_gpu(process):
     assert [state for _, state in joined([process(), process()])] == [INVALID_USAGE] * 2
+
+
+def test_nccl_takes_one_operation_in_progress_for_each_thread(process):
+    def start_two(_):
+        use(0)
+        config = struct.pack("QIIi4x", 24, 0xCAFEBEEF, 21400, 0)
+        ids = [NcclId.from_buffer_copy(unique_id(_)) for _ in range(2)]
+        return [nccl("ncclCommInitRankConfig", byref(c_void_p()), 2, one, 0, config) for one in ids]
+
+    assert process().run(start_two) == [IN_PROGRESS, INVALID_USAGE]
 
 
 def test_nccl_matches_in_order_and_is_stuck_without_its_peer_until_an_abort(process):

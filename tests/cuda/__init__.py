@@ -8,6 +8,7 @@ With STAND_IN_NO_PEER_ACCESS=1, a device cannot open the other one's IPC handles
 These functions are for a process that has the variables of `build.environment()`.
 """
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -56,6 +57,21 @@ def delay(stream, seconds):
     assert load().stand_in_delay(ctypes.c_void_p(stream), ctypes.c_double(seconds)) == 0
 
 
+@contextlib.contextmanager
+def holding(work):
+    """Meanwhile no stream gets past such work: "a delay", "a copy" or "an NCCL group"."""
+    load().stand_in_hold(work.encode(), True)
+    try:
+        yield
+    finally:
+        load().stand_in_hold(work.encode(), False)
+
+
+def load_before_launches(loads=True):
+    """Makes each launch of NCCL's wait for all running kernels, as after a lazy module load."""
+    load().stand_in_load_before_launches(loads)
+
+
 def refuse(name, error, times=1):
     """Makes the next calls of an entry point give that error: -1 for all, 0 for no more.
 
@@ -92,6 +108,11 @@ def pins():
 def calls():
     """How often each entry point has been called."""
     return Counter(_table("calls"))
+
+
+def calls_without_context():
+    """The same, counting only the calls of threads that had no current context."""
+    return Counter(_table("calls_without_context"))
 
 
 def _lines(report):

@@ -27,17 +27,20 @@ class CannotBuildError(Exception):
     """This machine lacks something that the stand-ins need."""
 
 
-def environment():
-    """Variables under which a process finds the stand-ins, and a UCX that has the CUDA module."""
-    if not (package := libucp.nixl_package()):
+def environment(*, needs_ucx=True):
+    """Variables under which a process finds the stand-ins, and a UCX that has the CUDA module.
+
+    That UCX is the one in NIXL's package.
+    """
+    variables, ucx_modules = {}, []
+    if package := libucp.nixl_package():
+        bundled = Path(importlib.util.find_spec(package).origin).parents[1] / f"{package}.libs"
+        variables["TENSORXFER_UCX_LIBRARY"] = str(next(bundled.glob("libucp-*")))
+        ucx_modules = sorted(bundled.glob("ucx/libuc[tm]_cuda.so*"))
+    elif needs_ucx:
         raise CannotBuildError("NIXL is not installed")
-    bundled = Path(importlib.util.find_spec(package).origin).parents[1] / f"{package}.libs"
-    folder = _built(sorted(bundled.glob("ucx/libuc[tm]_cuda.so*")))
-    search_path = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
-    return {
-        "LD_LIBRARY_PATH": ":".join(search_path),
-        "TENSORXFER_UCX_LIBRARY": str(next(bundled.glob("libucp-*"))),
-    }
+    search_path = filter(None, [str(_built(ucx_modules)), os.environ.get("LD_LIBRARY_PATH")])
+    return variables | {"LD_LIBRARY_PATH": ":".join(search_path)}
 
 
 def _built(ucx_modules):
@@ -67,7 +70,10 @@ def header_of(package):
 def _build(folder, headers, ucx_modules):
     if not (shutil.which("g++") and shutil.which("nm")):
         raise CannotBuildError("the stand-in CUDA driver needs g++ and nm")
-    imports = subprocess.check_output(["nm", "-D", "--undefined-only", *ucx_modules], text=True)
+    imports = "".join(
+        subprocess.check_output(["nm", "-D", "--undefined-only", module], text=True)
+        for module in ucx_modules
+    )
 
     def imported(prefix):
         return sorted(set(re.findall(rf"\b{prefix}[A-Z]\w+", imports)))

@@ -54,6 +54,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     return state_;
   }
 
+  bool in_progress() const { return state_ == ncclInProgress; }
+
   void require_ready() {
     require(state_ != ncclInProgress, ncclInvalidArgument,
             "the communicator was used before its last operation returned ncclSuccess");
@@ -114,6 +116,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     if (!outgoing().write(&byte, 1, first_written_) || !incoming().read(&byte, 1, first_read_)) {
       return false;
     }
+    if (driver.loads_before_launches && !is_idle(context)) return false;
     auto step = [self = shared_from_this(), group = *group_]() mutable { return self->run(group); };
     // A communicator runs one group at a time, whatever their streams.
     latest_ = enqueue(group_->stream, {"an NCCL group", step, {latest_}});

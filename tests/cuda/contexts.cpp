@@ -36,6 +36,8 @@ void destroy_all_in(Context& context) {
 
 }  // namespace
 
+bool has_context() { return stack.top(); }
+
 Context& current_context() {
   require(stack.top(), CUDA_ERROR_INVALID_CONTEXT, "no context is current");
   require(stack.top()->references, CUDA_ERROR_CONTEXT_IS_DESTROYED, "the context was released");

@@ -30,6 +30,13 @@ const char* stand_in_calls() {
   return report;
 }
 
+const char* stand_in_calls_without_context() {
+  Report report;
+  for (const auto& [name, count] : driver.calls_without_context)
+    report.add(std::string(name), count);
+  return report;
+}
+
 const char* stand_in_faults() {
   Report report;
   for (const std::string& fault : driver.faults) report.add(fault);
@@ -77,6 +84,16 @@ const char* stand_in_live() {
 void stand_in_refuse(const char* name, int code, int times) {
   std::lock_guard lock(driver.mutex);
   driver.refusals[name] = {code, times};
+}
+
+void stand_in_hold(const char* work, bool held) {
+  std::lock_guard lock(driver.mutex);
+  held ? void(driver.held.emplace(work)) : void(driver.held.erase(work));
+}
+
+void stand_in_load_before_launches(bool loads) {
+  std::lock_guard lock(driver.mutex);
+  driver.loads_before_launches = loads;
 }
 
 void stand_in_set_capacity(size_t bytes) {

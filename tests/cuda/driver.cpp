@@ -68,6 +68,7 @@ void record(const char* name, const Error& error) {
 int attempt(const char* name, const std::function<void()>& body) {
   std::lock_guard lock(driver.mutex);
   ++driver.calls[name];
+  if (!has_context()) ++driver.calls_without_context[name];
   if (auto found = driver.refusals.find(name);
       found != driver.refusals.end() && found->second.times) {
     Refusal& refusal = found->second;

@@ -12,6 +12,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -69,6 +70,8 @@ struct Block {
   uint64_t id = 0;
   int references = 1;  // none once a free is queued, and one for each time a handle was opened
   int segment = -1;    // of System V shared memory, once it is exported or imported
+  int exporter = 0;    // of an imported block: the process, and the address that it has there
+  CUdeviceptr exported_at = 0;
 
   bool holds(CUdeviceptr address, size_t count) const {
     return address - start < size && count <= size - (address - start);
@@ -94,13 +97,16 @@ struct Driver {
 
   // What the tests read,
   std::map<std::string_view, size_t> calls;
+  std::map<std::string_view, size_t> calls_without_context;
   std::vector<std::string> faults;
   // and what they set.
   std::map<std::string, Refusal, std::less<>> refusals;
-  size_t capacity = size_t{16} << 30;  // of each device
-  Context* default_context = nullptr;  // of the threads that have none
-  size_t exclusive_unit = 1;           // two pins cannot share a unit of this many bytes
-  size_t visible_unit = 1;             // all of a unit that a pin touches is reported as pinned
+  std::set<std::string, std::less<>> held;  // the names of the work that does not run
+  bool loads_before_launches = false;       // of NCCL's kernels
+  size_t capacity = size_t{16} << 30;       // of each device
+  Context* default_context = nullptr;       // of the threads that have none
+  size_t exclusive_unit = 1;                // two pins cannot share a unit of this many bytes
+  size_t visible_unit = 1;  // all of a unit that a pin touches is reported as pinned
 };
 
 // Never destroyed: UCX calls the driver while the process exits.
@@ -133,5 +139,6 @@ void remove(std::map<Handle, Object>& table, Handle handle) {
 std::vector<Context> visible_devices();
 Context& context_of(CUdevice device);
 Context& current_context();
+bool has_context();
 
 }  // namespace stand_in

@@ -16,7 +16,7 @@ namespace {
 constexpr uint64_t kHandleMagic = 0x6e692d646e617473;
 
 struct Handle {
-  uint64_t magic, size;
+  uint64_t magic, start, size;
   int segment, exporter, gpu, unused;  // with no padding, so that handles compare as bytes
 };
 static_assert(sizeof(Handle) <= sizeof(CUipcMemHandle));
@@ -57,13 +57,22 @@ CUdeviceptr open_handle(const Handle& handle, unsigned flags) {
     ++block.references;
     return start;
   }
+  // The exporter has used the addresses again, and their former allocation is still mapped here.
+  for (const auto& [_, block] : driver.device_memory) {
+    const bool overlaps = block.exported_at < handle.start + handle.size &&
+                          handle.start < block.exported_at + block.size;
+    require(block.exporter != handle.exporter || block.context != &context || !overlaps,
+            CUDA_ERROR_ALREADY_MAPPED);
+  }
   const auto bytes = attach(handle.segment, handle.size);
   require(bytes != nullptr, CUDA_ERROR_INVALID_HANDLE);  // freed, or its exporter has died
   return place({.kind = Block::kImported,
                 .context = &context,
                 .size = handle.size,
                 .bytes = bytes,
-                .segment = handle.segment});
+                .segment = handle.segment,
+                .exporter = handle.exporter,
+                .exported_at = handle.start});
 }
 
 }  // namespace
@@ -77,7 +86,8 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* out, CUdeviceptr address) {
     require(block, CUDA_ERROR_INVALID_VALUE, "that is not device memory");
     require(block->kind == Block::kPlain, CUDA_ERROR_INVALID_VALUE);
     if (block->segment < 0) share(*block);
-    const Handle handle{kHandleMagic, block->size, block->segment, getpid(), block->context->gpu};
+    const Handle handle{kHandleMagic,   block->start, block->size,
+                        block->segment, getpid(),     block->context->gpu};
     *out = {};
     std::memcpy(out, &handle, sizeof handle);
   });

@@ -71,6 +71,8 @@ CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
   return call([&] {
     const Module module{&current_context(), static_cast<const char*>(image)};
     require(module.ptx.find(".version ") != module.ptx.npos, CUDA_ERROR_INVALID_PTX, "not PTX");
+    forbid_during_capture();
+    synchronize(current_context());  // as a lazy load may
     *handle = add(driver.modules, module);
   });
 }

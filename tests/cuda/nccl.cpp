@@ -21,6 +21,7 @@ auto& communicators =
 thread_local int group_depth = 0;
 thread_local std::map<ncclComm_t, Group> open_groups;
 thread_local ncclResult_t group_error = ncclSuccess;
+thread_local std::weak_ptr<Communicator> last_used;
 
 ncclResult_t nccl_call(const std::function<void()>& body, const char* name = __builtin_FUNCTION()) {
   return ncclResult_t(attempt(name, [&] {
@@ -51,11 +52,21 @@ void check(const ncclConfig_t* config) {
           "a blocking communicator cannot be aborted safely");
 }
 
+// Before 2.27, NCCL keeps the state of a group that is in progress in the calling thread.
+void require_no_group_in_progress() {
+  const auto last = last_used.lock();
+  require(!last || !last->in_progress(), ncclInvalidUsage,
+          "the thread has another communicator's operation in progress");
+}
+
 void submit_groups() {
   auto groups = std::exchange(open_groups, {});
   const ncclResult_t error = std::exchange(group_error, ncclSuccess);
   require(error == ncclSuccess, error);
-  for (auto& [handle, group] : groups) communicator_of(handle).submit(std::move(group));
+  for (auto& [handle, group] : groups) {
+    communicator_of(handle).submit(std::move(group));
+    last_used = communicators.at(handle);
+  }
   require(groups.empty(), ncclInProgress);
 }
 
@@ -65,6 +76,7 @@ ncclResult_t post(Batch Group::* batch, const void* buffer, size_t count, ncclDa
   auto body = [&] {
     Communicator& communicator = communicator_of(handle);
     communicator.require_ready();
+    require_no_group_in_progress();
     require(peer == 1 - communicator.rank, ncclInvalidArgument, "the peer is not the other rank");
     require(size_t(type) < ncclNumTypes, ncclInvalidArgument, "no such type");
     const size_t size = count * kTypeSizes[type];
@@ -124,7 +136,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId 
     check(config);
     require(ranks == 2 && (rank == 0 || rank == 1), ncclInvalidArgument, "not one of two ranks");
     require(!std::strncmp(id.internal, kIdPrefix, std::strlen(kIdPrefix)), ncclSystemError);
+    require_no_group_in_progress();
     *handle = add(communicators, std::make_shared<Communicator>(id, rank));
+    last_used = communicators.at(*handle);
     driver.communicators = communicators.size();
     throw Error{ncclInProgress};
   });

@@ -3,6 +3,8 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <thread>
 
@@ -38,6 +40,7 @@ bool advance_to(const Mark& mark) {
     for (const Mark& earlier : work.after) {
       if (!advance_to(earlier)) return false;
     }
+    if (work.name && driver.held.contains(work.name)) return false;
     try {
       if (work.step && !work.step()) return false;
     } catch (const Error& error) {
@@ -116,6 +119,10 @@ void synchronize(const Context& context) {
   for (const Mark& end : ends) wait_for(end);
 }
 
+bool is_idle(const Context& context) {
+  return std::ranges::none_of(schedule.busy, [&](auto& one) { return one->context == &context; });
+}
+
 void start_running_streams() {
   sigset_t all, original;
   sigfillset(&all);
@@ -151,6 +158,17 @@ CUresult cuStreamAddCallback(CUstream handle, CUstreamCallback callback, void* d
     return true;
   };
   return call([&] { enqueue(stream_of(handle), {"a callback", step}); });
+}
+
+// The function runs on a thread of its own, so that it may take long.
+CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* data) {
+  auto step = [=, ended = std::shared_ptr<std::atomic<bool>>()]() mutable {
+    if (ended) return ended->load();
+    ended = std::make_shared<std::atomic<bool>>();
+    std::thread([=] { function(data), *ended = true; }).detach();
+    return false;
+  };
+  return call([&] { enqueue(stream_of(handle), {"a host function", step}); });
 }
 
 }  // extern "C"

@@ -43,6 +43,8 @@ inline bool reached(const Mark& mark) {
   return !mark.stream || mark.stream->finished >= mark.count;
 }
 
+bool is_idle(const Context& context);
+
 // These let go of the lock while they are blocked.
 void wait_for(Mark mark);
 void synchronize(const Context& context);

@@ -1,6 +1,6 @@
 """Gives the fixtures of tests/conftest.py a GPU, and the routes that there are for one."""
 
-import importlib.util
+import os
 import signal
 import uuid
 from collections import defaultdict
@@ -13,6 +13,27 @@ from tests.cuda.arrays import runtime
 from tests.gpu import REAL
 
 on_stand_in = pytest.mark.skipif(REAL, reason="needs the stand-in's controls, or its two devices")
+
+# Time on a GPU is short, so a run there begins with the files that tell the most.
+MOST_TELLING = ["kit", "routes", "streams", "torch", "memory", "capture", "jax", "values"]
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {f"test_{name}": rank for rank, name in enumerate(MOST_TELLING)}
+    if REAL:
+        items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
+def why_absent(backend):
+    """Empty if this machine has the backend."""
+    from tensorxfer import _core  # imports NumPy
+    from tensorxfer.backends import libucp
+
+    if backend in ("ucx", "nixl") and not libucp.nixl_package():
+        return "NIXL, whose package has the UCX that knows of GPUs, is not installed"
+    if backend == "ucx" and not hasattr(_core, "start_ucx"):
+        return "tensorxfer was built without UCX's headers"
+    return ""
 
 
 class Route(conftest.Route):
@@ -41,9 +62,8 @@ def on_routes(*names):
 
 @pytest.fixture(params=ROUTES)
 def route(request):
-    # NIXL's package has the UCX that knows of GPUs.
-    if REAL and request.param in ("ucx", "nixl") and not importlib.util.find_spec("nixl"):
-        pytest.skip("NIXL is not installed")
+    if reason := why_absent(request.param):
+        pytest.skip(reason) if REAL else conftest.unavailable(reason)
     return ROUTES[request.param]
 
 
@@ -58,7 +78,8 @@ def environment():
         runtime.ask("cuDeviceGet", 0)
     except (OSError, runtime.CudaError) as error:
         pytest.fail(f"TX_TEST_GPU is set, but there is no GPU: {error}", pytrace=False)
-    return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    search_path = filter(None, [str(build.ROOT), os.environ.get("PYTHONPATH")])  # if not installed
+    return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": ":".join(search_path)}
 
 
 def as_another_host():

@@ -20,6 +20,7 @@ from tests.traffic import SMALL, MiB, eventually
 
 NUMPY, CUPY, TORCH, TORCH_HOST = "numpy", "cupy:0", "torch:0", "torch:cpu"
 SEVERAL_SLOTS = 36 * MiB + 8  # of any staging buffer, and a ragged end
+GLOBAL_CAPTURE = 0  # as a CUstreamCaptureMode
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -148,6 +149,22 @@ def delay(stream, seconds=0.15):
             runtime.call("cuLaunchHostFunc", stream, ctypes.CDLL(None).usleep, int(seconds * 1e6))
         else:
             cuda.delay(stream, seconds)
+
+
+@contextlib.contextmanager
+def capturing(stream):
+    """Captures a graph as torch does. It fails if the capture is broken, or has gained any work."""
+    with runtime.on(0):
+        runtime.call("cuStreamBeginCapture_v2", stream, GLOBAL_CAPTURE)
+    graph, nodes = ctypes.c_void_p(), ctypes.c_size_t()
+    try:
+        yield
+    finally:
+        with runtime.on(0):
+            runtime.call("cuStreamEndCapture", stream, ctypes.byref(graph))
+    runtime.call("cuGraphGetNodes", graph, None, ctypes.byref(nodes))
+    runtime.call("cuGraphDestroy", graph)
+    assert nodes.value == 0
 
 
 def synchronize(stream):

@@ -1,5 +1,7 @@
 """JAX arrays on a GPU, for which there is no stand-in."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,11 @@ from tests.gpu.delivery import deliver, each_way
 from tests.gpu.kit import CUPY, TORCH
 from tests.traffic import LARGE
 
-pytestmark = [pytest.mark.skipif(not REAL, reason="needs a GPU"), on_routes("auto", "nccl", "tcp")]
+pytestmark = [
+    pytest.mark.skipif(not REAL, reason="needs a GPU"),
+    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX for CUDA"),
+    on_routes("auto", "nccl", "tcp"),
+]
 
 CASES = [(shape, dtype) for shape in [(), (0, 2), (700, 701)] for dtype in ["int8", "bfloat16"]]
 
@@ -55,6 +61,24 @@ def test_an_array_fills_a_tensor_of_another_library(a, b, place):
 
     got = deliver(a, b, make, lambda got: traffic.number_of(kit.read(got).view("int64")), into=into)
     assert got.value == 1
+
+
+def test_a_buffer_can_be_donated_once_its_transfer_has_ended(a, b):
+    def is_donated(array):
+        import jax
+
+        address = array.unsafe_buffer_pointer()
+        return jax.jit(lambda x: x + 1, donate_argnums=0)(array).unsafe_buffer_pointer() == address
+
+    def send(ep):
+        import jax
+
+        array = jax.numpy.arange(LARGE // 4, dtype="int32")
+        ep.send(array, b.address)
+        return is_donated(array)
+
+    b.start(lambda ep: is_donated(ep.recv()))
+    assert (a.run(send), b.result()) == (True, True)
 
 
 def test_an_array_is_no_target(a):

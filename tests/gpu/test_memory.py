@@ -1,5 +1,9 @@
 """Device memory stays flat and comes back, handles and registrations are reused, pins respected."""
 
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
 import pytest
 
 from tests import cuda, remote, traffic
@@ -44,6 +48,7 @@ def stream_fresh_tensors(a, b, count, size, *, at_once=1, between=lambda: None):
     a.result()
 
 
+@pytest.mark.whole_gpu
 @on_routes("auto")
 def test_a_thousand_sends_of_fresh_tensors_leave_memory_flat(a, b):
     stream_fresh_tensors(a, b, 20, 64 * KiB, at_once=10)
@@ -59,6 +64,7 @@ def test_empty_cache_between_sends(a, b):
     stream_fresh_tensors(a, b, 8, LARGE, between=kit.empty_cache)
 
 
+@pytest.mark.whole_gpu
 @on_routes("auto")
 @pytest.mark.parametrize("ending", ["empty_cache", "death"])
 def test_the_memory_of_a_peer_comes_back(peer, ending):
@@ -88,6 +94,71 @@ def test_an_opened_handle_is_kept(a, b):
     before = calls(a, b)
     stream_fresh_tensors(a, b, 20, LARGE)
     assert 0 < (calls(a, b) - before)["cuIpcOpenMemHandle_v2"] < 10
+
+
+@on_stand_in
+@on_routes("auto")
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_a_warm_message_takes_at_most_20_driver_calls(a, b, size):
+    """On both sides together, and polls aside."""
+
+    def calls_for_a_message():
+        before = calls(a, b)
+        receive = b.keep(lambda ep: ep.irecv(into=target))
+        a.run(lambda ep: ep.send(source, b.address))
+        assert b.run(lambda _: receive.wait() is target and receive.routes) == {"cuda_ipc": size}
+        made = calls(a, b) - before
+        del made["cuEventQuery"]
+        return made
+
+    source, target = a.keep(lambda _: numbered(1, size)), b.keep(lambda _: marked(size))
+    made = sorted((calls_for_a_message() for _ in range(9)), key=lambda one: one.total())
+    assert made[4].total() <= 20, made[4]  # the median, since the cache's sweep makes calls too
+
+
+@on_stand_in
+@on_routes("auto")
+def test_a_stale_mapping_that_cannot_be_closed_yet_holds_up_no_other_transfer(peer):
+    """Closing it waits for the device. Until then the driver refuses its successor's handle."""
+
+    def publish(ep, number):
+        remote.kept.source = numbered(number, LARGE)
+        return ep.publish(remote.kept.source)
+
+    def free(ep):
+        def is_freed():
+            kit.empty_cache()
+            return kit.in_use() < before
+
+        before = kit.in_use()
+        ep.release(first)
+        del remote.kept.source
+        assert eventually(is_freed)
+
+    def start_endless_kernel(_):
+        remote.kept.targets, remote.kept.hold = [marked(LARGE), marked(LARGE)], ExitStack()
+        remote.kept.hold.enter_context(cuda.holding("a delay"))
+        with kit.side_stream() as stream:
+            cuda.delay(stream, 0)
+
+    def fetch_both(ep):
+        targets, opened = remote.kept.targets, cuda.calls()["cuIpcOpenMemHandle_v2"]
+        with remote.kept.hold:
+            refused = ep.ifetch(second, into=targets[0])
+            assert eventually(lambda: cuda.calls()["cuIpcOpenMemHandle_v2"] > opened + 1)
+            ep.fetch(other, into=targets[1])
+            assert not refused.done()
+        refused.wait()
+        return list(map(number_of, targets)), refused.routes
+
+    a, b, c = peer(fresh=True), peer(fresh=True), peer()
+    deliver(a, b, lambda: numbered(0))
+    first, other = a.run(publish, 1), c.run(publish, 3)
+    b.run(lambda ep: number_of(ep.fetch(first)))
+    b.run(start_endless_kernel)
+    a.run(free)
+    second = a.run(publish, 2)
+    assert b.run(fetch_both) == ([2, 3], {"cuda_ipc": LARGE})
 
 
 @on_stand_in
@@ -137,6 +208,26 @@ def test_an_allocation_is_registered_once_and_a_new_one_anew(peer):
     assert send(2)["cache_misses"] > second["cache_misses"]
 
 
+@on_stand_in
+@on_routes("ucx", "nixl")
+def test_gpu_memory_is_registered_with_a_current_context(peer):
+    """Before 1.22, UCX needs one to export a dma-buf. It does that only for an RDMA device, so this
+    watches the thread that registers, in the driver calls that UCX makes for any registration."""
+
+    def count(_):
+        return cuda.calls()["cuPointerGetAttribute"], cuda.calls_without_context()[
+            "cuPointerGetAttribute"
+        ]
+
+    a, b = (peer(env={"UCX_PROTO_EMULATION_ENABLE": "y"}) for _ in range(2))
+    deliver(a, b, lambda: numbered(0, PINNABLE))
+    before = a.run(count)
+    deliver(a, b, lambda: numbered(1, 2 * PINNABLE))
+    after = a.run(count)
+    assert after[0] > before[0]
+    assert after[1] == before[1]
+
+
 # Pinned host memory
 
 PINS = {
@@ -166,3 +257,22 @@ def test_a_pinned_target_is_copied_directly_and_a_partly_pinned_one_staged(a, b,
         a, b, lambda: numbered(1, PINNABLE), into=lambda: kit.pinned(traffic.marked(PINNABLE), pin)
     )
     assert got == ((NUMPY, 1), {"cuda_ipc" if part == "all" else "shm": PINNABLE})
+
+
+@on_stand_in
+@on_routes("tcp", "ucx")
+def test_a_forked_child_does_not_inherit_pinned_bounce_buffers(a, b):
+    """Or the parent's next write could move it to new pages, and leave the pin with the child."""
+
+    def flags_of_pins(_):
+        maps = Path("/proc/self/smaps").read_text()
+        found = re.findall(r"(?ms)^([\da-f]+)-([\da-f]+) .*?^VmFlags:(.*?)$", maps)
+        return [
+            flags.split()
+            for start, end, flags in found
+            if any(int(start, 16) <= pin < int(end, 16) for pin in cuda.pins())
+        ]
+
+    deliver(a, b, lambda: numbered(1, PINNABLE))
+    for process in a, b:
+        assert {"dc" in flags for flags in process.run(flags_of_pins)} == {True}

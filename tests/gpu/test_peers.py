@@ -9,7 +9,7 @@ import tensorxfer as tx
 from tests import test_races
 from tests.flights import SIZE, Flight, exchange
 from tests.gpu import kit
-from tests.gpu.conftest import as_another_host, on_routes
+from tests.gpu.conftest import as_another_host, on_routes, why_absent
 from tests.gpu.kit import CUPY, NUMPY, describe, number_of, numbered
 from tests.remote import Remote
 from tests.traffic import LARGE, await_stats, succeeded, take_turns
@@ -113,7 +113,8 @@ def around_a_busy_minute(environment):
         ctypes.PyDLL(None).sleep(60)
         start_all(*args, 2)
 
-    def open_all(direct_copy, backends):
+    def open_all(direct_copy, wanted):
+        backends = [backend for backend in wanted if not why_absent(backend)]
         process = Remote(direct_copy=direct_copy, env=environment | as_another_host())
         stack.callback(process.kill)
         endpoints = process.keep(lambda _: [tx.Endpoint(backend) for backend in backends])

@@ -1,6 +1,7 @@
 """Every route carries GPU tensors, and keeps the promises that it keeps for the host's."""
 
 import contextlib
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.traffic import LARGE, MARK, SMALL, KiB, MiB, await_stats
 
 NOT_SUPPORTED = 801  # of CUDA's errors
 SYSTEM_ERROR = 2  # of NCCL's
+GRACE = 0.5  # seconds, until an unmatched offer is pulled to the host
 on_each_route = each_way_and("nccl", "shm", "shm-ring", "tcp", "ucx", "nixl")
 
 
@@ -125,6 +127,46 @@ def test_transfers_cross_in_both_directions_at_once(a, b):
     a.start(exchange, b, 10)
     b.start(exchange, a, 20)
     assert (a.result()[0], b.result()[0]) == ([20, 21, 22, 23], [10, 11, 12, 13])
+
+
+@on_stand_in
+@on_routes("nccl")
+def test_transfers_cross_though_each_launch_waits_for_running_kernels(peer):
+    """If each side launched its receive first, neither could launch its send."""
+
+    def exchange(ep, other):
+        cuda.load_before_launches()
+        for number in range(10):
+            receive = ep.irecv()
+            ep.send(numbered(number, LARGE), other.address)
+            assert number_of(receive.wait()) == number
+
+    a, b = peer(fresh=True), peer(fresh=True)
+    for pair in (
+        (a, b),
+        (b, a),
+    ):  # a first batch is launched in no order, since it connects the ranks
+        deliver(*pair, lambda: numbered(0, LARGE))
+    a.start(exchange, b)
+    b.run(exchange, a)
+    a.result()
+
+
+@on_routes("auto", "nccl")
+def test_a_receiver_that_is_a_little_late_spares_the_host(a, b, route):
+    def receive_late(ep):
+        assert traffic.eventually(lambda: ep.stats()["queued_messages"])
+        time.sleep(0.05)
+        transfer = ep.irecv()
+        return number_of(transfer.wait()), transfer.routes, time.monotonic()
+
+    deliver(a, b, lambda: numbered(0, LARGE))
+    b.start(receive_late)
+    began = time.monotonic()
+    a.run(lambda ep: ep.send(numbered(1, LARGE), b.address))
+    number, routes, ended = b.result()
+    assert number == 1
+    assert routes == {route.gpu: LARGE} or ended - began >= GRACE  # as it may on a busy machine
 
 
 @on_routes("auto", "nccl", "tcp", "ucx")

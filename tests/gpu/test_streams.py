@@ -5,7 +5,7 @@ A slow kernel holds that work back, so a missing wait gives the wrong bytes.
 
 import pytest
 
-from tests import remote
+from tests import remote, traffic
 from tests.cuda.arrays import runtime
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes
@@ -89,6 +89,47 @@ def test_into_waits_for_earlier_reads_of_the_target(a, b, place, from_host):
         return number_of(saved), arrived
 
     ticket = a.run(lambda ep: ep.publish(numbered(2, size, NUMPY if from_host else place)))
+    assert b.run(receive) == (1, 2)
+
+
+def copy_slowly(stream, to, source, size):
+    kit.delay(stream)
+    with runtime.on(0):
+        runtime.call("cuMemcpyAsync", to, source, size, stream)
+
+
+with_pinned_memory = pytest.mark.parametrize(
+    ("route", "place", "size"),
+    [("auto", CUPY, SMALL), ("auto", CUPY, LARGE), ("tcp", CUPY, LARGE), ("auto", TORCH, SMALL)],
+    indirect=["route"],
+)
+
+
+@with_pinned_memory
+def test_a_send_of_pinned_memory_follows_a_copy_into_it(a, b, place, size):
+    def send(ep):
+        source, final = kit.pinned(traffic.marked(size)), numbered(1, size, place)
+        with side_stream(place) as stream:
+            copy_slowly(stream, source.ctypes.data, kit.address_of(final), size)
+            ep.send(source, b.address)
+        kit.synchronize(stream)
+
+    b.start(lambda ep: number_of(ep.recv()))
+    a.run(send)
+    assert b.result() == 1
+
+
+@with_pinned_memory
+def test_into_pinned_memory_waits_for_a_copy_out_of_it(a, b, place, size):
+    def receive(ep):
+        target, saved = kit.pinned(traffic.numbered(1, size)), marked(size, place)
+        with side_stream(place) as stream:
+            copy_slowly(stream, kit.address_of(saved), target.ctypes.data, size)
+            ep.fetch(ticket, into=target)
+        kit.synchronize(stream)
+        return number_of(saved), number_of(target)
+
+    ticket = a.run(lambda ep: ep.publish(numbered(2, size, NUMPY)))
     assert b.run(receive) == (1, 2)
 
 

@@ -1,5 +1,7 @@
 """What is peculiar to torch: lazy views, autograd, tied weights and its allocator's settings."""
 
+import ctypes
+
 import pytest
 import torch
 
@@ -168,6 +170,34 @@ def test_running_out_of_memory_leaves_the_message_receivable(a, b):
 
     a.run(lambda ep: ep.send(numbered(1, LARGE, TORCH), b.address))
     assert b.run(receive) == (TORCH, 1)
+
+
+@on_stand_in
+@pytest.mark.parametrize(
+    ("route", "work", "call"),
+    [
+        ("auto", "a copy", "cuMemcpyAsync"),
+        ("tcp", "a copy", "cuMemcpyAsync"),
+        ("nccl", "an NCCL group", "ncclRecv"),
+    ],
+    indirect=["route"],
+)
+def test_a_target_that_loses_its_storage_during_the_write_fails_the_receive(a, b, work, call):
+    def fetch(ep):
+        from tensorxfer.arrays.torch import LAYOUT
+
+        target = ep.fetch(ticket)
+        before = cuda.calls()[call]
+        with cuda.holding(work):
+            transfer = ep.ifetch(ticket, into=target)
+            assert traffic.eventually(lambda: cuda.calls()[call] > before)
+            # As resize_(0) does, which the stand-in's storages do not allow.
+            ctypes.c_size_t.from_address(target.untyped_storage()._cdata + LAYOUT.size).value = 0
+        with pytest.raises(tx.TransferError, match="resized or moved"):
+            transfer.wait()
+
+    ticket = a.run(lambda ep: ep.publish(numbered(1, MiB, TORCH)))
+    b.run(fetch)
 
 
 def assert_torch_works(process):

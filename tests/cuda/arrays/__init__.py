@@ -15,7 +15,7 @@ def environment():
     from tests.cuda import build  # imports tensorxfer
 
     search_path = [str(HERE / "site"), str(HERE.parents[2]), os.environ.get("PYTHONPATH")]
-    return build.environment() | {"PYTHONPATH": ":".join(filter(None, search_path))}
+    return build.environment(needs_ucx=False) | {"PYTHONPATH": ":".join(filter(None, search_path))}
 
 
 def install_torch():

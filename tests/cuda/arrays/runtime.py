@@ -17,8 +17,11 @@ _thread = threading.local()
 
 class CudaError(RuntimeError):
     def __init__(self, function, status):
-        super().__init__(f"{function} failed with CUDA error {status}")
-        self.status = status
+        super().__init__(function, status)
+        self.function, self.status = function, status
+
+    def __str__(self):
+        return f"{self.function} failed with CUDA error {self.status}"
 
 
 @functools.cache
