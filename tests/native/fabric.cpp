@@ -10,7 +10,8 @@ namespace {
 
 using Mode = Connection::Mode;
 
-constexpr size_t kMostCacheEntries = 8;  // so that short runs evict
+constexpr size_t kMostCacheEntries = 16;  // so that short runs evict
+constexpr uint64_t kSlowness = 100;
 
 void* at(uintptr_t address) { return reinterpret_cast<void*>(address); }
 Error failure(const char* what) { return Error(Fault::kOther, what); }
@@ -30,7 +31,7 @@ struct Fabric::Batch final : Request {
   }
   void cancel() override { cancelled = true; }
 
-  bool polled = false, cancelled = false;
+  bool polled = false, slow = false, cancelled = false;
   std::function<Step(Batch&)> step;  // empty once it has ended
   size_t next = 0;                   // of its pieces
   std::optional<Error> outcome;
@@ -264,6 +265,7 @@ bool Fabric::step() {
   const size_t count = batches_.size(), first = count ? dice_.below(count) : 0;
   for (size_t i = 0; i < count; ++i) {
     const std::shared_ptr<Batch> batch = batches_[(first + i) % count];
+    if (slow_odds && batch->slow && !dice_.one_in(kSlowness)) continue;
     Step step = Step::kEnded;
     batch->outcome = error_of([&] { step = batch->step(*batch); });
     if (step == Step::kWaiting) continue;
@@ -295,6 +297,7 @@ void Fabric::check_empty() const {
 std::shared_ptr<Fabric::Batch> Fabric::post(bool polled, std::function<Step(Batch&)> step) {
   auto batch = std::make_shared<Batch>();
   batch->polled = polled;
+  batch->slow = dice_.one_in(slow_odds);
   batch->step = std::move(step);
   return batches_.emplace_back(std::move(batch));
 }

@@ -34,6 +34,7 @@ class Fabric {
   std::map<std::string, Traits> routes;
   size_t bounce_size = 64 * KiB;
   uint64_t failure_odds = 0;
+  uint64_t slow_odds = 0;  // that a batch seldom moves, until this is set to 0
   bool has_failed = false;
   // Whether a link has ended or a reader has been slow. Only then may a lease end under a read.
   bool leases_may_expire = false;

@@ -111,12 +111,15 @@ void World::choose_transports() {
   needs_transports_ = !falls_back || odds_.on_gpu;
   fabric_.bounce_size = dice_.pick({2 * small, 8 * small});
   fabric_.failure_odds = dice_.pick({0, 0, 20, 100});
-  fabric_.host_cache.set_limit(dice_.pick({16 * small, 1024 * MiB}));
+  fabric_.slow_odds = dice_.pick({0, 3, 8});
+  fabric_.host_cache.set_limit(dice_.pick({32 * small, 1024 * MiB, 1024 * MiB}));
 }
 
 void World::run() {
+  // In half of the runs the routes are open, and have carried a message, before any fault.
+  if (has_transports_ && dice_.one_in(2)) warm_up();
   storm();
-  weather_.stall_odds = fabric_.failure_odds = 0;
+  weather_.stall_odds = fabric_.failure_odds = fabric_.slow_odds = 0;
   for (Connection& connection : connections_) {
     for (Pipe& pipe : connection.pipes) pipe.delayed = false;
   }
@@ -159,8 +162,21 @@ void World::check_for_leaks() {
   fabric_.check_empty();
 }
 
+void World::warm_up() {
+  const uint64_t slow_odds = std::exchange(fabric_.slow_odds, 0);
+  const uint64_t stall_odds = std::exchange(weather_.stall_odds, 0);
+  for (Node& node : nodes_) {
+    send(node);
+    send(node);
+  }
+  receive_the_rest();
+  fabric_.slow_odds = slow_odds;
+  weather_.stall_odds = stall_odds;
+  storm_start_ = now_;
+}
+
 void World::storm() {
-  const size_t calls = longest_row_ > 16 * KiB ? 16 : 100;
+  const size_t calls = last_serial_ + (longest_row_ > 16 * KiB ? 16 : 100);
   while (last_serial_ < calls && judge_.closed.size() < nodes_.size()) make_a_move();
   // The last calls get their share of the faults too.
   std::erase_if(moves_, [](const Move& move) { return move.starts_a_call; });
@@ -396,7 +412,7 @@ void World::hurry(Node&) {
 // A trial may time out, and a bounce buffer be recalled.
 void World::pass_time(Node&) {
   now_ += 1ms * dice_.up_to(2000);
-  fabric_.leases_may_expire |= now_ > Time() + 5s;
+  fabric_.leases_may_expire |= now_ > storm_start_ + 4s;
 }
 
 // Dials if need be. False if the peer is dead.

@@ -77,6 +77,7 @@ class World {
   void collect(Node& node);
 
   void choose_transports();
+  void warm_up();
   void storm();
   void make_a_move();
   void settle();
@@ -105,7 +106,7 @@ class World {
 
   Judge judge_;
   uint64_t last_serial_ = 0;
-  Time now_ = Time() + 1s;
+  Time now_ = Time() + 1s, storm_start_ = now_;
   std::deque<Publication> publications_;
   std::deque<Connection> connections_;
   std::deque<Node> nodes_;
