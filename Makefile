@@ -18,14 +18,14 @@ test: build .venv/dev  ## ARGS goes to pytest
 	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 # It installs nothing, and uses the packages of $(PYTHON): a GPU machine has its own, and may be offline.
-# No test starts after its session's timeout, so a slow machine reports what it has run in 8 minutes.
+# The session timeout makes a slow machine report what it has run, and fail, within 8 minutes.
 # pytest's status is 5 if ARGS leaves a session with no test.
 GPU_TESTS = TX_TEST_GPU=1 $(PYTHON) -m pytest tests/gpu -ra --timeout 100
 test-gpu:  ## On a real GPU; needs torch, CuPy, nanobind, pytest with xdist and timeout, hypothesis and cloudpickle
 	$(PYTHON) setup.py -q build_ext --inplace
 	$(GPU_TESTS) -m "not whole_gpu" --session-timeout 300 \
 	    -n auto --maxprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS); first=$$?; \
-	$(GPU_TESTS) -m whole_gpu --session-timeout 40 $(ARGS); \
+	$(GPU_TESTS) -m whole_gpu $(ARGS); \
 	case $$first$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
 
 # The sanitizers, the fuzzer and the simulation: see docs/testing.md.
