@@ -22,6 +22,11 @@ Error fetch_refused(Withdrawal why, std::string_view detail) {
   }
 }
 
+// Placing takes several steps, and a target that an early one has filled may move before the last.
+bool into_is_intact(const Incoming& message) {
+  return std::ranges::all_of(message.taker->payload.regions, &Region::intact);
+}
+
 }  // namespace
 
 // ---- Calls from the application ----
@@ -393,8 +398,9 @@ OnRead Inbox::on_read(const IncomingPtr& message) {
 void Inbox::end_read(const IncomingPtr& message, ReadOutcome outcome) {
   message->read.reset();
   --reading_;
-  const std::optional<Error>& error = outcome.error;
+  std::optional<Error>& error = outcome.error;
   if (message->stage == Stage::kPlacing && !message->broken) {
+    if (!error && !into_is_intact(*message)) error = into_moved();
     if (error) set_stage(*message, Stage::kLanded);
     error ? give_back(message, *error) : end(message);
   } else if (message->broken || (message->taker && message->taker->cancellation)) {
@@ -456,7 +462,7 @@ void Inbox::on_job_ended(const IncomingPtr& message) {
   if (message->broken) {
     end(message);
   } else if (message->stage == Stage::kPlacing) {
-    if (job->complete()) return upload(message);
+    if (job->complete() && into_is_intact(*message)) return upload(message);
     set_stage(*message, Stage::kLanded);
     give_back(message, into_moved());
   } else if (cancelled) {
