@@ -52,10 +52,23 @@ from tests.ray_actors import (
 small_and_large = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "large"])
 
 
+def on_auto_alone(test):
+    """For a test that is slow and says nothing more of a backend, or that changes the driver, or
+    that needs two nodes: UCX lists devices from /sys, which here does not show the cluster's."""
+    test.backends = ["auto"]
+    return test
+
+
+def pytest_generate_tests(metafunc):
+    if "team" in metafunc.fixturenames:
+        backends = getattr(metafunc.function, "backends", ["auto", "ucx", "nixl"])
+        metafunc.parametrize("team", backends, indirect=True, scope="module")
+
+
 @pytest.fixture(scope="module")
-def team():
+def team(request):
     try:
-        with cluster.driver() as driver:
+        with cluster.driver(env={"TENSORXFER_BACKEND": request.param}) as driver:
             yield driver
     except SandboxUnavailable as error:
         unavailable(str(error))
@@ -103,6 +116,7 @@ def test_put_works_on_the_driver_and_in_an_actor(team, size):
     assert run(team.b, lambda refs: list(map(number_of, ray.get(refs))), refs) == [0, 1, 2]
 
 
+@on_auto_alone
 @in_driver
 def test_a_task_that_has_never_heard_of_the_transport_can_get_a_borrowed_ref(team):
     @ray.remote
@@ -113,6 +127,7 @@ def test_a_task_that_has_never_heard_of_the_transport_can_get_a_borrowed_ref(tea
     assert ray.get(last_elements.remote(refs)) == [SMALL, LARGE]
 
 
+@on_auto_alone
 @in_driver
 def test_an_async_actor_sends_and_receives(team):
     actor = team.AsyncActor.remote()
@@ -138,6 +153,7 @@ def test_target_buffers_are_filled_in_place(team, size):
     assert torch.equal(ray.get(ref)[0], targets[0])
 
 
+@on_auto_alone
 @in_driver
 def test_two_nodes_use_their_own_addresses_and_tcp(team):
     assert run(team.far, number_of, team.a.make.remote(numbered, 1, LARGE)) == 1
@@ -194,6 +210,7 @@ def test_a_tensor_in_two_objects_outlives_the_first(team, size):
     assert run(team.b, number_of, second) == 5
 
 
+@on_auto_alone
 @in_driver
 def test_what_cannot_be_sent_fails_its_task_and_says_why(team):
     def freed():
@@ -210,6 +227,7 @@ def test_what_cannot_be_sent_fails_its_task_and_says_why(team):
             run(team.b, len, team.a.make.remote(make))
 
 
+@on_auto_alone
 def test_host_and_cuda_tensors_travel_together(team):
     try:
         stand_in = {"env_vars": arrays.environment()}
@@ -341,6 +359,7 @@ def test_a_sender_killed_in_a_transfer_is_an_error_and_the_receiver_lives(team):
     assert run(team.b, os.getpid) == receiver
 
 
+@on_auto_alone
 @in_driver
 def test_restarted_actors_work_again_with_their_options(team):
     pids = {run(actor, os.getpid) for actor in (team.a, team.b)}
@@ -353,6 +372,7 @@ def test_restarted_actors_work_again_with_their_options(team):
     assert pids.isdisjoint(run(actor, os.getpid) for actor in (team.a, team.b))
 
 
+@on_auto_alone
 @in_driver
 def test_secrets_stay_out_of_reprs_and_logs(team):
     from tensorxfer.integrations.ray_transport import Delivery
@@ -373,6 +393,7 @@ def test_secrets_stay_out_of_reprs_and_logs(team):
 # Registering
 
 
+@on_auto_alone
 @in_driver
 def test_registering_again_changes_nothing(team):
     before = endpoint()
@@ -381,6 +402,7 @@ def test_registering_again_changes_nothing(team):
     assert endpoint() is before
 
 
+@on_auto_alone
 @in_driver
 def test_a_new_address_or_option_takes_effect_and_spares_the_live_objects(team):
     ref = put(numbered(1, LARGE))
@@ -392,6 +414,7 @@ def test_a_new_address_or_option_takes_effect_and_spares_the_live_objects(team):
     assert run(team.b, number_of, ref) == 1
 
 
+@on_auto_alone
 @in_driver
 def test_a_forked_child_opens_its_own_endpoint(team):
     parents = endpoint().address
@@ -433,6 +456,7 @@ def output_of(team, *arguments):
     return script.stdout
 
 
+@on_auto_alone
 def test_the_reward_rises_in_the_grpo_example(team):
     output = output_of(team, "examples/grpo.py")
     first, *_, last = map(float, re.findall(r"reward (\S+)", output))
@@ -440,6 +464,7 @@ def test_the_reward_rises_in_the_grpo_example(team):
     assert last > 0.8
 
 
+@on_auto_alone
 def test_the_page_runs(team):
     # Its fences say "py", so that test_docs.py does not start a cluster of its own for them.
     blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/ray.md").read_text(), re.M | re.S)
