@@ -85,7 +85,7 @@ void Progress::wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bo
     slept = true;
     if (!listening_) {
       if (!listen(lock, deadline, &done) || done) break;
-      spin_until = Clock::now() + (work_.streaming() ? patience : 0s);
+      spin_until = Clock::now() + (expects_more() ? patience : 0s);
     } else {
       Waiter waiter{done};
       sleepers_.push_back(&waiter);
@@ -186,7 +186,7 @@ void Progress::run() {
       let_others_in(lock, true);
     } else if (!listening_) {
       listen(lock, kNever, nullptr);
-      spin_until = Clock::now() + (work_.streaming() ? kLongestSpin : 0s);
+      spin_until = Clock::now() + (expects_more() ? kLongestSpin : 0s);
     }
   }
 }

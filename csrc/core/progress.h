@@ -93,6 +93,8 @@ class Progress {
   void wake_finished();
   void interrupt_listener();
   bool busy() const { return work_.copying() || work_.polling(); }
+  // After a sleep. One that a timer has ended shows only that the peer is silent.
+  bool expects_more() const { return work_.streaming() && last_events_ < listening_until_; }
   bool unattended_waiters() const { return !sleepers_.empty() || work_.watched(); }
 
   Work& work_;

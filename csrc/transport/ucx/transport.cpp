@@ -17,6 +17,7 @@ namespace {
 constexpr unsigned kOldestMinor = 13;         // every field and flag used here is in UCX 1.13
 constexpr unsigned kOldestMinorForGpus = 19;  // earlier ones need a context on every thread
 constexpr int kLongestSleepMs = 1000;
+constexpr Duration kLongestPause = 25ms;  // no event ends it
 constexpr int kClosingSteps = 32;
 constexpr unsigned kPushMessage = 0;
 
@@ -358,18 +359,23 @@ void UcxTransport::add_worker() {
 
 void UcxTransport::run_thread() {
   const LogCapture capture;
-  while (true) {
+  for (Time woken = Clock::now(); !stopping_;) {
     // UCX allocates GPU memory for a peer's endpoint, which would break a graph capture.
     if (cuda::started()) error_of(cuda::relax_capture_mode);
-    bool has_work = false;
+    bool worked = false, busy = false;
     for (size_t worker = 0; worker < workers.size(); ++worker) {
       while (locks[worker].wanted()) std::this_thread::yield();
       std::lock_guard lock(locks[worker]);
-      has_work |= api.ucp_worker_progress(workers[worker].get()) > 0 ||
-                  api.ucp_worker_arm(workers[worker].get()) == UCS_ERR_BUSY;
+      worked |= api.ucp_worker_progress(workers[worker].get()) > 0;
+      busy |= !worked && api.ucp_worker_arm(workers[worker].get()) == UCS_ERR_BUSY;
     }
-    if (stopping_) return;
-    if (!has_work) ::poll(events_.data(), events_.size(), kLongestSleepMs);
+    if (!worked && (busy || ::poll(events_.data(), events_.size(), 0) > 0)) {
+      // While a peer is stopped, UCX's TCP may keep signalling an event that it does not handle.
+      std::this_thread::sleep_for(std::min(pause_after(Clock::now() - woken), kLongestPause));
+      continue;
+    }
+    if (!worked && !stopping_) ::poll(events_.data(), events_.size(), kLongestSleepMs);
+    woken = Clock::now();
   }
 }
 
