@@ -34,7 +34,7 @@ def unless_chosen(*flags):
 
 
 class BuildExtension(build_ext):
-    """Compiles each top folder as one unit, so that the standard headers are not read for every file.
+    """Compiles each top folder as one unit, so that the standard headers are read only once for it.
     The units are compiled side by side, and only if they have changed."""
 
     def build_extension(self, extension):
