@@ -15,7 +15,7 @@ import tensorxfer as tx
 from benchmarks import rounds
 from benchmarks.libraries import PASSES, RIVALS, UCX_TUNING, linked_pair
 from benchmarks.report import BACKEND_COSTS, duration
-from benchmarks.test_costs import ROUTES
+from benchmarks.test_costs import ROUTES, share_of_a_core
 from tensorxfer.bench.workloads import Workload
 from tests.sandbox import forbid_direct_copy
 from tests.traffic import eventually
@@ -79,12 +79,6 @@ def test_many_tensors(results, setting):
         target="1.5 at most",
         table=BACKEND_COSTS,
     )
-
-
-def share_of_a_core(wait):
-    wall, cpu = time.perf_counter(), time.process_time()
-    wait()
-    return (time.process_time() - cpu) / (time.perf_counter() - wall)
 
 
 def share_between_calls(side):

@@ -111,14 +111,21 @@ def test_start_up(measure, results):
     )
 
 
+def share_of_a_core(wait):
+    wall, cpu = time.perf_counter(), time.process_time()
+    wait()
+    return (time.process_time() - cpu) / (time.perf_counter() - wall)
+
+
 def idle_share(side):
+    def wait():
+        with pytest.raises(tx.TransferTimeout):
+            endpoint.recv(timeout=2)
+
     endpoint = side.link.endpoint
     endpoint.send(bytes(2**20), side.link.peer)  # so that there is a live connection to watch
     endpoint.recv()
-    wall, cpu = time.perf_counter(), time.process_time()
-    with pytest.raises(tx.TransferTimeout):
-        endpoint.recv(timeout=2)
-    return (time.process_time() - cpu) / (time.perf_counter() - wall)
+    return share_of_a_core(wait)
 
 
 @pytest.mark.parametrize("setting", ["same_host", "tcp", "via_ucx", "via_nixl"])

@@ -427,14 +427,19 @@ def test_an_unfit_backend_with_no_fallback_raises(host, fault, reason):
         assert f"no route\n  not puppet: {reason}" in b.ep.explain(a.address)
 
 
-def test_a_backend_is_not_blamed_for_the_death_of_the_owner(host):
-    """A dying process loses its memory before its sockets, so a read may fail first."""
+def stop_the_owner_during_the_trial(host):
     owner, reader = host().open("puppet"), host().open("puppet")
     reader.strings.hold()
     receive = reader.keep(lambda ep: ep.irecv())
     isend(owner, reader, 1, LARGE)
     reader.strings.await_read()
     owner.pause()
+    return owner, reader, receive
+
+
+def test_a_backend_is_not_blamed_for_the_death_of_the_owner(host):
+    """A dying process loses its memory before its sockets, so a read may fail first."""
+    owner, reader, receive = stop_the_owner_during_the_trial(host)
     reader.strings.fail("poll")
     reader.strings.let_go()
     assert eventually(lambda: reader.strings.count("disconnect"))
@@ -444,12 +449,7 @@ def test_a_backend_is_not_blamed_for_the_death_of_the_owner(host):
 
 
 def test_a_backend_is_not_blamed_for_an_owner_that_is_stopped_during_its_trial(host):
-    owner, reader = host().open("puppet"), host().open("puppet")
-    reader.strings.hold()
-    receive = reader.keep(lambda ep: ep.irecv())
-    isend(owner, reader, 1, LARGE)
-    reader.strings.await_read()
-    owner.pause()
+    owner, reader, receive = stop_the_owner_during_the_trial(host)
     with pytest.raises(tx.TransferTimeout):
         receive.wait(16)  # a trial has 15 s
     reader.strings.let_go()
