@@ -70,6 +70,9 @@ class Request {
 using RequestPtr = std::shared_ptr<Request>;
 
 Error out_of_memory();
+inline Error cancelled(const char* work) {
+  return Error(Fault::kCancelled, "the ", work, " was cancelled");
+}
 
 // The pause between two polls of something that has shown no progress for this long. It is a small
 // part of that time, so that a stopped peer or a long kernel costs almost no CPU.

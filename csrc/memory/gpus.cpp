@@ -12,7 +12,7 @@ class FenceRequest final : public Request {
     if (fence_->passed()) finish();
     return false;
   }
-  void cancel() override { finish(Error(Fault::kCancelled, "the wait was cancelled")); }
+  void cancel() override { finish(cancelled("wait")); }
 
  private:
   const FencePtr fence_;

@@ -207,9 +207,6 @@ bool ChunkReader::attach(Batch& batch) {
   return false;
 }
 
-// A matched push runs as a kernel that spins until its peer's does, and meanwhile a module load or
-// a free in that process may hold up its other launches. So whichever way the bytes go, the process
-// with the lower id launches first, and the other only then. Waits then form no cycle.
 bool ChunkReader::post(Batch& batch) {
   batch.request.reset();
   if (!pushed_) {
@@ -219,7 +216,8 @@ bool ChunkReader::post(Batch& batch) {
   if (matched_ && end_->matched_push_in_flight) return end_->waiters.add(task_), false;
   end_->matched_push_in_flight = has_matched_push_ = matched_;
   batch.number = ++importer_->last_batch_;
-  if (matched_ && importer_->owner(task_)->process < importer_->link->transports.profile.process) {
+  const std::string& process = importer_->link->transports.profile.process;
+  if (matched_ && Peering::between(importer_->owner(task_)->process, process).launches_first) {
     ask_for_push(batch, true);
   } else if ((batch.launched = receive(batch).launched)) {
     scheduler_.watch(batch.launched, task_);

@@ -16,8 +16,6 @@ std::vector<Region> regions_of(const std::vector<Span>& spans) {
   return regions;
 }
 
-Error push_cancelled() { return Error(Fault::kCancelled, "the push was cancelled"); }
-
 }  // namespace
 
 // Unlike other requests, these two are cancelled and finished only under the engine's lock.
@@ -26,7 +24,7 @@ struct ControlLink::Expected final : Request {
       : link(link), batch(batch), cursor(Cursor::Role::kSink, std::move(regions)) {}
 
   void cancel() override {
-    finish(push_cancelled());
+    finish(cancelled("push"));
     link.expected_.erase(batch);
   }
 
@@ -40,7 +38,7 @@ struct ControlLink::Sent final : Request {
 
   void cancel() override {
     if (link.sender_) link.sender_->cancel_push(batch);
-    finish(push_cancelled());
+    finish(cancelled("push"));
   }
 
   ControlLink& link;

@@ -21,7 +21,7 @@ std::optional<int> common_device(const std::vector<Region>& regions) {
 OwnerEnd::OwnerEnd(std::shared_ptr<Exporter> exporter, uint64_t number, const OpenRequest& request)
     : number(number),
       exporter_(std::move(exporter)),
-      same_process_(request.process == exporter_->link->transports.profile.process) {
+      peering_(Peering::between(exporter_->link->transports.profile.process, request.process)) {
   const auto error =
       error_of([&] { running = exporter_->link->transports.start(exporter_->check(request)); });
   if (error) refusal_ = error->what();
@@ -35,9 +35,8 @@ void OwnerEnd::advance() {
   if (!running->is_settled(*this)) return;
   if (running->failure()) return answer({.refusal = *running->failure()});
   if (!connection) {
-    connection.open(
-        *running, *exporter_->link, *this,
-        [peer = Peering{same_process_}](Transport& transport) { return transport.accept(peer); });
+    connection.open(*running, *exporter_->link, *this,
+                    [peer = peering_](Transport& transport) { return transport.accept(peer); });
     if (connection.opening()) return;
   }
   if (const auto error = connection.error()) return answer({.refusal = error->what()});

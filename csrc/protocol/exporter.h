@@ -35,7 +35,7 @@ class OwnerEnd final : public Task, public BouncePool::Holder {
   void answer(const OpenAnswer& answer);
 
   const std::shared_ptr<Exporter> exporter_;
-  const bool same_process_;
+  const Peering peering_;
   std::string refusal_;
   bool answered_ = false, closed_ = false;
   std::unordered_set<uint64_t> keys_;

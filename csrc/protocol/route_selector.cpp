@@ -165,7 +165,9 @@ class RouteSelector::Selection final : public Task {
     if (!end->answer->refusal.empty()) throw unavailable("at the peer, ", end->answer->refusal);
 
     if (!end->connection && !end->closed) {
-      const Peering peer{is_same_process(), link_.facts.direct_copy, trials_ == kTrialReads};
+      Peering peer = Peering::between(process, owner().process);
+      peer.direct_copy = link_.facts.direct_copy;
+      peer.must_push = trials_ == kTrialReads;
       end->connection.open(*running, link_, *this,
                            [peer, address = end->answer->address](Transport& transport) {
                              return transport.connect(peer, address);

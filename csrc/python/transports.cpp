@@ -117,7 +117,8 @@ void bind_direct_use(nb::module_& module, nb::class_<StartedTransport>& transpor
   };
   using Reads =
       std::vector<std::tuple<const Registration*, uintptr_t, const RemoteKey*, uint64_t, size_t>>;
-  static constexpr Peering kPeer{.same_process = false, .direct_copy = true, .must_read = true};
+  static constexpr Peering kPeer{
+      .same_process = false, .launches_first = true, .direct_copy = true, .must_read = true};
 
   nb::class_<Registration>(module, "Registration").def_prop_ro("key", [](const Registration& self) {
     return bytes_from(self.key);

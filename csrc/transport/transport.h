@@ -87,7 +87,16 @@ class Connection {
 };
 
 struct Peering {
+  // A matched push runs as a kernel that spins until its peer's does, and meanwhile a module load
+  // or a free in that process may hold up its other launches. So whichever way the bytes go, the
+  // process with the lower id launches first, and the other only then. Waits then form no cycle.
+  static Peering between(std::string_view our_process, std::string_view their_process) {
+    return {.same_process = our_process == their_process,
+            .launches_first = our_process < their_process};
+  }
+
   bool same_process;
+  bool launches_first;       // this end does, in a matched push
   bool direct_copy = false;  // this process may read the peer's memory
   bool must_push = false;    // reads have failed
   bool must_read = false;    // the conformance suite tests reads alone

@@ -131,8 +131,12 @@ def test_transfers_cross_in_both_directions_at_once(a, b):
 
 @on_stand_in
 @on_routes("nccl")
-def test_transfers_cross_though_each_launch_waits_for_running_kernels(peer):
-    """If each side launched its receive first, neither could launch its send."""
+@pytest.mark.parametrize("connected", [0, 1, 2])
+def test_transfers_cross_though_each_launch_waits_for_running_kernels(peer, connected):
+    """If each side launched its receive first, neither could launch its send.
+
+    In a direction that is not connected yet, NCCL launches the first batch in no order.
+    """
 
     def exchange(ep, other):
         cuda.load_before_launches()
@@ -142,10 +146,7 @@ def test_transfers_cross_though_each_launch_waits_for_running_kernels(peer):
             assert number_of(receive.wait()) == number
 
     a, b = peer(fresh=True), peer(fresh=True)
-    for pair in (
-        (a, b),
-        (b, a),
-    ):  # a first batch is launched in no order, since it connects the ranks
+    for pair in [(a, b), (b, a)][:connected]:
         deliver(*pair, lambda: numbered(0, LARGE))
     a.start(exchange, b)
     b.run(exchange, a)

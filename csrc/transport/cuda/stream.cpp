@@ -153,7 +153,7 @@ bool StreamRequest::progress(Copier&) {
     if (fence_.passed()) finish();
     return false;
   }
-  if (cancelled_) throw Error(Fault::kCancelled, "the copy was cancelled");
+  if (cancelled_) throw cancelled("copy");
   try {
     return queued_ = queue(fence_);
   } catch (...) {

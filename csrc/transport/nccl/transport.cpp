@@ -1,11 +1,11 @@
 #include "transport/nccl/transport.h"
 
-#include <dlfcn.h>
-
 #include <future>
 #include <thread>
 
+#include "base/shared_library.h"
 #include "transport/cuda/context.h"
+#include "transport/nccl/launch_lock.h"
 
 namespace tx::nccl {
 namespace {
@@ -19,8 +19,11 @@ enum class Role { kSender, kReceiver };  // and their ranks
 // Its methods run on its own thread, but for `aborting`.
 class Communicator {
  public:
-  Communicator(const Library& library, int device, Role role)
-      : library_(library), role_(role), stream_(cuda::make_stream(Context::of(device))) {}
+  Communicator(const Library& library, int device, Role role, bool launches_first)
+      : library_(library),
+        role_(role),
+        launches_first_(launches_first),
+        stream_(cuda::make_stream(Context::of(device))) {}
   ~Communicator() { abort(); }
 
   void join(const UniqueId& id) {
@@ -58,6 +61,11 @@ class Communicator {
 
   void move(const std::vector<Span>& spans, Request& launched) {
     if (aborting) throw aborted();
+    std::optional<LaunchLock> lock;
+    if (launches_first_) {
+      lock.emplace(/*exclusive=*/!connected_);
+      wait_until([&] { return lock->try_lock(); });
+    }
     post(spans);
     // The first batch connects the ranks, and so is not launched until the peer has posted its own.
     if (!std::exchange(connected_, true)) launched.finish();
@@ -105,6 +113,7 @@ class Communicator {
   const Library library_;
   const Api& api_ = library_.api;
   const Role role_;
+  const bool launches_first_;
   const cuda::Owned<cuda::Handle> stream_;
   Handle handle_ = nullptr;
   bool connected_ = false;
@@ -159,20 +168,20 @@ class NcclTransport final : public Transport {
     for (const std::future<void>& end : ends_) end.wait_until(deadline);
   }
 
-  std::unique_ptr<Connection> accept(const Peering&) override {
+  std::unique_ptr<Connection> accept(const Peering& peer) override {
     const cuda::ContextPtr context = Context::of(bounce_device);
     Context::Scope scope(*context);  // or NCCL might make one on device 0
     UniqueId id;
     library_.check("ncclGetUniqueId", library_.api.ncclGetUniqueId(&id));
-    return make_connection(Role::kSender, id);
+    return make_connection(peer, Role::kSender, id);
   }
 
-  std::unique_ptr<Connection> connect(const Peering&, std::string_view address) override {
-    return make_connection(Role::kReceiver, Reader(address).get<UniqueId>());
+  std::unique_ptr<Connection> connect(const Peering& peer, std::string_view address) override {
+    return make_connection(peer, Role::kReceiver, Reader(address).get<UniqueId>());
   }
 
  private:
-  std::unique_ptr<Connection> make_connection(Role role, const UniqueId& id) {
+  std::unique_ptr<Connection> make_connection(const Peering& peer, Role role, const UniqueId& id) {
     std::erase_if(ends_, [](auto& end) { return end.wait_for(0s) == std::future_status::ready; });
     auto ended = std::make_shared<std::promise<void>>();
     ends_.push_back(ended->get_future());
@@ -180,7 +189,8 @@ class NcclTransport final : public Transport {
       std::default_delete<Communicator>()(communicator);
       ended->set_value();
     };
-    auto communicator = std::make_unique<Communicator>(library_, bounce_device, role);
+    auto communicator =
+        std::make_unique<Communicator>(library_, bounce_device, role, peer.launches_first);
     return std::make_unique<NcclConnection>(
         std::shared_ptr<Communicator>(communicator.release(), drop), id);
   }
@@ -192,14 +202,11 @@ class NcclTransport final : public Transport {
 }  // namespace
 
 Library::Library(const std::string& path) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);  // never closed: it has threads
-  if (!library) throw Error(Fault::kBackendUnavailable, dlerror());
-  bool complete = true;
-#define TX_IMPORT(name, ...) \
-  complete &= bool(api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, #name)));
+  const SharedLibrary library(path, "NCCL 2.14 or later");
+#define TX_IMPORT(name, ...) api.name = library.find<decltype(api.name)>(#name);
   TX_NCCL_CALLS(TX_IMPORT)
 #undef TX_IMPORT
-  if (!complete || api.ncclGetVersion(&version) || version < kOldestVersion) {
+  if (api.ncclGetVersion(&version) || version < kOldestVersion) {
     throw Error(Fault::kBackendUnavailable, path, " is older than NCCL 2.14");
   }
 }

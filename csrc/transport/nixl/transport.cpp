@@ -1,9 +1,8 @@
 #include "transport/nixl/transport.h"
 
-#include <dlfcn.h>
-
 #include <set>
 
+#include "base/shared_library.h"
 #include "core/secret.h"
 #include "transport/ucx/log.h"
 
@@ -365,12 +364,8 @@ bool NixlTransport::collect_pushes() {
 }  // namespace
 
 Library::Library(const std::string& path) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);  // never closed: it has threads
-  if (!library) throw Error(Fault::kBackendUnavailable, dlerror());
-#define TX_IMPORT(name, ...)                                                                    \
-  if (!(api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, "nixl_capi_" #name)))) { \
-    throw Error(Fault::kBackendUnavailable, path, " has no nixl_capi_" #name);                  \
-  }
+  const SharedLibrary library(path, "the \"nixl\" extra's");
+#define TX_IMPORT(name, ...) api.name = library.find<decltype(api.name)>("nixl_capi_" #name);
   TX_NIXL_CALLS(TX_IMPORT)
 #undef TX_IMPORT
 }

@@ -2,12 +2,12 @@
 
 #ifdef TX_HAS_UCX
 
-#include <dlfcn.h>
 #include <poll.h>
 #include <ucp/api/ucp.h>
 
 #include <climits>
 
+#include "base/shared_library.h"
 #include "transport/cuda/context.h"
 #include "transport/ucx/log.h"
 
@@ -21,20 +21,9 @@ constexpr Duration kLongestPause = 25ms;  // no event ends it
 constexpr int kClosingSteps = 32;
 constexpr unsigned kPushMessage = 0;
 
-void* open_library(const std::string& path) {
-  // Never closed: it hooks munmap, and its threads may outlive a context.
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) throw Error(Fault::kOther, dlerror());
-  return library;
-}
-
 struct Api {
-  explicit Api(const std::string& path) : library(open_library(path)) {}
-
-  void* find(const char* name) const {
-    if (void* symbol = dlsym(library, name)) return symbol;
-    throw Error(Fault::kOther, "this UCX has no ", name, "; 1.", kOldestMinor, " or later has");
-  }
+  explicit Api(const std::string& path)
+      : library(path, concat("UCX 1.", kOldestMinor, " or later")) {}
 
   void check(const char* call, ucs_status_t status) const {
     if (status == UCS_OK) return;
@@ -43,10 +32,9 @@ struct Api {
                 log.empty() ? "" : " (" + log + ")");
   }
 
-  void* const library;
+  const SharedLibrary library;
 
-#define TX_IMPORT(name) \
-  decltype(&::name) const name = reinterpret_cast<decltype(&::name)>(find(#name))
+#define TX_IMPORT(name) decltype(&::name) const name = library.find<decltype(&::name)>(#name)
   TX_IMPORT(ucp_am_send_nbx);
   TX_IMPORT(ucp_cleanup);
   TX_IMPORT(ucp_config_modify);

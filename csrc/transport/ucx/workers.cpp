@@ -147,7 +147,7 @@ class PushSend final : public Request {
     spare_graph_captures();
     const LogCapture capture;
     for (size_t sent = 0; sent < kMessageSize && next_.span < spans_.size();) {
-      if (cancelled_) throw Error(Fault::kCancelled, "the push was cancelled");
+      if (cancelled_) throw cancelled("push");
       const auto [address, size] = spans_[next_.span];
       const size_t step = std::min(size - next_.offset, kMessageSize);
       peer_().push(next_, {address + next_.offset, step});
@@ -180,7 +180,7 @@ class WorkerTransport::PushReceive final : public Request {
 
   void cancel() override {
     std::lock_guard lock(transport_.receives_mutex_);
-    finish(Error(Fault::kCancelled, "the push was cancelled"));
+    finish(cancelled("push"));
     transport_.receives_.erase(batch_);
   }
 
