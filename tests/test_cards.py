@@ -1,5 +1,6 @@
 """Hosts with RDMA cards that the tests cannot have: a made-up sysfs stands in for them."""
 
+import re
 from collections import Counter
 from unittest import mock
 
@@ -46,6 +47,29 @@ def test_all_the_cards_of_an_efa_host_fit(settings_with):
     settings = settings_with(**{f"rdmap{number}": "efa" for number in range(32)})
     assert len(settings["NET_DEVICES"].split(",")) == int(settings["MAX_COMPONENT_MDS"]) == 32
     assert settings["ADDRESS_VERSION"] == "v2"
+
+
+@pytest.mark.parametrize(
+    ("driver", "version", "own_verbs", "obstacle"),
+    [
+        ("efa", (1, 19, 1), False, "cannot read over EFA"),
+        ("efa", (1, 20, 0), False, "^$"),
+        ("efa", (1, 21, 0), True, "no provider for card"),
+        ("mlx5_core", (1, 13, 0), True, "^$"),
+    ],
+)
+def test_a_ucx_that_cannot_drive_the_cards_says_why(
+    monkeypatch, tmp_path, driver, version, own_verbs, obstacle
+):
+    install_cards(tmp_path / "sysfs", card=driver)
+    (tmp_path / "ucx").mkdir()
+    (tmp_path / "ucx/libuct_ib.so").touch()
+    if own_verbs:
+        (tmp_path / "libibverbs-0.so").touch()
+    monkeypatch.setattr(rdma, "_DEVICES", str(tmp_path / "sysfs"))
+    monkeypatch.setattr(rdma, "obstacle", lambda: "")
+    monkeypatch.setattr(libucp, "_version", lambda _: version)
+    assert re.search(obstacle, libucp.rdma_obstacle(tmp_path / "libucp.so"))
 
 
 def test_a_card_with_no_active_port_changes_nothing(settings_with):

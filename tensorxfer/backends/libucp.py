@@ -25,7 +25,7 @@ _DESCRIPTORS, _DESCRIPTORS_PER_DEVICE = 16, 8
 _ADDRESS_SPACE = 2**28  # most of it is what glibc reserves for each thread's stack and heap
 _EMULATION = "PROTO_EMULATION_ENABLE"
 _CAN_REFUSE_EMULATION = 1, 21
-_DRIVEN_BY_NIXLS_VERBS = {"mlx5_core", "efa"}
+_CAN_READ_OVER_EFA = 1, 20
 
 
 class Means(enum.IntFlag):
@@ -197,7 +197,7 @@ def _rdma_settings() -> dict[str, str]:
     if "efa" in rdma.drivers():
         # Such a host has more devices than UCX's defaults can open, or name in an address.
         settings |= {"MAX_COMPONENT_MDS": "32", "ADDRESS_VERSION": "v2"}
-    if rdma.drivers().isdisjoint(_DRIVEN_BY_NIXLS_VERBS):
+    if rdma.drivers().isdisjoint({"mlx5_core", "efa"}):
         # Older versions misread other makers' RoCE packets as meant for another address, and drop
         # them all, so that no connection is ever made.
         settings["UD_ETH_DGID_CHECK"] = "n"
@@ -209,14 +209,18 @@ def _rule_out_emulation(library: Path, has_rdma: bool, settings: dict[str, str])
     """Adds to the settings, so that a read that UCX would emulate after all fails."""
     if os.environ.get(f"UCX_{_EMULATION}", "").lower() in ("y", "yes", "on", "1"):
         return Means.EMULATION
-    version = [ctypes.c_uint() for _ in range(3)]
-    ctypes.CDLL(str(library)).ucp_get_version(*map(ctypes.byref, version))
-    if tuple(part.value for part in version) < _CAN_REFUSE_EMULATION:
+    if _version(library) < _CAN_REFUSE_EMULATION:
         return Means.NONE
     has_cma = _has_cma(library)
     if has_cma or has_rdma:  # with neither, nothing is read
         settings[_EMULATION] = "n"
     return Means.CMA if has_cma else Means.NONE
+
+
+def _version(library: Path) -> tuple[int, ...]:
+    version = [ctypes.c_uint() for _ in range(3)]
+    ctypes.CDLL(str(library)).ucp_get_version(*map(ctypes.byref, version))
+    return tuple(part.value for part in version)
 
 
 def _has_cma(library: Path) -> bool:
@@ -249,11 +253,13 @@ def rdma_obstacle(library: Path) -> str:
             "Debian's libucx0, or set TENSORXFER_UCX_LIBRARY"
         )
     # Trying would be surer, but libibverbs prints a warning for each provider that it lacks.
-    if _brings_its_own_verbs(library) and rdma.drivers().isdisjoint(_DRIVEN_BY_NIXLS_VERBS):
+    if _brings_its_own_verbs(library) and "mlx5_core" not in rdma.drivers():
         return (
             f"NIXL's libibverbs has no provider for {', '.join(rdma.devices())}; use the ucx "
             "backend, with conda-forge's ucx or Debian's libucx0"
         )
+    if rdma.drivers() == {"efa"} and _version(library) < _CAN_READ_OVER_EFA:
+        return f"this UCX ({library}) cannot read over EFA; install UCX 1.20 or later"
     return ""
 
 
