@@ -661,11 +661,18 @@ def test_a_reader_that_holds_the_only_bounce_buffer_loses_it_and_reads_again(hos
     assert number_in(b, fetch) == 1
 
 
-def test_a_private_file_mapping_is_staged(a, b, tmp_path):
+@pytest.mark.parametrize("written", [0, 1], ids=["as read", "with its first page written"])
+def test_a_private_file_mapping_is_staged(a, b, tmp_path, written):
     """Registering it would copy all of it into RAM."""
+
+    def send(ep):
+        weights = np.memmap(tmp_path / "weights", np.int64, "c")
+        weights[:written] += 0
+        return ep.isend(weights, b.address)
+
     numbered(1, LARGE).tofile(tmp_path / "weights")
     before = a.strings.count("register")
-    a.keep(lambda ep: ep.isend(np.memmap(tmp_path / "weights", np.int64, "c"), b.address))
+    a.keep(send)
     assert recv(b) == 1
     assert a.ep.stats()["staged_bytes"]["file_mapping"] == LARGE
     assert a.strings.count("register") == before

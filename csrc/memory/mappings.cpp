@@ -13,6 +13,9 @@
 namespace tx {
 namespace {
 
+// A file's page that has been written looks anonymous too. Up to this size a mistake costs little.
+constexpr size_t kLargestJudgedByOnePage = 2 << 20;
+
 // This takes microseconds, and reading the list of mappings takes up to a millisecond.
 bool is_anonymous_page(uintptr_t address) {
   constexpr uint64_t kPresent = uint64_t(1) << 63, kOfFileOrShared = uint64_t(1) << 61;
@@ -34,8 +37,8 @@ std::shared_ptr<std::byte> map_pages(size_t size) {
           }};
 }
 
-bool is_private_file_mapping(uintptr_t address) {
-  if (is_anonymous_page(address)) return false;
+bool is_private_file_mapping(uintptr_t address, size_t size) {
+  if (size <= kLargestJudgedByOnePage && is_anonymous_page(address)) return false;
   std::ifstream mappings("/proc/self/maps");
   for (std::string line; std::getline(mappings, line);) {
     uintptr_t end;

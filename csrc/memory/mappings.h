@@ -11,7 +11,7 @@ namespace tx {
 // it did, a pinned page could stay with the child while this process went on with a copy.
 std::shared_ptr<std::byte> map_pages(size_t size);
 
-// Whether the address lies in a private mapping of a file. Registering one copies it into RAM.
-bool is_private_file_mapping(uintptr_t address);
+// Whether the range starts in a private mapping of a file. Registering one copies it into RAM.
+bool is_private_file_mapping(uintptr_t address, size_t size);
 
 }  // namespace tx

@@ -20,7 +20,8 @@ std::optional<Staging> inspect(const Allocation& range) {
   if (cuda::pinned(range.start, range.size, getpagesize()) == cuda::Pinned::kPartial) {
     return Staging::kPartlyPinned;
   }
-  if (!range.watchable && is_private_file_mapping(range.start)) return Staging::kFileMapping;
+  if (!range.watchable && is_private_file_mapping(range.start, range.size))
+    return Staging::kFileMapping;
   return std::nullopt;
 }
 
