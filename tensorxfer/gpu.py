@@ -8,6 +8,7 @@ ones go.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from tensorxfer import _core, arrays
@@ -48,12 +49,9 @@ def current_streams(used: Iterable[tuple[int, int]]) -> list[OnDevice]:
 
 
 def started_streams() -> list[OnDevice]:
-    """The current stream of each library that uses its current device."""
-    current = _current_places(None)
-    devices = in_use() if current else {}
-    return current_streams(
-        (one, device) for one, (device, _) in current.items() if device in devices
-    )
+    """The current stream of each library that has started, on each GPU that is in use."""
+    libraries = _current_places(None)
+    return current_streams(product(libraries, in_use())) if libraries else []
 
 
 def can_make_here(specs: Sequence[OutputSpec], to: Destination | None) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from tests import remote, traffic
 from tests.cuda.arrays import runtime
 from tests.gpu import kit
-from tests.gpu.conftest import on_routes
+from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.kit import CUPY, NUMPY, TORCH, marked, number_of, numbered, side_stream
 from tests.traffic import LARGE, SMALL
 
@@ -112,6 +112,24 @@ def test_a_send_of_pinned_memory_follows_a_copy_into_it(a, b, place, size):
         with side_stream(place) as stream:
             copy_slowly(stream, source.ctypes.data, kit.address_of(final), size)
             ep.send(source, b.address)
+        kit.synchronize(stream)
+
+    b.start(lambda ep: number_of(ep.recv()))
+    a.run(send)
+    assert b.result() == 1
+
+
+@on_stand_in
+@pytest.mark.parametrize(("route", "place"), [("auto", CUPY)], indirect=["route"])
+def test_pinned_memory_follows_a_copy_on_a_gpu_that_is_not_the_current_one(a, b, place):
+    def send(ep):
+        import cupy
+
+        source, final = kit.pinned(traffic.marked(LARGE)), numbered(1, LARGE)
+        with side_stream() as stream:
+            copy_slowly(stream, source.ctypes.data, kit.address_of(final), LARGE)
+            with cupy.cuda.Device(1):
+                ep.send(source, b.address)
         kit.synchronize(stream)
 
     b.start(lambda ep: number_of(ep.recv()))

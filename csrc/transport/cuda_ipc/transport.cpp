@@ -115,7 +115,8 @@ class IpcConnection final : public Connection {
       // The owner has freed the allocation that was at this address, and it is still mapped here.
       const Time now = Clock::now();
       if (result != cuda::kAlreadyMapped && mappings_closing == 0) throw;
-      if (mappings_closing > 0 || !refused_since_) refused_since_ = now;
+      const bool given_up = now - std::exchange(last_refused_, now) > kPatienceWithStaleMappings;
+      if (mappings_closing > 0 || !refused_since_ || given_up) refused_since_ = now;
       if (now - *refused_since_ > kPatienceWithStaleMappings) throw;
       return nullptr;
     }
@@ -128,6 +129,7 @@ class IpcConnection final : public Connection {
  private:
   const std::shared_ptr<Device> device_;
   std::optional<Time> refused_since_;
+  Time last_refused_;  // a transfer that ends meanwhile stops asking
 };
 
 class IpcTransport final : public Transport {
