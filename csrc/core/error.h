@@ -50,9 +50,13 @@ inline Error about(std::string_view what, std::string_view whom, const Error& ca
   return Error(cause.fault(), what, " ", whom, ": ", text, text.ends_with('.') ? "" : ".");
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void reject_as_malformed(const char* what) {
+  throw Error(Fault::kPeerLost, "it sent malformed data (", what, ")");
+}
+
 // Rejects what a peer sent. The connection that it came on ends; nothing else does.
 inline void require(bool well_formed, const char* what) {
-  if (!well_formed) throw Error(Fault::kPeerLost, "it sent malformed data (", what, ")");
+  if (!well_formed) reject_as_malformed(what);
 }
 
 }  // namespace tx

@@ -1,5 +1,6 @@
 #include "transport/nixl/transport.h"
 
+#include <list>
 #include <set>
 
 #include "base/shared_library.h"
@@ -15,6 +16,9 @@ using Owned = std::unique_ptr<void, Status (*)(Handle)>;
 constexpr size_t kNameSize = 16;
 // NIXL forgets a peer's keys only all at once, along with the connection.
 constexpr size_t kMostKeys = 1 << 17;
+// Making a request takes a fifth as long as reading 128 KiB, so recent ones are posted again. One
+// with many descriptors has paid for itself.
+constexpr size_t kMostIdleRequests = 32, kMostKeptDescriptors = 16;
 
 void check(const char* doing, Status status) {
   if (status == kSuccess || status == kInProgress) return;
@@ -62,22 +66,42 @@ struct Range {
   uint64_t number, kind;
 };
 
+// The numbers of ranges are never reused, so equal descriptors are of the same registrations.
+struct ReadDescriptor {
+  uint64_t local_range, to, remote_range, from, size;
+
+  bool operator==(const ReadDescriptor&) const = default;
+};
+
+struct XferRequest {
+  std::vector<ReadDescriptor> descriptors;  // empty if it is not to be kept
+  Handle handle = nullptr;
+};
+
 // NIXL has one connection to each agent, however many peers there are.
 struct RemoteAgent {
   size_t users = 0, requests = 0;
   bool connected = false, suspect = false;
-  std::set<uint64_t> loaded;  // the numbers of its ranges
+  std::set<uint64_t> loaded = {};    // the numbers of its ranges
+  std::list<XferRequest> idle = {};  // the most recent first
 };
 
 // Used under its worker's lock.
 struct Agent {
+  void release_last(const Api& api, std::list<XferRequest>& requests) {
+    api.release_xfer_req(handle.get(), requests.back().handle);
+    api.destroy_xfer_req(requests.back().handle);
+    requests.pop_back();
+  }
+
   // Forgetting a peer would end its requests, but not their writes. So it waits for them.
   void tidy(const Api& api, const std::string& peer) {
     RemoteAgent& remote = remotes.at(peer);
     if (remote.requests || (remote.users && !remote.suspect && remote.loaded.size() < kMostKeys))
       return;
+    while (!remote.idle.empty()) release_last(api, remote.idle);
     if (remote.connected) api.invalidate_remote_md(handle.get(), peer.c_str());
-    remote = {.users = remote.users, .loaded = {}};
+    remote = {.users = remote.users};
     if (remote.users == 0) remotes.erase(peer);
   }
 
@@ -171,42 +195,26 @@ class NixlReads final : public ucx::PostedReads {
 
   // A request has one kind of memory on each side.
   void post(std::span<const Read> reads) {
-    auto local = [](const Read& read) {
-      return static_cast<const NixlRegistration*>(read.local)->range;
-    };
-    auto remote = [](const Read& read) { return static_cast<const NixlKey*>(read.remote)->range; };
-    auto make_list = [&](Range range) {
-      return make("starting a read", api_.destroy_xfer_dlist,
-                  [&](Handle* list) { return api_.create_xfer_dlist(range.kind, list); });
-    };
-    for (auto read = reads.begin(); read != reads.end();) {
-      const Range our_first = local(*read), their_first = remote(*read);
-      const Owned ours = make_list(our_first), theirs = make_list(their_first);
-      for (; read != reads.end() && local(*read).kind == our_first.kind &&
-             remote(*read).kind == their_first.kind;
-           ++read) {
-        check("starting a read",
-              api_.xfer_dlist_add_desc(ours.get(), read->to, read->size, local(*read).number));
-        check("starting a read",
-              api_.xfer_dlist_add_desc(theirs.get(), read->from, read->size, remote(*read).number));
-      }
-      requests_.reserve(requests_.size() + 1);
-      Handle request;
-      check("starting a read",
-            api_.create_xfer_req(agent_.handle.get(), kRead, ours.get(), theirs.get(),
-                                 peer_.c_str(), &request, nullptr));
-      const Status status = api_.post_xfer_req(agent_.handle.get(), request, nullptr);
-      status == kInProgress ? requests_.push_back(request) : release(request);
+    while (!reads.empty()) {
+      const auto end = std::ranges::find_if(reads, [&](const Read& read) {
+        return local(read).kind != local(reads[0]).kind ||
+               remote(read).kind != remote(reads[0]).kind;
+      });
+      add_request({reads.begin(), end});
+      reads = {end, reads.end()};
+      const Status status =
+          api_.post_xfer_req(agent_.handle.get(), requests_.back().handle, nullptr);
+      if (status != kInProgress) end_last_request(status);
       check("reading", status);
     }
   }
 
   bool test() override {
-    for (; !requests_.empty(); requests_.pop_back()) {
-      const Status status = api_.get_xfer_status(agent_.handle.get(), requests_.back());
+    while (!requests_.empty()) {
+      const Status status = api_.get_xfer_status(agent_.handle.get(), requests_.back().handle);
       if (status == kInProgress) return false;
       if (!failure) failure = error_of([&] { check("reading", status); });
-      release(requests_.back());
+      end_last_request(status);
     }
     if (failure) throw *failure;
     return true;
@@ -215,16 +223,53 @@ class NixlReads final : public ucx::PostedReads {
   std::optional<Error> failure;  // to throw once the requests that did start have ended
 
  private:
-  void release(Handle request) {
-    api_.release_xfer_req(agent_.handle.get(), request);
-    api_.destroy_xfer_req(request);
+  static Range local(const Read& read) {
+    return static_cast<const NixlRegistration*>(read.local)->range;
+  }
+  static Range remote(const Read& read) { return static_cast<const NixlKey*>(read.remote)->range; }
+  static ReadDescriptor describe(const Read& read) {
+    return {local(read).number, read.to, remote(read).number, read.from, read.size};
+  }
+
+  void add_request(std::span<const Read> reads) {
+    const auto idle = std::ranges::find_if(remote_.idle, [&](const XferRequest& request) {
+      return std::ranges::equal(request.descriptors, reads, {}, {}, describe);
+    });
+    if (idle != remote_.idle.end() && !remote_.suspect) {
+      return requests_.splice(requests_.end(), remote_.idle, idle);
+    }
+
+    constexpr const char* kDoing = "starting a read";
+    auto make_list = [&](Range range) {
+      return make(kDoing, api_.destroy_xfer_dlist,
+                  [&](Handle* list) { return api_.create_xfer_dlist(range.kind, list); });
+    };
+    const Owned ours = make_list(local(reads[0])), theirs = make_list(remote(reads[0]));
+    std::list<XferRequest> made(1);
+    for (const Read& read : reads) {
+      const ReadDescriptor one = describe(read);
+      check(kDoing, api_.xfer_dlist_add_desc(ours.get(), one.to, one.size, one.local_range));
+      check(kDoing, api_.xfer_dlist_add_desc(theirs.get(), one.from, one.size, one.remote_range));
+      if (reads.size() <= kMostKeptDescriptors) made.back().descriptors.push_back(one);
+    }
+    check(kDoing, api_.create_xfer_req(agent_.handle.get(), kRead, ours.get(), theirs.get(),
+                                       peer_.c_str(), &made.back().handle, nullptr));
+    requests_.splice(requests_.end(), made);
+  }
+
+  void end_last_request(Status status) {
+    if (status != kSuccess || requests_.back().descriptors.empty()) {
+      return agent_.release_last(api_, requests_);
+    }
+    remote_.idle.splice(remote_.idle.begin(), requests_, std::prev(requests_.end()));
+    if (remote_.idle.size() > kMostIdleRequests) agent_.release_last(api_, remote_.idle);
   }
 
   const Api& api_;
   Agent& agent_;
   const std::string& peer_;
   RemoteAgent& remote_;
-  std::vector<Handle> requests_;
+  std::list<XferRequest> requests_;
 };
 
 class NixlPeer final : public ucx::Peer {
