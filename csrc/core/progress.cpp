@@ -8,6 +8,7 @@ namespace {
 // Well over the time it takes to wake a thread, or two sleepers would never find back to spinning.
 constexpr Duration kLongestSpin = 500us;
 constexpr unsigned kRarestSpin = 256;  // one wait in this many
+constexpr unsigned kYieldingSpins = 256;
 constexpr Duration kLease = 2ms;
 
 }  // namespace
@@ -19,7 +20,9 @@ Duration Patience::next() {
 }
 
 void Patience::learn(bool spinning_sufficed) {
-  if (waits_ == 0) interval_ = spinning_sufficed ? 1 : std::min(2 * interval_, kRarestSpin);
+  if (waits_ != 0) return;
+  interval_ = spinning_sufficed ? 1 : std::min(2 * interval_, kRarestSpin);
+  yielding_spins_ = spinning_sufficed ? yielding_spins_ - yields() : kYieldingSpins;
 }
 
 void Progress::start() {
@@ -71,9 +74,10 @@ void Progress::wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bo
   if (listening_ && !listener_done_) interrupt_listener();
 
   const Duration patience = patience_.next();
+  yielding |= patience_.yields();
   bool slept = false, spun = false;
-  Time now = Clock::now();
-  for (Time spin_until = now + patience;; now = Clock::now()) {
+  Time now = Clock::now(), spin_until = now + patience;
+  for (;; now = Clock::now()) {
     bool worked = step(lock, now);
     if (done || now >= deadline || stopping_) break;
     if (worked) spin_until = Clock::now() + patience;
@@ -95,7 +99,8 @@ void Progress::wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bo
       break;
     }
   }
-  if (slept || spun) patience_.learn(!slept);
+  // A yield may have given the core away for longer than a sleep would have.
+  if (slept || spun) patience_.learn(!slept && now < spin_until);
   --callers_;
   lease_ = now + kLease;
   after_call(false);

@@ -22,14 +22,20 @@ namespace tx {
 
 // How long a wait should spin. With more runnable threads than cores, spinning only keeps the peer
 // from running; so after each spin in vain, twice as many waits go straight to sleep.
+//
+// The peer may also be on this core while another is idle. The kernel tends to wake a sleeper
+// beside its waker, but it parts two threads that stay runnable. So the spins after one in vain
+// yield.
 class Patience {
  public:
   Duration next();
+  bool yields() const { return yielding_spins_ > 0; }
   void learn(bool spinning_sufficed);
 
  private:
   unsigned interval_ = 1;
-  unsigned waits_ = 0;  // since the last one that spun
+  unsigned waits_ = 0;           // since the last one that spun
+  unsigned yielding_spins_ = 0;  // that are left
 };
 
 class Progress {
