@@ -30,9 +30,12 @@ int usable_cores() {
 void Job::plan(const std::vector<size_t>& sizes, bool parallel) {
   parallel_ = parallel;
   size_t total = std::accumulate(sizes.begin(), sizes.end(), size_t(0));
+  // One for each thread, if they are short enough: at the start of each, direct copies contend for
+  // the lock of a page table.
+  static const size_t threads = std::clamp(usable_cores(), 1, kMostHelpers + 1);
   size_t slice_size = total < kSmallestSharedJob || !parallel
                           ? kLargestSlice
-                          : std::clamp(total / 8, kSmallestSlice, kLargestSlice);
+                          : std::clamp(total / threads + kGrain, kSmallestSlice, kLargestSlice);
   size_t filled = slice_size;
   for (size_t item = 0; item < sizes.size(); ++item) {
     for (size_t offset = 0; offset < sizes[item];) {
