@@ -3,7 +3,9 @@
 import copy
 import importlib.util
 import os
+import re
 import sys
+import sysconfig
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -31,6 +33,12 @@ def unless_chosen(*flags):
     """CXXFLAGS may choose another level of optimisation, or of debugging information."""
     chosen = {flag[:2] for flag in os.environ.get("CXXFLAGS", "").split()}
     return [flag for flag in flags if flag[:2] not in chosen]
+
+
+def link_time_optimisation():
+    """It takes about a tenth off a small transfer. Other compilers than GCC need another linker."""
+    compiler = os.environ.get("CXX") or sysconfig.get_config_var("CXX")
+    return ["-flto=auto"] if re.search(r"\bg\+\+", compiler) and unless_chosen("-O3") else []
 
 
 class BuildExtension(build_ext):
@@ -85,10 +93,12 @@ core = Extension(
         *(f"-isystem{folder}" for folder in THEIR_HEADERS + ucx_headers()),
         *["-std=c++20", "-DNDEBUG", "-Wall", "-Wextra", "-fvisibility=hidden"],
         *unless_chosen("-O3", "-g0"),
+        *link_time_optimisation(),
+        "-fno-plt",
         "-fno-strict-aliasing",  # nanobind's own source needs it
         "-pthread",
     ],
-    extra_link_args=["-pthread"],
+    extra_link_args=["-pthread", *link_time_optimisation()],
     libraries=["dl"],
 )
 
