@@ -176,10 +176,16 @@ void Inbox::on_head(Inflow& inflow, const Frame& frame, std::string& body) {
   budget_.on_head(inflow, message->tag, message->head_size());
   budget_.charge(*message, false);
   if (shut_) return abort(message, *shut_);
-  if (message->inflow) budget_.schedule(message, now_);
   look_at(message->tag, message->peer);
   match_all();
-  if (message->inflow) pause_if_eager(*message);
+  if (!message->inflow) return;
+  if (!message->taker) await_receive(message);
+  pause_if_eager(*message);
+}
+
+// If none comes in time, an offer lands early.
+void Inbox::await_receive(const IncomingPtr& message) {
+  if (message->stage == Stage::kOffered && message->due == kNever) budget_.schedule(message, now_);
 }
 
 void Inbox::pause_if_eager(Incoming& message) {
@@ -491,7 +497,7 @@ void Inbox::give_back(const IncomingPtr& message, Error error) {
     message->forget_landing();
     set_stage(*message, Stage::kOffered);
   }
-  if (message->stage == Stage::kOffered && message->due == kNever) budget_.schedule(message, now_);
+  await_receive(message);
   message->aim(nullptr, Where::kHost);
   ledger_.fail(*release_taker(*message), error);
   // Otherwise a caller that polls with a short timeout would start it over for ever.

@@ -68,6 +68,7 @@ class Inbox {
   using Stage = Incoming::Stage;
 
   void on_head(Inflow& inflow, const Frame& frame, std::string& body);
+  void await_receive(const IncomingPtr& message);
   static void pause_if_eager(Incoming& message);
   bool deliver_as_expected(Inflow& inflow, std::string_view head);
   void on_commit(const IncomingPtr& message);
