@@ -82,8 +82,16 @@ def add_node():
         f"--node-ip-address={OTHER} --object-store-memory={SMALLEST_STORE} "
         """--num-cpus=1 --num-gpus=0 --resources='{"other": 1}'"""
     )
+    apart = "export UCX_TLS=tcp"  # or UCX would see that the nodes share memory
     node = subprocess.Popen(
-        ["unshare", "--net", "sh", "-c", f"echo; read _; {_bring_up('other', OTHER)} && {start}"],
+        [
+            "unshare",
+            "--net",
+            "--mount",
+            "sh",
+            "-c",
+            f"echo; read _; {apart} && {_bring_up('other', OTHER)} && {start}",
+        ],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )
@@ -95,4 +103,7 @@ def add_node():
 
 
 def _bring_up(device, address):
-    return f"ip link set lo up && ip addr add {address}/24 dev {device} && ip link set {device} up"
+    return (
+        f"ip link set lo up && ip addr add {address}/24 dev {device} && ip link set {device} up "
+        "&& mount -t sysfs sys /sys"  # where UCX looks for this namespace's devices
+    )

@@ -53,8 +53,7 @@ small_and_large = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", 
 
 
 def on_auto_alone(test):
-    """For a test that is slow and says nothing more of a backend, or that changes the driver, or
-    that needs two nodes: UCX lists devices from /sys, which here does not show the cluster's."""
+    """For a test that is slow and says nothing more of a backend, or that changes the driver."""
     test.backends = ["auto"]
     return test
 
@@ -153,15 +152,15 @@ def test_target_buffers_are_filled_in_place(team, size):
     assert torch.equal(ray.get(ref)[0], targets[0])
 
 
-@on_auto_alone
 @in_driver
-def test_two_nodes_use_their_own_addresses_and_tcp(team):
+def test_two_nodes_use_their_own_addresses_and_their_backend(team):
+    route = os.environ["TENSORXFER_BACKEND"].replace("auto", "tcp")
     assert run(team.far, number_of, team.a.make.remote(numbered, 1, LARGE)) == 1
     assert run(team.far, number_of, put(numbered(2, LARGE))) == 2
     for size in SMALL, LARGE:
         ref = team.far.make.remote(numbered, 3, size)
         assert run(team.b, number_of, ref) == number_of(ray.get(ref)) == 3
-    assert counter(team.far, "bytes_received")["tcp"] == 2 * 4 * LARGE
+    assert counter(team.far, "bytes_received")[route] == 2 * 4 * LARGE
     for actor, node in (team.a, cluster.HEAD), (team.far, cluster.OTHER):
         assert urlsplit(run(actor, lambda: endpoint().address)).hostname == node
 
