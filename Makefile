@@ -21,7 +21,7 @@ test: build .venv/dev  ## ARGS goes to pytest
 # The session timeout makes a slow machine report what it has run, and fail, within 8 minutes.
 # pytest's status is 5 if ARGS leaves a session with no test.
 GPU_TESTS = TX_TEST_GPU=1 $(PYTHON) -m pytest tests/gpu -ra --timeout 100
-test-gpu:  ## On a real GPU; needs torch, CuPy, nanobind, pytest with xdist and timeout, hypothesis and cloudpickle
+test-gpu:  ## On a real GPU; needs torch, CuPy, ml_dtypes, nanobind, pytest with xdist and timeout, hypothesis and cloudpickle
 	$(PYTHON) setup.py -q build_ext --inplace
 	$(GPU_TESTS) -m "not whole_gpu" --session-timeout 300 \
 	    -n auto --maxprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS); first=$$?; \
