@@ -7,12 +7,18 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import tensorxfer as tx
 from tensorxfer.bench.errors import EXPECTED, BenchError, describe
 from tensorxfer.bench.receiver import serve
 
 LOOPBACK = "127.0.0.1"
+# Ctrl-C is for the parent alone. A process group is enough for that, and keeps the two in one
+# scheduling group, as multiprocessing does.
+_APART: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
 
 
 def calling(function: Callable[..., None], *arguments: object) -> list[str]:
@@ -30,7 +36,7 @@ def local_receiver(backend: str | None, variables: Mapping[str, str] = {}) -> It
         env={**os.environ, **variables},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        start_new_session=True,  # Ctrl-C is for the parent alone
+        **_APART,
     ) as child:
         try:
             assert child.stdout
