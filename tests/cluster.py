@@ -62,7 +62,9 @@ def driver(store_bytes=SMALLEST_STORE, env=None):
 def _start(_, store_bytes):
     import ray
 
-    subprocess.run(f"{VETH_PAIR} && {_bring_up('head', HEAD)}", shell=True, check=True)
+    setup = f"{VETH_PAIR} && ip link set other up && {_bring_up('head', HEAD)}"
+    subprocess.run(setup, shell=True, check=True)
+    _await_carrier()
     context = ray.init(
         num_cpus=8,
         num_gpus=0,
@@ -83,15 +85,9 @@ def add_node():
         """--num-cpus=1 --num-gpus=0 --resources='{"other": 1}'"""
     )
     apart = "export UCX_TLS=tcp"  # or UCX would see that the nodes share memory
+    script = f"echo; read _; {apart} && {_bring_up('other', OTHER)} && {start}"
     node = subprocess.Popen(
-        [
-            "unshare",
-            "--net",
-            "--mount",
-            "sh",
-            "-c",
-            f"echo; read _; {apart} && {_bring_up('other', OTHER)} && {start}",
-        ],
+        ["unshare", "--net", "--mount", "sh", "-c", script],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )
@@ -99,7 +95,14 @@ def add_node():
     subprocess.run(["ip", "link", "set", "other", "netns", str(node.pid)], check=True)
     node.stdin.close()
     assert eventually(lambda: "other" in ray.cluster_resources(), PATIENCE)
+    _await_carrier()
     return node
+
+
+def _await_carrier():
+    """UCX leaves out a device that has none when it starts."""
+    show = ["ip", "link", "show", "head"]
+    assert eventually(lambda: b"state UP" in subprocess.check_output(show), PATIENCE)
 
 
 def _bring_up(device, address):

@@ -440,6 +440,9 @@ def test_a_ray_that_is_old_or_missing_gets_a_remedy(monkeypatch):
 
 
 def test_a_ray_whose_interface_has_changed_gets_a_remedy(monkeypatch):
+    # An error that has come from the driver may have imported it.
+    monkeypatch.delitem(sys.modules, "tensorxfer.integrations.ray_transport", raising=False)
+    monkeypatch.delattr(tx.integrations, "ray_transport", raising=False)
     monkeypatch.delattr(ray.experimental, "TensorTransportManager")
     with pytest.raises(tx.BackendUnavailable, match=r"has changed.*Upgrade tensorxfer"):
         tx_ray.register()
