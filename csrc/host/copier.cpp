@@ -25,6 +25,8 @@ int usable_cores() {
   return CPU_COUNT(&cores);
 }
 
+int wanted_helpers() { return std::clamp(usable_cores() - 1, 0, kMostHelpers); }
+
 }  // namespace
 
 void Job::plan(const std::vector<size_t>& sizes, bool parallel) {
@@ -32,7 +34,7 @@ void Job::plan(const std::vector<size_t>& sizes, bool parallel) {
   size_t total = std::accumulate(sizes.begin(), sizes.end(), size_t(0));
   // One for each thread, if they are short enough: at the start of each, direct copies contend for
   // the lock of a page table.
-  static const size_t threads = std::clamp(usable_cores(), 1, kMostHelpers + 1);
+  static const size_t threads = 1 + wanted_helpers();
   size_t slice_size = total < kSmallestSharedJob || !parallel
                           ? kLargestSlice
                           : std::clamp(total / threads + kGrain, kSmallestSlice, kLargestSlice);
@@ -83,7 +85,7 @@ void Copier::submit(std::shared_ptr<Job> job) {
     if (shareable && !std::exchange(started_, true)) {
       try {
         helpers_.reserve(kMostHelpers);
-        for (int i = std::min(usable_cores() - 1, kMostHelpers); i > 0; --i) {
+        for (int i = wanted_helpers(); i > 0; --i) {
           helpers_.push_back(start_thread("tx-copy", [this] { help(); }));
         }
       } catch (const std::exception&) {
