@@ -17,6 +17,7 @@ from tensorxfer.errors import LimitExceeded
 if TYPE_CHECKING:
     from asyncio import Future
 
+_STARTING = "start the thread that wakes event loops"
 _THREAD_BYTES = 2**24
 
 
@@ -27,34 +28,40 @@ class Worker:
         self._running = False
         self._futures: dict[int, list[Future[None]]] = {}
 
-    def start(self) -> bool:
-        """Whether it runs. Without it, a dropped transfer keeps its tensors until `close`."""
-        if self._running:
-            return True
-        with self._starting, contextlib.suppress(RuntimeError, LimitExceeded):
-            if not self._running:
-                # Thread.start() waits for ever if the new thread runs out of memory.
-                _core.require_room("start a thread", threads=0, descriptors=0, memory=_THREAD_BYTES)
-                threading.Thread(target=self._run, name="tensorxfer", daemon=True).start()
-                self._running = True
-        return self._running
+    def start(self) -> None:
+        """Starts it if it can. Without it, a dropped transfer keeps its tensors until `close`."""
+        if not self._running:
+            with contextlib.suppress(LimitExceeded):
+                self._require_thread()
 
     async def end_of(self, operation: _core.Operation) -> None:
         import asyncio  # slow to import, and already there if anything awaits
 
         if operation.done():
             return
-        if not self.start():
-            raise LimitExceeded(
-                "Could not start the thread that wakes event loops. Raise the limit on threads "
-                "(ulimit -u, or the container's pids.max)."
-            )
+        if not self._running:
+            self._require_thread()
         future = asyncio.get_running_loop().create_future()
         self._futures.setdefault(operation.id, []).append(future)
         operation.watch()
         if operation.done():  # perhaps before it was watched, and then nothing reports it
             self._wake(operation.id)
         await future
+
+    def _require_thread(self) -> None:
+        with self._starting:
+            if self._running:
+                return
+            # Thread.start() waits for ever if the new thread runs out of memory.
+            _core.require_room(_STARTING, threads=0, descriptors=0, memory=_THREAD_BYTES)
+            try:
+                threading.Thread(target=self._run, name="tensorxfer", daemon=True).start()
+            except RuntimeError as error:  # which does not tell the two limits apart
+                raise LimitExceeded(
+                    f"Could not {_STARTING}. Raise the limit on threads (ulimit -u, or the "
+                    "container's pids.max), or on memory (ulimit -v)."
+                ) from error
+            self._running = True
 
     def _run(self) -> None:
         while (ended := self._core.settle_unclaimed()) is not None:

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import resource
 import socket
+import threading
 
 import numpy as np
 import pytest
@@ -240,15 +242,36 @@ def test_a_host_name_is_looked_up_or_the_limit_is_named(short, spawn):
         assert b.ep.recv() == 1
 
 
-def test_await_with_no_thread_names_the_limit(short):
+def test_a_stack_that_does_not_fit_after_all_is_not_blamed_on_the_limit_on_threads(spawn):
+    """Another thread may take the room once it has been checked. Here a guard area takes it."""
+
+    def open_in_vain(_):
+        libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+        assert libc.pthread_getattr_default_np(attributes) == 0
+        assert libc.pthread_attr_setguardsize(attributes, ctypes.c_size_t(1024 * MiB)) == 0
+        assert libc.pthread_setattr_default_np(attributes) == 0
+        with MEMORY.here(512 * MiB), pytest.raises(tx.LimitExceeded, match=r"thread.*ulimit -v"):
+            tx.Endpoint()
+
+    spawn(fresh=True).run(open_in_vain)
+
+
+@pytest.mark.parametrize(
+    ("shortage", "spare"),
+    [(THREADS, 0), (MEMORY, 8 * MiB), (MEMORY, 32 * MiB)],
+    ids=["threads", "memory", "stack"],
+)
+def test_await_with_no_thread_names_the_limit(spawn, shortage, spare):
     async def receive(ep):
-        with THREADS.here(0), pytest.raises(tx.LimitExceeded, match=THREADS.remedy):
+        threading.stack_size(64 * MiB)
+        with shortage.here(spare), pytest.raises(tx.LimitExceeded, match=shortage.remedy):
             await ep.irecv()
         later = ep.irecv()
         asyncio.get_running_loop().call_soon(ep.send, 1, ep.address)
         return await later
 
-    assert short.open().run(lambda ep: asyncio.run(receive(ep))) == 1
+    process = shortage.prepare(spawn(fresh=True)).open()
+    assert process.run(lambda ep: asyncio.run(receive(ep))) == 1
 
 
 @pytest.mark.parametrize("backend", ["auto", "ucx"])

@@ -2,11 +2,13 @@
 
 #include <pthread.h>
 
+#include <cerrno>
 #include <csignal>
 #include <future>
 #include <system_error>
 
 #include "core/bytes.h"
+#include "host/fd.h"
 #include "host/pool.h"
 #include "host/room.h"
 
@@ -45,12 +47,12 @@ struct SignalsBlocked {
 }  // namespace
 
 std::thread start_thread(const char* name, std::function<void()> body, std::string_view action) {
-  // pthread_create() gives one code for no stack and for too many threads.
   require_memory(action, stack_size() + kRoomBesideStack);
   const SignalsBlocked inherited_by_the_thread;
   std::promise<void> started;
   const std::future<void> has_started = started.get_future();
   try {
+    errno = 0;
     std::thread thread([name, body = std::move(body), started = std::move(started)]() mutable {
       pthread_setname_np(pthread_self(), name);
       claim_thread_local_data();
@@ -60,6 +62,8 @@ std::thread start_thread(const char* name, std::function<void()> body, std::stri
     has_started.wait();
     return thread;
   } catch (const std::system_error&) {
+    // pthread_create() returns EAGAIN for no stack too, but glibc leaves the cause in errno.
+    if (errno == ENOMEM) throw os_error(action);
     throw Error(Fault::kLimitExceeded, "Could not ", action, ": Too many threads. ",
                 "Raise the limit on threads (ulimit -u, or the container's pids.max).");
   }
