@@ -81,9 +81,12 @@ class Shortage(NamedTuple):
                     return [error]
                 assert eventually(lambda: _errors(ends) is not None), f"a hang with {spare}"
                 errors = _errors(ends)
-            for end in ends:
-                end.cancel()
-            assert eventually(lambda: all(end.done() for end in ends))
+                # An offer that outlived the limit would be pulled, which starts its backend, and
+                # the next limit would come down in the middle of that.
+                for end in ends:
+                    end.cancel()
+                assert eventually(lambda: all(end.done() for end in ends))
+                settle(short)
             return errors
 
         self.climb(attempt, first_rung)
@@ -91,7 +94,10 @@ class Shortage(NamedTuple):
 
 
 def settle(*processes):
-    """UCX goes on connecting in the background, and stops listening if that finds no descriptor."""
+    """Waits for work in the background, which a change of limit would otherwise interrupt.
+
+    UCX goes on connecting there, and stops listening if that finds no descriptor.
+    """
 
     def asleep():
         threads = (path for one in processes for path in Path(f"/proc/{one.pid}/task").iterdir())
