@@ -75,13 +75,17 @@ void destroy_under_gil(std::shared_ptr<void> object) noexcept {
     return;
   }
   BackendService& service = of_this_process<BackendService>();
-  error_of([&] {
+  bool first = false;
+  const std::optional<Error> no_thread = error_of([&] {
     {
       std::lock_guard lock(service.mutex);
       service.doomed.push_back(std::move(object));
+      first = service.doomed.size() == 1;
     }
     if (Py_IsInitialized()) backend_service()->post(destroy_doomed);
   });
+  // One call destroys them all, and the interpreter's queue is short.
+  if (no_thread && first) Py_AddPendingCall([](void*) { return destroy_doomed(), 0; }, nullptr);
   std::construct_at(&object);  // if there was no memory for the list, it is leaked
 }
 

@@ -57,7 +57,7 @@ class MayRunPython {
 void destroy_under_gil(std::shared_ptr<void> object) noexcept;
 
 // Shares Python references with code that may drop them on any thread, and under any lock. If that
-// was the last, the backend service destroys them.
+// was the last, the backend service destroys them, or the main thread if that cannot be started.
 template <class T>
 std::shared_ptr<T> share_with_core(T references) {
   auto object = std::make_shared<T>(std::move(references));

@@ -10,7 +10,8 @@ import tensorxfer as tx
 from tests import cuda
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes, on_stand_in
-from tests.shortage import DESCRIPTORS, THREADS, each_side, messages
+from tests.remote import PATIENCE
+from tests.shortage import DESCRIPTORS, THREADS, each_side, messages, settle
 from tests.test_endings import ctrl_c, pending, resume_during_shutdown
 from tests.traffic import LARGE, connect, eventually
 
@@ -33,6 +34,34 @@ def test_a_transfer_goes_on_or_names_the_limit(spawn, route, shortage, side, cap
         got = shortage.climb_to_transfer(short, start)
         assert b.run(lambda _, got: kit.describe(got.wait()), got) == (kit.CUPY, 1)
     assert capfd.readouterr().err == ""
+
+
+@on_stand_in
+@on_routes("auto")
+def test_a_failed_receive_frees_its_new_tensor_though_no_thread_can_start(spawn, a, route):
+    def send_behind_a_slow_kernel(ep):
+        tensor = kit.numbered(1, LARGE)
+        with kit.default_stream() as stream:
+            kit.delay(stream, PATIENCE)
+            return ep.isend(tensor, b.address)
+
+    def used_bytes(_):
+        import cupy
+
+        return cupy.get_default_memory_pool().used_bytes()
+
+    b = THREADS.prepare(spawn(fresh=True)).open(route.backend)
+    connect(a, b)
+    b.run(lambda _: kit.number_of(kit.numbered(0)))
+    receive = b.keep(lambda ep: ep.irecv())
+    a.keep(send_behind_a_slow_kernel)
+    assert eventually(lambda: b.run(used_bytes) == LARGE)
+    settle(b)
+    with THREADS.of(b, 0):
+        a.kill()
+        with pytest.raises(tx.PeerLost):
+            receive.wait()
+        assert eventually(lambda: b.run(used_bytes) == 0)
 
 
 @on_stand_in
