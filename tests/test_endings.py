@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import tensorxfer as tx
+from tests import remote
+from tests.flights import Flight
 from tests.traffic import (
     HUGE,
     LARGE,
@@ -184,12 +186,12 @@ def pair(spawn, peer, route, tmp_path, capfd):
     return pair
 
 
-def stop_in_mid_read(ep, ticket, pid):
+def stop_in_mid_read(ep, ticket):
     into = marked(HUGE)
     fetch = ep.ifetch(ticket, into=into)
     while into[0] == MARK and not fetch.done():
         pass
-    os.kill(pid, signal.SIGSTOP)
+    os.kill(os.getpid(), signal.SIGSTOP)
     return fetch
 
 
@@ -206,8 +208,8 @@ def resume_during_shutdown(_, pid):
 
 def test_a_reader_exits_while_its_owner_is_stopped_in_mid_read(pair):
     leaver, owner = pair()
-    ticket = owner.run(lambda ep: ep.publish(numbered(1, HUGE)))
-    leaver.run(lambda ep: stop_in_mid_read(ep, ticket, owner.pid) and None)
+    Flight(owner, leaver, "fetch").reach("streaming")
+    leaver.run(lambda _: vars(remote.kept).clear())  # only the endpoint holds the fetch now
     leaver.run(resume_during_shutdown, owner.pid)
     leaver.leave()
     owner.resume()
@@ -217,7 +219,7 @@ def test_a_reader_exits_while_its_owner_is_stopped_in_mid_read(pair):
 def test_an_owner_exits_while_its_reader_is_stopped_in_mid_read(pair):
     def fetch(ep):
         with contextlib.suppress(tx.PeerLost, tx.TicketExpired):
-            assert number_of(stop_in_mid_read(ep, ticket, os.getpid()).wait(60)) == 1
+            assert number_of(stop_in_mid_read(ep, ticket).wait(60)) == 1
 
     leaver, reader = pair()
     ticket = leaver.run(lambda ep: ep.publish(numbered(1, HUGE)))

@@ -10,19 +10,24 @@ import pytest
 
 import tensorxfer as tx
 from tests.flights import SIZE, Flight, exchange, on_every_route, on_routes
-from tests.traffic import LARGE, MARK, SMALL, isend, number_of, numbered, port_of, recv
+from tests.traffic import LARGE, SMALL, isend, number_of, numbered, port_of, recv
 
 
 @on_every_route
 @pytest.mark.parametrize(
-    ("victim", "verb", "turns"),
-    [("owner", "send", 1), ("reader", "send", 2), ("reader", "fetch", 5), ("owner", "fetch", 5)],
+    ("victim", "verb", "stage"),
+    [
+        ("owner", "send", "pulled"),
+        ("reader", "send", "answered"),
+        ("reader", "fetch", "streaming"),
+        ("owner", "fetch", "streaming"),
+    ],
 )
-def test_a_peer_is_killed_and_restarted_on_its_port(peer, route, victim, verb, turns):
+def test_a_peer_is_killed_and_restarted_on_its_port(peer, route, victim, verb, stage):
     doomed, survivor, successor = peer(fresh=True), peer(), peer()
     owner, reader = (doomed, survivor) if victim == "owner" else (survivor, doomed)
     flight = Flight(owner, reader, verb)
-    flight.take_turns(turns)
+    flight.reach(stage)
     doomed.kill()
     flight.assert_death_is_noticed(survivor)
 
@@ -42,23 +47,14 @@ def test_a_child_that_keeps_ucxs_sockets_open_does_not_hide_a_death(spawn, backe
             os._exit(0)
         return child
 
-    def kill_in_mid_read(_, target, reading):
-        os.kill(owner.pid, signal.SIGCONT)
-        while target[0] == MARK and not reading.done():
-            pass
-        os.kill(doomed.pid, signal.SIGKILL)
-
     owner, reader = (spawn(env={"UCX_TLS": "tcp"}).open(backend) for _ in range(2))
     doomed, survivor = (owner, reader) if victim == "owner" else (reader, owner)
     exchange(owner, reader)
     child = doomed.run(fork_a_sleeper)
     try:
         flight = Flight(owner, reader, "send")
-        flight.take_turns(1)
-        reader.start(kill_in_mid_read, flight.target, flight.reading)
-        doomed.process.wait()
-        if victim == "owner":
-            reader.result()
+        flight.reach("streaming")
+        doomed.kill()
         flight.assert_death_is_noticed(survivor)
         assert survivor.run(lambda ep: number_of(ep.fetch(ep.publish(numbered(2, LARGE))))) == 2
         assert survivor.exit() == 0
@@ -68,12 +64,8 @@ def test_a_child_that_keeps_ucxs_sockets_open_does_not_hide_a_death(spawn, backe
 
 @on_every_route
 def test_a_peer_that_is_stopped_at_any_stage_holds_up_no_other(a, b, peer):
-    c, flight = peer(), Flight(a, b, "send")
-    for _ in range(6):
-        exchange(flight.running, c)
-        flight.take_turns(1)
-    flight.paused.resume()
-    flight.assert_arrives()
+    c = peer()
+    Flight(a, b, "send").assert_no_stop_holds_up(c)
 
 
 @on_every_route

@@ -1,7 +1,5 @@
 """Peers that die, restart or are cut off."""
 
-import contextlib
-
 import pytest
 
 import tensorxfer as tx
@@ -15,7 +13,7 @@ from tests.traffic import (
     await_stats,
     connect,
     eventually,
-    hand_over,
+    finish_turn,
     isend,
     marked,
     number_of,
@@ -23,7 +21,6 @@ from tests.traffic import (
     port_of,
     recv,
     send,
-    take_turns,
 )
 
 either_ending = pytest.mark.parametrize("ending", ["killed", "closed"])
@@ -81,13 +78,12 @@ def test_a_receive_from_anyone_fails_only_if_its_own_message_broke(peer, matched
     a.pause()
     if matched:
         receive = b.keep(lambda ep: ep.irecv(into=marked(HUGE)))
-        take_turns(b, a, 1)
-        hand_over(a, b)
+        finish_turn(b)
+        assert not receive.done()
     a.kill()
     if matched:
-        # The turn may have been enough for the direct copy and its confirmation.
-        with contextlib.suppress(tx.PeerLost):
-            assert b.run(lambda _: number_of(receive.wait())) == 1
+        with pytest.raises(tx.PeerLost):
+            b.run(lambda _: number_of(receive.wait()))
     await_stats(b, queued_messages=0, queued_bytes=0, pending_transfers=0)
     send(c, b, 2)
     assert recv(b) == 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import socket
 import time
@@ -62,20 +63,65 @@ def connect(sender, receiver, size=0):
 
 
 def take_turns(first, second, turns):
-    """Runs one process at a time, so that each turn takes a transfer one stage further.
+    """Runs one process at a time, each until it can do no more without the other.
 
-    `second` must be paused. On a busy machine a turn may achieve nothing, so a test has to accept
-    an earlier stage too.
+    `second` must be paused, and has the first turn. For host tensors, the number of turns decides
+    which frames have crossed. A turn may end before a GPU has done its work, so tests with GPU
+    tensors use `Flight.reach`.
     """
+    finish_turn(first)
     for _ in range(turns):
         hand_over(first, second)
-        time.sleep(0.05)
         first, second = second, first
 
 
 def hand_over(running, paused):
+    """Pauses one process, and gives the other a whole turn."""
     running.pause()
     paused.resume()
+    finish_turn(paused)
+
+
+def finish_turn(process):
+    """Returns once a running process has acted on every frame that it has been sent."""
+
+    def wake_progress_thread(ep):
+        """That thread ignores its links for a moment after a blocking call, unless it is needed."""
+        receive = ep.irecv(tag="never sent")
+        receive.done()
+        receive.cancel()
+
+    if not process.busy:
+        process.run(wake_progress_thread)
+    await_idle(process)
+
+
+def await_idle(*processes):
+    """Waits for a moment at which every thread of these processes is asleep.
+
+    A thread that waits for a core is not asleep, so the machine's load does not matter. Threads are
+    read one after another, so it takes two readings between which none of them has run.
+    """
+
+    def idle():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            threads = _thread_states(processes)
+            asleep = all(state == "S" for state, _ in threads.values())
+            return asleep and threads == _thread_states(processes)
+
+    assert eventually(idle, interval=0.001), "a thread never goes to sleep"
+
+
+def _thread_states(processes):
+    """Each thread's state and context switches. NCCL's threads spin while they wait for a peer."""
+    threads = {}
+    for process in processes:
+        for thread in Path(f"/proc/{process.pid}/task").iterdir():
+            status = (thread / "status").read_text()
+            if not status.startswith("Name:\ttx-nccl"):
+                state = status.partition("State:\t")[2][:1]
+                threads[thread] = state, re.findall(r"ctxt_switches:\t(\d+)", status)
+    return threads
 
 
 def succeeded(transfer):
@@ -86,12 +132,12 @@ def succeeded(transfer):
     return False
 
 
-def eventually(condition, patience=30):
+def eventually(condition, patience=30, interval=0.005):
     deadline = time.monotonic() + patience
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.005)
+        time.sleep(interval)
     return True
 
 

@@ -1,19 +1,16 @@
 """A transfer that is cancelled, times out or loses its peer ends cleanly, and the next works."""
 
-import contextlib
-
 import pytest
 
 import tensorxfer as tx
+from tests.flights import SIZE, Flight
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes
 from tests.gpu.delivery import deliver
-from tests.gpu.kit import CUPY, marked, number_of, numbered
-from tests.traffic import LARGE, MARK, MiB, await_stats, hand_over, succeeded, take_turns
+from tests.gpu.kit import CUPY, number_of, numbered
+from tests.traffic import LARGE, MARK, SMALL, MiB, await_stats, hand_over, succeeded
 
-SIZE = 17 * MiB  # more than any staging slot
 pytestmark = on_routes("auto", "nccl", "shm", "ucx")
-at_each_stage = pytest.mark.parametrize("turns", [0, 1, 3], ids=["offered", "pulled", "streaming"])
 
 
 def connect(a, b):
@@ -24,39 +21,41 @@ def overwrite(process, tensor):
     process.run(lambda _: (tensor.fill(MARK), kit.synchronize(0)))
 
 
-@at_each_stage
-def test_a_cancelled_send_arrives_if_and_only_if_it_succeeded(a, b, turns):
-    connect(a, b)
-    source = a.keep(lambda _: numbered(1, SIZE))
-    receive = b.keep(lambda ep: ep.irecv())
-    b.pause()
-    sent = a.keep(lambda ep: ep.isend(source, b.address))
-    take_turns(a, b, turns)
+def sent_as_far_as(stage, a, b):
+    """The receiver makes a new tensor, except where the stage is told by the bytes in a target."""
+    flight = Flight(a, b, "send", kit, in_place=stage == "streaming")
+    flight.reach(stage)
+    return flight
+
+
+@pytest.mark.parametrize("stage", ["offered", "pulled", "reading", "streaming"])
+def test_a_cancelled_send_arrives_if_and_only_if_it_succeeded(a, b, stage):
+    flight = sent_as_far_as(stage, a, b)
+    receive, sent = flight.reading, flight.sending
     hand_over(b, a)
     sent.cancel()
     b.resume()
     delivered = succeeded(sent)
-    overwrite(a, source)
-    a.run(lambda ep: ep.send(numbered(2), b.address))
+    assert not delivered or stage == "streaming"  # only then can the receiver have all the bytes
+    overwrite(a, flight.source)
+    size = SIZE if stage == "streaming" else SMALL
+    a.keep(lambda ep: ep.isend(numbered(2, size), b.address))
     assert b.run(lambda _: number_of(receive.wait())) == (1 if delivered else 2)
 
 
-@at_each_stage
-def test_a_cancelled_receive_stops_writing_and_loses_nothing(a, b, turns):
-    connect(a, b)
-    target = b.keep(lambda _: marked(SIZE))
-    receive = b.keep(lambda ep: ep.irecv(into=target))
-    b.pause()
-    sent = a.keep(lambda ep: ep.isend(numbered(1, SIZE), b.address))
-    take_turns(a, b, turns)
+@pytest.mark.parametrize("stage", ["offered", "pulled", "streaming"])
+def test_a_cancelled_receive_stops_writing_and_loses_nothing(a, b, stage):
+    flight = Flight(a, b, "send", kit)
+    flight.reach(stage)
+    receive, sent, target = flight.reading, flight.sending, flight.target
     hand_over(a, b)
+    assert not receive.done()
     receive.cancel()
     a.resume()
-    numbers = b.run(lambda _: [number_of(receive.wait())] if succeeded(receive) else [])
+    assert not b.run(lambda _: succeeded(receive))
     overwrite(b, target)
     a.keep(lambda ep: ep.isend(numbered(2), b.address))
-    numbers += b.run(lambda ep: [number_of(ep.recv()) for _ in range(2 - len(numbers))])
-    assert numbers == [1, 2]
+    assert b.run(lambda ep: [number_of(ep.recv()) for _ in range(2)]) == [1, 2]
     assert succeeded(sent)
     assert b.run(lambda _: kit.is_marked(target))
 
@@ -113,32 +112,22 @@ def test_a_receive_that_times_out_in_flight_loses_nothing(a, peer, route):
     sent.wait()
 
 
-@pytest.mark.parametrize("turns", [0, 2], ids=["asked", "streaming"])
-def test_a_sender_is_killed_in_flight(peer, turns):
-    a, b, c = peer(fresh=True), peer(recv_budget=MiB), peer()
-    connect(a, b)
-    a.keep(lambda ep: ep.isend(numbered(1, SIZE), b.address))
-    await_stats(b, queued_messages=1)
-    a.pause()
-    receive = b.keep(lambda ep: ep.irecv(a.address))
-    take_turns(b, a, turns)
+@pytest.mark.parametrize("stage", ["pulled", "reading", "streaming"])
+def test_a_sender_is_killed_in_flight(peer, stage):
+    a, b, c = peer(fresh=True), peer(), peer()
+    flight = sent_as_far_as(stage, a, b)
     a.kill()
-    b.resume()
-    with contextlib.suppress(tx.PeerLost):  # the turns may have been enough
-        assert b.run(lambda _: number_of(receive.wait())) == 1
+    with pytest.raises(tx.PeerLost):
+        flight.assert_arrives()
     connect(c, b)
 
 
-@pytest.mark.parametrize("turns", [0, 3], ids=["offered", "streaming"])
-def test_a_receiver_is_killed_in_flight(peer, turns):
+@pytest.mark.parametrize("stage", ["offered", "reading", "streaming"])
+def test_a_receiver_is_killed_in_flight(peer, stage):
     a, b, c = peer(), peer(fresh=True), peer()
-    connect(a, b)
-    b.keep(lambda ep: ep.irecv())
-    b.pause()
-    sent = a.keep(lambda ep: ep.isend(numbered(1, SIZE), b.address))
-    take_turns(a, b, turns)
+    flight = sent_as_far_as(stage, a, b)
     b.kill()
     a.resume()
-    with contextlib.suppress(tx.PeerLost):
-        sent.wait()
+    with pytest.raises(tx.PeerLost):
+        flight.sending.wait()
     connect(a, c)

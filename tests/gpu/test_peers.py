@@ -21,22 +21,22 @@ class TestOnGpus(test_races.Races):
 
 
 @pytest.mark.parametrize(
-    ("route", "victim", "turns"),
+    ("route", "victim"),
     [
-        ("auto", "owner", 3),
-        ("auto", "reader", 3),
-        ("nccl", "owner", 4),
-        ("nccl", "reader", 5),
-        ("nixl", "owner", 4),
-        ("tcp", "reader", 5),
+        ("auto", "owner"),
+        ("auto", "reader"),
+        ("nccl", "owner"),
+        ("nccl", "reader"),
+        ("nixl", "owner"),
+        ("tcp", "reader"),
     ],
     indirect=["route"],
 )
-def test_a_peer_is_killed_in_mid_fetch(peer, victim, turns):
+def test_a_peer_is_killed_in_mid_fetch(peer, victim):
     doomed, survivor, other = peer(fresh=True), peer(), peer()
     owner, reader = (doomed, survivor) if victim == "owner" else (survivor, doomed)
     flight = Flight(owner, reader, "fetch", kit)
-    flight.take_turns(turns)
+    flight.reach("streaming")
     doomed.kill()
     flight.assert_death_is_noticed(survivor)
     with flight.mark_staying() if victim == "owner" else contextlib.nullcontext():
@@ -45,16 +45,15 @@ def test_a_peer_is_killed_in_mid_fetch(peer, victim, turns):
 
 @on_routes("auto", "nccl", "tcp")
 def test_a_peer_that_is_stopped_at_any_stage_holds_up_no_other(a, b, peer):
-    c, flight = peer(), Flight(a, b, "send", kit)
-    for _ in range(6):
-        exchange(flight.running, c, kit)
-        flight.take_turns(1)
-    flight.paused.resume()
-    flight.assert_arrives()
+    c = peer()
+    Flight(a, b, "send", kit).assert_no_stop_holds_up(c)
 
 
 def cross(a, b, turns):
-    """Starts a message each way, and leaves one side paused. Gives each one's receive and send."""
+    """Starts a message each way, and gives each side's receive and send.
+
+    After an odd number of turns, `b` is paused and `a` is in the middle of both transfers.
+    """
 
     def start(process, other, number):
         receive = process.keep(lambda ep: ep.irecv(other.address))
@@ -67,14 +66,15 @@ def cross(a, b, turns):
     b.resume()
     at_b = start(b, a, 2)
     take_turns(b, a, turns)
+    assert a.ep.stats()["queued_messages"] == 1
+    assert not any(transfer.done() for transfer in at_a)
     return at_a, at_b
 
 
 @on_routes("nccl")
-@pytest.mark.parametrize("turns", [2, 3])
+@pytest.mark.parametrize("turns", [3, 5])
 def test_cancelling_one_direction_leaves_the_other(a, b, turns):
     (receive_a, send_a), (receive_b, send_b) = cross(a, b, turns)
-    a.resume()
     receive_a.cancel()
     b.resume()
     assert b.run(lambda _: number_of(receive_b.wait())) == 1
@@ -87,11 +87,11 @@ def test_cancelling_one_direction_leaves_the_other(a, b, turns):
 @on_routes("nccl")
 def test_a_death_ends_both_directions(a, peer):
     b, c = peer(fresh=True), peer()
-    (receive, _), _ = cross(a, b, 3)
+    transfers, _ = cross(a, b, 3)
     b.kill()
-    a.resume()
-    with contextlib.suppress(tx.PeerLost):
-        assert a.run(lambda _: number_of(receive.wait())) == 2
+    for transfer in transfers:
+        with pytest.raises(tx.PeerLost):
+            a.run(lambda _, transfer: transfer.wait() is None, transfer)
     await_stats(a, connections=0, pending_transfers=0)
     exchange(a, c, kit)
 
