@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 import tensorxfer as tx
-from tests.conftest import on_links
+from tests.conftest import ROUTES, on_links
+from tests.flights import Flight
 from tests.traffic import (
     HUGE,
     LARGE,
     MARK,
     SMALL,
     await_stats,
-    hand_over,
     is_marked,
     marked,
     number_of,
@@ -132,19 +132,23 @@ def test_a_snapshot_does_not_hold_the_original(a):
     assert a.run(lambda ep: publish(ep)() is None)
 
 
-@pytest.mark.parametrize("turns", [0, 1, 2, 3], ids=["asked", "offered", "pulled", "streaming"])
-def test_a_fetch_that_is_overtaken_by_release_is_right_or_expired(a, b, turns):
+@pytest.mark.parametrize("turns", [0, 1, 3, 5], ids=["asked", "offered", "pulled", "streaming"])
+def test_a_fetch_that_is_overtaken_by_release_is_right_or_expired(a, b, route, turns):
+    """The owner commits a direct copy in the third turn. Every other route needs more than five."""
     tensor = a.keep(lambda _: numbered(1, HUGE))
     ticket = a.ep.publish(tensor)
-    b.ep.fetch(a.ep.publish("connect"))
+    assert fetch(b, a.run(lambda ep: ep.publish(numbered(0, LARGE)))) == 0
     a.pause()
     transfer = b.keep(lambda ep: ep.ifetch(ticket))
     take_turns(b, a, turns)
-    hand_over(b, a)
-    a.ep.release(ticket)
+    b.pause()
+    a.start(lambda ep: ep.release(ticket))
+    a.resume()
+    a.result()
     tensor.fill(MARK)
     b.resume()
-    assert b.run(lambda _: number_unless_expired(transfer)) in (1, None)
+    committed = route == ROUTES["shm"] and turns >= 3
+    assert b.run(lambda _: number_unless_expired(transfer)) == (1 if committed else None)
 
 
 def number_unless_expired(transfer):
@@ -155,25 +159,31 @@ def number_unless_expired(transfer):
 
 
 def test_releasing_and_overwriting_at_random_never_tears_a_fetch(a, b):
+    """Chance may give only one outcome, so the last two rounds force one each."""
+
     def publish_versions(ep):
         dice, tensor = random.Random(3), marked(LARGE)
         for n in range(100):
             tensor[:] = numbered(n, LARGE)
             ticket = ep.publish(tensor)
             ep.send(str(ticket), b.address)
-            time.sleep(dice.random() * 0.004)
+            fetched = ep.irecv()
+            time.sleep(dice.random() * 0.004) if n < 99 else fetched.wait()
             ep.release(ticket)
             tensor[:] = 0
-            ep.recv()
+            fetched.wait()
 
     def fetch_versions(ep):
         for n in range(100):
-            assert number_unless_expired(ep.ifetch(ep.recv())) in (n, None)
+            number = number_unless_expired(ep.ifetch(ep.recv()))
+            assert number in (n, None)
             ep.send("next", a.address)
+        return number
 
     a.start(publish_versions)
-    b.run(fetch_versions)
+    assert b.run(fetch_versions) == 99
     a.result()
+    Flight(a, b, "fetch").assert_release_overtakes()
 
 
 def test_a_fetch_from_a_stopped_owner_times_out_and_can_be_repeated(a, b):

@@ -3,18 +3,21 @@
 The source is overwritten as soon as the call allows it, and the destination is marked once it is
 done. No torn value may be reported as received, and the mark has to stay. Cancelling is in
 test_transfers.py.
+
+A delay lets both sides run at once, but the transfer may win that race. A Flight fixes the order.
 """
 
 import contextlib
 import gc
 import time
+from unittest import mock
 
 import pytest
 
 import tensorxfer as tx
-from tests import traffic
-from tests.flights import SIZE, exchange, on_every_route
-from tests.traffic import MARK, await_stats
+from tests import remote, traffic
+from tests.flights import SIZE, Flight, exchange, on_every_route
+from tests.traffic import MARK, await_idle, await_stats
 
 
 class Races:
@@ -97,40 +100,62 @@ class Races:
             a.start(publish_and_release, delay)
             b.run(fetch)
             a.result()
+        Flight(a, b, "fetch", kit).assert_release_overtakes()
 
     @pytest.mark.parametrize("ending", ["closed", "dropped"])
     def test_the_owner_goes(self, a, b, route, ending):
         kit = self.kit
 
-        def send(_, delay):
+        def connect(_):
             ep, source = tx.Endpoint(route.backend), kit.numbered(1, SIZE)
             ep.send(source, b.address, tag="first")
-            ep.send(None, b.address, tag="go")
-            ep.recv()
+            remote.kept.owned = ep, source
+            return ep.address
+
+        def send_and_go(_, delay):
+            """True if the message must arrive."""
+            ep, source = vars(remote.kept).pop("owned")
             transfer = ep.isend(source, b.address)
             time.sleep(delay)
             if ending == "closed":
-                with contextlib.suppress(tx.TransferTimeout):
-                    ep.close(timeout=0)
-                ends_well(transfer.wait, tx.Closed)
+                close_now(ep)
+                delivered = ends_well(transfer.wait, tx.Closed)
                 source.fill(MARK)
-            else:
+                return delivered
+            with delivering_patiently():
                 del ep, source, transfer
                 gc.collect()
-                kit.marked(SIZE)  # where the source was, if that has been freed
+            kit.marked(SIZE)  # where the source was, if that has been freed
+            return True
 
-        def receive(ep):
-            ep.recv(tag="first")
-            (go := ep.irecv(tag="go")).wait()
-            transfer = ep.irecv(go.peer)
-            ep.send(None, go.peer)
+        def number_unless_lost(_):
             with contextlib.suppress(tx.PeerLost):
-                assert kit.number_of(transfer.wait()) == 1
+                return kit.number_of(receive.wait())
 
         _, delay, _ = self.delays(a, b)
-        b.start(receive)
-        a.run(send, delay)
+        b.start(lambda ep: ep.recv(tag="first") is None)
+        owner = a.run(connect)
         b.result()
+        receive = b.keep(lambda ep: ep.irecv(owner))
+        if ending == "dropped":
+            b.pause()
+            await_idle(a.start(send_and_go, 0))
+            b.resume()
+        else:
+            a.start(send_and_go, delay)
+        # An owner that closes between its commit and the acknowledgement cannot know the outcome.
+        assert b.run(number_unless_lost) in ([1] if a.result() else [1, None])
+
+        if ending == "closed":
+            flight = Flight(a, b, "send", kit)
+            flight.reach("offered")
+            a.run(close_now)
+            with pytest.raises(tx.Closed):
+                flight.sending.wait()
+            flight.overwrite_source()
+            b.resume()
+            with pytest.raises(tx.PeerLost):
+                flight.assert_arrives()
 
     @pytest.mark.parametrize("ending", ["closed", "dropped"])
     def test_the_reader_goes(self, a, b, route, ending):
@@ -157,6 +182,16 @@ class Races:
         _, delay, _ = self.delays(a, b)
         b.run(fetch, delay)
         await_stats(a, pending_transfers=0)
+
+
+def close_now(ep):
+    with contextlib.suppress(tx.TransferTimeout):
+        ep.close(timeout=0)
+
+
+def delivering_patiently():
+    """A dropped endpoint delivers for two seconds, which a busy machine could use up."""
+    return mock.patch("tensorxfer.endpoint._PARTING_SECONDS", remote.PATIENCE)
 
 
 def ends_well(call, *failures):
