@@ -5,9 +5,8 @@ import gc
 import re
 import sys
 import threading
-import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -347,16 +346,21 @@ def test_closing_under_a_read_keeps_the_target_and_the_backend_until_it_lands(a,
 
 
 def test_a_late_read_does_not_keep_close_past_its_deadline(a, b):
-    def seconds_to_close(ep):
-        began = time.monotonic()
-        close_now(ep)
-        return time.monotonic() - began
+    def closes_within_four_seconds(ep):
+        """They are counted in short waits, so that a stall of this process does not use them up."""
+        with ThreadPoolExecutor() as threads:
+            closing = threads.submit(close_now, ep)
+            assert eventually(lambda: puppet.strings.count("disconnect"))
+            if any(wait([closing], 0.05).done for _ in range(80)):
+                return closing.result() is None
+            puppet.strings.let_go()
+            return False
 
     b.strings.hold()
     receive = b.keep(lambda ep: ep.irecv())
     isend(a, b, 1, LARGE)
     b.strings.await_read()
-    assert b.run(seconds_to_close) < 4  # it was given none, so only waiting takes this long
+    assert b.run(closes_within_four_seconds)  # with time left, it would wait five for the read
     assert not receive.done()
 
 

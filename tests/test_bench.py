@@ -134,17 +134,21 @@ def entering(host):
 
 
 def test_no_arguments_sweep_with_numpy_alone(start):
-    out, err = finish(start(prelude=NUMPY_ALONE))
+    unhurried = "import time; time.monotonic = lambda: 0.0"
+    out, err = finish(start(prelude=f"{NUMPY_ALONE}\n{unhurried}"))
     assert err == ""  # no progress bar, since this is no terminal
     assert re.search(r"cold \(us\) +p50 \(us\)", out)
     assert [int(row[2]) for row in rows(out)] == [8 << i for i in range(len(rows(out)))]
     assert {(row[8], row[-1]) for row in rows(out)} == {("shm", "ok")}
-    assert rows(out)[-1][:2] == ["128", "MiB"] or "Out of time" in out
+    assert rows(out)[-1][:2] == ["128", "MiB"]
+    assert "Out of time" not in out
 
 
 def test_only_the_default_sweep_is_cut_short_by_time(start):
-    hurried = "import time; clock = time.monotonic; time.monotonic = lambda: 100 * clock()"
-    report = json.loads(finish(start("--json -", prelude=hurried))[0])
+    hurried = "import itertools, time; time.monotonic = itertools.count(0.0, 5).__next__"
+    out, table = finish(start("--json -", prelude=hurried))
+    assert "Out of time before 16 B" in table
+    report = json.loads(out)
     assert len(report["results"]) == 1
     assert report["skipped"][-1] == "128 MiB"
     assert len(results(start("-e 16 --json -", prelude=hurried))) == 2

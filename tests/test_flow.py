@@ -13,6 +13,7 @@ from tests.traffic import (
     SMALL,
     KiB,
     MiB,
+    await_idle,
     await_stats,
     connect,
     descriptors,
@@ -85,15 +86,13 @@ def test_a_slow_receiver_slows_its_sender_and_loses_nothing(a, peer, size):
     b = peer(recv_budget=budget)
     connect(a, b)
 
-    def send_until_held_up(ep):
-        for n in range(2 * budget // size):
-            try:
-                ep.send(numbered(n, size), b.address, timeout=0.3)
-            except tx.TransferTimeout as error:
-                return n + bool(error.transfer and error.transfer.wait() is None)
-        pytest.fail("the sender was never held up")
-
-    count = a.run(send_until_held_up)
+    count = 2 * budget // max(size, KiB)  # a queued message costs at least a KiB
+    sends = a.keep(lambda ep: [ep.isend(numbered(n, size), b.address) for n in range(count)])
+    assert eventually(lambda: b.ep.stats()["queued_bytes"] > budget - size)
+    with pytest.raises(tx.TransferTimeout):
+        send(a, b, count + 1, size, timeout=0.05)
+    await_idle(a, b)
+    assert not a.run(lambda _: sends[-1].done())
     assert b.ep.stats()["queued_bytes"] < 2 * budget
     isend(a, b, count)
     numbers = b.run(lambda ep: [number_of(ep.recv()) for _ in range(count + 1)])
@@ -178,6 +177,8 @@ def test_an_idle_endpoint_uses_next_to_no_cpu(a, peer, waiting):
     b = peer(recv_budget=0)
     connect(a, b)
     isend(a, b, 1, LARGE, tag="never asked for")
+    await_stats(b, queued_messages=1)
+    await_idle(a, b)  # a backend starts in the background
 
     def cpu_seconds_in_half_a_second(ep):
         start = time.process_time()
@@ -187,3 +188,8 @@ def test_an_idle_endpoint_uses_next_to_no_cpu(a, peer, waiting):
 
     a.start(cpu_seconds_in_half_a_second)
     assert max(b.run(cpu_seconds_in_half_a_second), a.result()) < 0.05
+    if waiting:
+        # A thread that spins may get little CPU on a busy machine, but it is never asleep.
+        await_idle(b.start(lambda ep: ep.recv()))
+        isend(a, b, 2)
+        b.result()

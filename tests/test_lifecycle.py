@@ -185,7 +185,7 @@ def test_ctrl_c_reaches_a_call_that_waits_behind_another_thread(a):
     def wait_second(ep):
         with ThreadPoolExecutor() as pool:
             first = pool.submit(ep.recv, tag="first")
-            time.sleep(0.05)
+            assert eventually(lambda: ep.stats()["pending_transfers"] == 1)
             interrupted = interrupt(ep.recv)
             ep.send("done", ep.address, tag="first")
             return interrupted, first.result()
