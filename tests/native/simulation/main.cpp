@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "simulation/cache_model.h"
+#include "simulation/siphash_vectors.h"
 #include "simulation/world.h"
 
 namespace {
@@ -23,6 +24,7 @@ void arm_watchdog() {
 int main(int argc, char** argv) {
   if (argc != 3) return std::cerr << "usage: simulation FIRST_SEED COUNT\n", 2;
   const uint64_t first = std::stoull(argv[1]), count = std::stoull(argv[2]);
+  tx::test::check_siphash();
   __sanitizer_set_death_callback([] {
     std::cerr << "Seed " << seed << " failed. To replay it step by step:\n"
               << "    make simulate SEED=" << seed << " RUNS=1\n";
