@@ -342,6 +342,12 @@ def test_a_target_that_is_freed_after_its_message_has_matched(peer):
     b.run(finish)
 
 
+def assert_a_free_is_noticed(attempt):
+    """A running copy cannot be held, and may end before the free. Such attempts do not count."""
+    noticed = [attempt() for _ in range(4)]
+    assert any(noticed) or eventually(attempt, patience=120), "no transfer noticed the free"
+
+
 @pytest.mark.parametrize("side", ["source", "target"])
 @pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
 def test_a_storage_that_is_freed_while_its_bytes_are_being_copied(a, b, side, step):
@@ -366,38 +372,50 @@ def test_a_storage_that_is_freed_while_its_bytes_are_being_copied(a, b, side, st
         except tx.TransferError as error:
             if "resized" not in str(error):
                 raise
-        else:
-            assert side == "target" or torch.equal(got, counting(count)[::step])
+            return True
+        assert side == "target" or torch.equal(got, counting(count)[::step])
+        return False
 
     def free(ep):
         if side == "source":
             ep.recv()
             LOSSES["freed"](remote.kept.tensor)
 
-    for _ in range(4):
+    def attempt():
         b.start(fetch, a.run(publish))
         a.run(free)
-        b.result()
+        noticed = b.result()
         a.run(lambda ep: ep.release(remote.kept.ticket))
+        return noticed
+
+    assert_a_free_is_noticed(attempt)
 
 
 def test_a_target_that_is_freed_while_an_early_message_is_copied_into_it(a, b):
     count = 5 * MiB
 
-    def receive(ep):
+    def free_during_the_copy(ep):
+        """False if the copy ended first."""
         target = torch.zeros(2 * count)
         transfer = ep.irecv(into=target[::2])
         while not (target[0] or transfer.done()):
             pass
         LOSSES["freed"](target)
-        try:
+        # The engine checks the target and ends the receive in one step, which `stats` waits for.
+        if ep.stats()["pending_transfers"] == 0:
+            with contextlib.suppress(tx.TransferError):
+                transfer.wait()
+                return False
+        with pytest.raises(tx.TransferError, match="resized"):
             transfer.wait()
-        except tx.TransferError:
-            assert_same(ep.recv(), counting(count))
+        assert_same(ep.recv(), counting(count))
+        return True
 
-    for _ in range(4):
+    def attempt():
         a.run(lambda ep: ep.send(counting(count), b.address))
-        b.run(receive)
+        return b.run(free_during_the_copy)
+
+    assert_a_free_is_noticed(attempt)
 
 
 def test_a_publisher_that_frees_and_regrows_its_storage_during_fetches(a, b):
