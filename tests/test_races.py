@@ -140,6 +140,7 @@ class Races:
         if ending == "dropped":
             b.pause()
             await_idle(a.start(send_and_go, 0))
+            assert not a.finished(within=0.15)  # longer than a close that has no time to deliver
             b.resume()
         else:
             a.start(send_and_go, delay)
