@@ -388,6 +388,7 @@ def test_a_storage_that_is_freed_while_its_bytes_are_being_copied(a, b, side, st
         a.run(lambda ep: ep.release(remote.kept.ticket))
         return noticed
 
+    b.run(lambda _: torch.zeros(0) is None)  # or the import would count against the owner's timeout
     assert_a_free_is_noticed(attempt)
 
 
