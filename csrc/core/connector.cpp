@@ -89,9 +89,13 @@ Time Connector::next_timer(Time now) const {
 
 // ---- Both sides ----
 
-Handshake::Introduction Connector::introduction(Route route) const {
-  return {address_, route == Route::kShm ? reinterpret_cast<uintptr_t>(&address_.id) : 0,
-          std::ranges::count(outranked_, route) > 0};
+Handshake::Introduction Connector::introduce(Connection& connection) const {
+  Probe probe;
+  if (connection.route == Route::kShm) {
+    connection.probe_word = std::make_unique<Secret>(random_secret());
+    probe = Probe::of(*connection.probe_word);
+  }
+  return {address_, probe, is_outranked(connection.route)};
 }
 
 // True once the handshake is done. The acceptor's last message is then still to be sent.
@@ -117,8 +121,7 @@ bool Connector::converse(Connection& connection) {
 
 Link::Opening Connector::open(uint64_t token, Connection& connection, PeerPtr peer, bool dialer) {
   const Handshake::Introduction& other = connection.handshake.peer();
-  const bool prefers_backend =
-      other.prefers_backend || introduction(connection.route).prefers_backend;
+  const bool prefers_backend = other.prefers_backend || is_outranked(connection.route);
   const HistoryPtr peer_history =
       peer ? peer->history : ledger_.journal.history_of(other.address.redacted());
   Link::Opening opening{token,
@@ -133,9 +136,9 @@ Link::Opening Connector::open(uint64_t token, Connection& connection, PeerPtr pe
                         peer_history};
   if (connection.route == Route::kShm) {
     opening.process = peer_process(connection.socket);
-    opening.why_not_direct =
-        probe_direct_copy(opening.process, other.probe, bytes_of(other.address.id));
-    opening.channel = open_ring(std::move(connection.socket), connection.memory, dialer);
+    opening.why_not_direct = probe_direct_copy(opening.process, other.probe);
+    opening.channel = open_ring(std::move(connection.socket), connection.memory, dialer,
+                                std::move(connection.probe_word));
   } else {
     opening.why_not_direct = "the route is tcp";
     opening.why_not_shm = other.address.id.network != address_.id.network
@@ -180,7 +183,7 @@ void Connector::try_next(Dial dial) {
         dial.deadline = Clock::now() + kHandshakeTime;
         poller_.watch(dial.socket, token);
         dial.hello.nonce = random_secret();
-        dial.handshake = Handshake::dial(introduction(dial.route), dial.hello, dial.key);
+        dial.handshake = Handshake::dial(introduce(dial), dial.hello, dial.key);
         return void(dials_.emplace(token, std::move(dial)));
       }
       dial.route = dial.routes.front();
@@ -255,10 +258,10 @@ void Connector::accept_all(const Fd& listener, Route route) {
     arrival.route = route;
     arrival.origin = origin_of(arrival.socket);
     arrival.deadline = last_accept_ + kHandshakeTime;
-    arrival.handshake = Handshake::accept(
-        introduction(route), [this, route](const auto& hello) { return admit(hello, route); });
     if (arrivals_.size() == kMaxArrivals) refuse_oldest("too many handshakes are under way");
     try {
+      arrival.handshake = Handshake::accept(
+          introduce(arrival), [this, route](const auto& hello) { return admit(hello, route); });
       poller_.watch(arrival.socket, ++last_token_);
       arrivals_.emplace(last_token_, std::move(arrival));
     } catch (const Error& error) {

@@ -57,6 +57,7 @@ class Connector {
     Route route{};
     Handshake handshake;
     Fd memory;
+    std::unique_ptr<const Secret> probe_word;
     Time deadline;  // at which the acceptor hangs up
     bool hung_up = false;
   };
@@ -77,7 +78,8 @@ class Connector {
     std::string origin;
   };
 
-  Handshake::Introduction introduction(Route route) const;
+  Handshake::Introduction introduce(Connection& connection) const;
+  bool is_outranked(Route route) const { return std::ranges::count(outranked_, route) > 0; }
   bool allows(Route route) const { return std::ranges::count(routes_, route) > 0; }
   static bool converse(Connection& connection);
   Link::Opening open(uint64_t token, Connection& connection, PeerPtr peer, bool dialer);

@@ -116,7 +116,7 @@ void Handshake::check_introduction(Reader& in) {
                 : hello_.wanted ? "the secret in the address is wrong"
                                 : "\"host:port\" works only between endpoints with the same token");
   }
-  Introduction peer{Address::parse(text), in.get<uint64_t>(), in.get<uint8_t>() != 0};
+  Introduction peer{Address::parse(text), in.get<Probe>(), in.get<uint8_t>() != 0};
   require(bool(peer.address.id), "an introduction has no id");
   peer.address.secret = dialer_ ? key_ : peer.address.secret ^ sign("mask");
   peer_ = std::move(peer);

@@ -16,6 +16,7 @@
 
 #include "core/address.h"
 #include "core/bytes.h"
+#include "host/direct.h"
 
 namespace tx {
 
@@ -36,7 +37,7 @@ class Handshake {
 
   struct Introduction {
     Address address;       // its secret is told only by a dialer, and only for kMessages
-    uint64_t probe;        // where its id lies in its memory, to try the direct copy on
+    Probe probe;           // over shm, to try the direct copy on
     bool prefers_backend;  // to this connection's route
   };
 

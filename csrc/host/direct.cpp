@@ -9,12 +9,17 @@
 
 namespace tx {
 
-std::string probe_direct_copy(pid_t process, uint64_t address, std::string_view expected) {
+Probe Probe::of(const Secret& word) {
+  return {reinterpret_cast<uintptr_t>(&word), derive(word, "probe")};
+}
+
+std::string probe_direct_copy(pid_t process, const Probe& probe) {
   if (process == 0) return "the peer is in another PID namespace";
-  std::string found(expected.size(), '\0');
-  iovec ours{found.data(), found.size()}, theirs{reinterpret_cast<void*>(address), found.size()};
+  Secret found{};
+  iovec ours{&found, sizeof found}, theirs{reinterpret_cast<void*>(probe.address), sizeof found};
   if (process_vm_readv(process, &ours, 1, &theirs, 1, 0) < 0) return why_direct_copy_failed(errno);
-  return found == expected ? "" : "the peer's process id names another process";
+  return Probe::of(found).digest == probe.digest ? ""
+                                                 : "the peer's process id names another process";
 }
 
 std::string why_direct_copy_failed(int code) {

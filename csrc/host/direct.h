@@ -8,12 +8,25 @@
 
 #include <string>
 
+#include "core/secret.h"
 #include "host/copier.h"
 
 namespace tx {
 
-// Checks that `expected` can be read at `address` in that process. Returns why not, or "".
-std::string probe_direct_copy(pid_t process, uint64_t address, std::string_view expected);
+// Lets a peer check that a process id is ours, by reading a random word of our memory. The id that
+// a socket reports may be wrong: older gVisor gives each caller its own.
+//
+// No other process may hold the word. So each connection draws its own, when the peer's process
+// already exists and cannot inherit it through a fork, and the peer is told only its digest.
+struct Probe {
+  static Probe of(const Secret& word);
+
+  uint64_t address = 0;
+  Secret digest{};
+};
+
+// Checks that the probe's word can be read in that process. Returns why not, or "".
+std::string probe_direct_copy(pid_t process, const Probe& probe);
 std::string why_direct_copy_failed(int code);
 
 class DirectCopy final : public Job {

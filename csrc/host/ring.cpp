@@ -46,8 +46,12 @@ struct Ring {
 
 class RingChannel final : public Channel {
  public:
-  RingChannel(Fd socket, std::byte* memory, bool dialer)
-      : socket_(std::move(socket)), memory_(memory), in_(ring(dialer)), out_(ring(!dialer)) {}
+  RingChannel(Fd socket, std::byte* memory, bool dialer, std::unique_ptr<const Secret> probe_word)
+      : socket_(std::move(socket)),
+        memory_(memory),
+        in_(ring(dialer)),
+        out_(ring(!dialer)),
+        probe_word_(std::move(probe_word)) {}
 
   size_t read(std::span<const iovec> pieces) override {
     if (in_.position == in_.limit && !refresh_input()) {
@@ -133,6 +137,7 @@ class RingChannel final : public Channel {
   Fd socket_;
   std::unique_ptr<std::byte, Unmap> memory_;
   Ring in_, out_;
+  const std::unique_ptr<const Secret> probe_word_;
   bool hung_up_ = false;
   uint64_t last_seen_ = 0;   // the output position at the last trim(),
   uint64_t trimmed_at_ = 0;  // and at the last one that gave the pages back
@@ -149,7 +154,8 @@ Fd create_ring_memory() {
   return memory;
 }
 
-std::unique_ptr<Channel> open_ring(Fd socket, const Fd& memory, bool dialer) {
+std::unique_ptr<Channel> open_ring(Fd socket, const Fd& memory, bool dialer,
+                                   std::unique_ptr<const Secret> probe_word) {
   struct stat status;
   int seals = fcntl(memory.get(), F_GET_SEALS);
   require(seals >= 0 && (seals & kSeals) == kSeals && fstat(memory.get(), &status) == 0 &&
@@ -158,7 +164,8 @@ std::unique_ptr<Channel> open_ring(Fd socket, const Fd& memory, bool dialer) {
   void* data = mmap(nullptr, kMappedSize, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   if (data == MAP_FAILED) throw os_error("map shared memory");
   madvise(data, kMappedSize, MADV_DONTFORK);
-  return std::make_unique<RingChannel>(std::move(socket), static_cast<std::byte*>(data), dialer);
+  return std::make_unique<RingChannel>(std::move(socket), static_cast<std::byte*>(data), dialer,
+                                       std::move(probe_word));
 }
 
 }  // namespace tx

@@ -8,13 +8,16 @@
 #include <memory>
 
 #include "core/channel.h"
+#include "core/secret.h"
 #include "host/fd.h"
 
 namespace tx {
 
 Fd create_ring_memory();
 
-// The two ends pass opposite values of `dialer`.
-std::unique_ptr<Channel> open_ring(Fd socket, const Fd& memory, bool dialer);
+// The two ends pass opposite values of `dialer`. The channel keeps the word of this side's Probe,
+// since the peer may read it at any time after this side has finished the handshake.
+std::unique_ptr<Channel> open_ring(Fd socket, const Fd& memory, bool dialer,
+                                   std::unique_ptr<const Secret> probe_word);
 
 }  // namespace tx

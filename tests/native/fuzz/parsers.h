@@ -34,11 +34,11 @@ void fuzz_text(Input in) {
 inline const Address kDialer{"dialer", 1, {1, 1}, {2, 3}}, kAcceptor{"::1", 2, {1, 5}, {7, 11}};
 
 inline Handshake dialer(Purpose purpose, const Address& self = kDialer) {
-  return Handshake::dial({self, 0, false}, {purpose, kAcceptor.id, 0, {}}, kAcceptor.secret);
+  return Handshake::dial({self, {}, false}, {purpose, kAcceptor.id, 0, {}}, kAcceptor.secret);
 }
 
 inline Handshake acceptor() {
-  return Handshake::accept({kAcceptor, 0, false}, [](const auto&) { return kAcceptor.secret; });
+  return Handshake::accept({kAcceptor, {}, false}, [](const auto&) { return kAcceptor.secret; });
 }
 
 inline void feed(Handshake& handshake, std::string_view bytes, size_t at_once = 1 * KiB) {
