@@ -27,6 +27,11 @@ Error socket_failure(int code) {
                                      : std::generic_category().message(code));
 }
 
+void warn_of_no_effect(Ledger& ledger, History& history, std::string_view why) {
+  ledger.note(&history, Event::kWarning, "partition_timeout has no effect for ", history.name,
+              ": this kernel does not report a silent connection, and ", why, ".");
+}
+
 }  // namespace
 
 Connector::Connector(const Options& options, Poller& poller, const Publications& publications,
@@ -38,14 +43,13 @@ Connector::Connector(const Options& options, Poller& poller, const Publications&
       publications_(publications),
       ledger_(ledger),
       listener_(listener),
+      tcp_listener_(listen_tcp(options.host, options.port)),
       last_token_(kLocalListener) {
-  TcpListener tcp = listen_tcp(options.host, options.port);
-  address_ = {tcp.host,
-              tcp.port,
+  address_ = {tcp_listener_.host,
+              tcp_listener_.port,
               {network_fingerprint(), random_secret()[0] | 1},
               options.secret.value_or(random_secret())};
-  tcp_listener_ = std::move(tcp.socket);
-  poller_.watch(tcp_listener_, kTcpListener);
+  poller_.watch(tcp_listener_.socket, kTcpListener);
   // It listens on both routes even if it allows one, so that a dialer is told why not.
   local_listener_ = listen_on(local_address_of(address_.id));
   if (!local_listener_) throw os_error("listen on a Unix socket");
@@ -58,7 +62,7 @@ bool Connector::hidden(const Peer& peer) const {
 }
 
 void Connector::on_event(uint64_t token) {
-  if (token == kTcpListener) return accept_all(tcp_listener_, Route::kTcp);
+  if (token == kTcpListener) return accept_all(tcp_listener_.socket, Route::kTcp);
   if (token == kLocalListener) return accept_all(local_listener_, Route::kShm);
   if (dials_.contains(token)) return continue_dial(token);
   if (arrivals_.contains(token)) return continue_arrival(token);
@@ -72,6 +76,12 @@ void Connector::poll(Time now) {
     backlogged_ = false;
     on_event(kLocalListener);
     on_event(kTcpListener);
+  }
+  for (auto next = dials_.begin(); next != dials_.end();) {
+    const uint64_t token = next->first;
+    if ((next++)->second.overdue > now) continue;
+    on_overdue(token);
+    next = dials_.upper_bound(token);
   }
   if (resolving_ == 0) return;
   for (Resolver::Query& answer : resolver_.take_answers()) {
@@ -95,7 +105,7 @@ Handshake::Introduction Connector::introduce(Connection& connection) const {
     connection.probe_word = std::make_unique<Secret>(random_secret());
     probe = Probe::of(*connection.probe_word);
   }
-  return {address_, probe, is_outranked(connection.route)};
+  return {address_, probe, is_outranked(connection.route), tcp_listener_.closed_port};
 }
 
 // True once the handshake is done. The acceptor's last message is then still to be sent.
@@ -144,7 +154,12 @@ Link::Opening Connector::open(uint64_t token, Connection& connection, PeerPtr pe
     opening.why_not_shm = other.address.id.network != address_.id.network
                               ? "the peer is on another host, or in another network namespace"
                               : "the peer's backend setting, or its order, rules it out";
-    opening.channel = open_tcp(std::move(connection.socket), partition_timeout_);
+    auto warn = [&ledger = ledger_, peer_history](std::string_view why) {
+      if (std::exchange(peer_history->unwatched, true)) return;
+      warn_of_no_effect(ledger, *peer_history, why);
+    };
+    opening.channel =
+        open_tcp(std::move(connection.socket), {partition_timeout_, other.closed_port, warn});
   }
   return opening;
 }
@@ -179,7 +194,10 @@ void Connector::try_next(Dial dial) {
         dial.addresses.pop_front();
         dial.socket = start_connecting(dial.address);
         if (!dial.socket) throw socket_failure(errno);
-        if (dial.route == Route::kTcp) limit_handshake(dial.socket, partition_timeout_);
+        if (dial.route == Route::kTcp) {
+          dial.limited_by_kernel = limit_handshake(dial.socket, partition_timeout_);
+          dial.overdue = Clock::now() + partition_timeout_;
+        }
         dial.deadline = Clock::now() + kHandshakeTime;
         poller_.watch(dial.socket, token);
         dial.hello.nonce = random_secret();
@@ -206,6 +224,7 @@ void Connector::try_next(Dial dial) {
 
 void Connector::note_failure(Dial& dial, const Error& error) const {
   dial.socket = {};
+  dial.overdue = kNever;
   Error noted = error;
   if (error.fault() == Fault::kPeerLost && dial.route == Route::kShm &&
       dial.peer->address.id.network != address_.id.network) {
@@ -241,6 +260,21 @@ void Connector::continue_dial(uint64_t token) {
   if (!opening) return listener_.on_identified(dial.peer, dial.handshake.peer().address);
   if (!dial.why_not_shm.empty()) opening->why_not_shm = dial.why_not_shm;
   listener_.on_opened(std::move(*opening), true);
+}
+
+// gVisor does not apply TCP_USER_TIMEOUT to a socket that is still connecting.
+void Connector::on_overdue(uint64_t token) {
+  continue_dial(token);  // its event may not have been handled yet
+  if (!dials_.contains(token)) return;
+  Dial& dial = dials_.at(token);
+  dial.overdue = kNever;
+  if (!peer_address(dial.socket)) {
+    note_failure(dial, partitioned());
+    try_next(std::move(dials_.extract(token).mapped()));
+  } else if (!dial.limited_by_kernel) {
+    warn_of_no_effect(ledger_, *dial.peer->history,
+                      "checks start only when the peer has answered the handshake");
+  }
 }
 
 // ---- Accepting ----

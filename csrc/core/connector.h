@@ -72,6 +72,8 @@ class Connector {
     std::optional<Error> failure;
     std::string why_not_shm;
     unsigned redials = 0;
+    Time overdue = kNever;           // when partition_timeout has passed on a TCP socket
+    bool limited_by_kernel = false;  // once it is connected
   };
 
   struct Arrival : Connection {
@@ -87,6 +89,7 @@ class Connector {
   void try_next(Dial dial);
   void note_failure(Dial& dial, const Error& error) const;
   void continue_dial(uint64_t token);
+  void on_overdue(uint64_t token);
 
   void accept_all(const Fd& listener, Route route);
   Secret admit(const Handshake::Hello& hello, Route route) const;
@@ -102,7 +105,8 @@ class Connector {
   Listener& listener_;
 
   Address address_;
-  Fd tcp_listener_, local_listener_;
+  TcpListener tcp_listener_;
+  Fd local_listener_;
   bool backlogged_ = false;  // accept() ran out of descriptors, so no event will come for the rest
   Time last_accept_;
 

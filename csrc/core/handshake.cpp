@@ -103,7 +103,8 @@ void Handshake::introduce() {
       .put(sign(concat(dialer_ ? "dialer " : "acceptor ", text)))
       .text(text)
       .put(self_.probe)
-      .put(uint8_t(self_.prefers_backend));
+      .put(uint8_t(self_.prefers_backend))
+      .put(self_.closed_port);
   output_ = wrap(kAccepted, body);
 }
 
@@ -116,7 +117,8 @@ void Handshake::check_introduction(Reader& in) {
                 : hello_.wanted ? "the secret in the address is wrong"
                                 : "\"host:port\" works only between endpoints with the same token");
   }
-  Introduction peer{Address::parse(text), in.get<Probe>(), in.get<uint8_t>() != 0};
+  Introduction peer{Address::parse(text), in.get<Probe>(), in.get<uint8_t>() != 0,
+                    in.get<uint16_t>()};
   require(bool(peer.address.id), "an introduction has no id");
   peer.address.secret = dialer_ ? key_ : peer.address.secret ^ sign("mask");
   peer_ = std::move(peer);

@@ -36,9 +36,10 @@ class Handshake {
   };
 
   struct Introduction {
-    Address address;       // its secret is told only by a dialer, and only for kMessages
-    Probe probe;           // over shm, to try the direct copy on
-    bool prefers_backend;  // to this connection's route
+    Address address;           // its secret is told only by a dialer, and only for kMessages
+    Probe probe;               // over shm, to try the direct copy on
+    bool prefers_backend;      // to this connection's route
+    uint16_t closed_port = 0;  // for a PartitionWatch
   };
 
   // Returns the key that this Hello must prove, or throws the refusal.

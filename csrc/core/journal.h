@@ -28,6 +28,7 @@ struct History {
   size_t links = 0;
   std::optional<Route> route = {};  // of its latest link
   std::deque<Event> events = {};
+  bool unwatched = false;  // the log has said that partition_timeout has no effect for it
 };
 using HistoryPtr = std::shared_ptr<History>;
 

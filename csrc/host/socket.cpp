@@ -68,7 +68,36 @@ std::string outward_host(bool ipv6_too) {
   return "127.0.0.1";
 }
 
+// Binds a free port on every interface. Without SO_REUSEADDR, no other socket can share it.
+std::pair<Fd, uint16_t> reserve_port(const SocketAddress& like) {
+  SocketAddress any{.size = like.size};
+  any.storage.ss_family = like.storage.ss_family;
+  Fd socket = open_socket(any);
+  if (socket) set_option(socket, SOL_SOCKET, SO_REUSEADDR, 0);
+  if (!socket || bind(socket.get(), any.get(), any.size) ||
+      getsockname(socket.get(), any.get(), &any.size)) {
+    throw os_error("reserve a port");
+  }
+  return {std::move(socket), any.port()};
+}
+
 }  // namespace
+
+// The port is at the same offset in both families.
+uint16_t SocketAddress::port() const {
+  return ntohs(reinterpret_cast<const sockaddr_in*>(&storage)->sin_port);
+}
+
+void SocketAddress::set_port(uint16_t port) {
+  reinterpret_cast<sockaddr_in*>(&storage)->sin_port = htons(port);
+}
+
+int get_option(const Fd& socket, int level, int name) {
+  int value = -1;
+  socklen_t size = sizeof value;
+  getsockopt(socket.get(), level, name, &value, &size);
+  return value;
+}
 
 void set_option(const Fd& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
@@ -141,9 +170,9 @@ TcpListener listen_tcp(const std::string& host, uint16_t port) {
     if (!socket || getsockname(socket.get(), bound.get(), &bound.size)) break;
     std::string numeric = numeric_host(bound.get());
     bool wildcard = numeric == "0.0.0.0" || numeric == "::";
-    // The port is at the same offset in both families.
-    return {std::move(socket), wildcard ? outward_host(numeric == "::") : host,
-            ntohs(reinterpret_cast<sockaddr_in*>(bound.get())->sin_port)};
+    auto [reservation, closed_port] = reserve_port(bound);
+    return {std::move(socket), wildcard ? outward_host(numeric == "::") : host, bound.port(),
+            std::move(reservation), closed_port};
   }
   int code = errno;
   throw os_error(concat("listen on ", host, ", port ", port), code);
@@ -218,10 +247,16 @@ pid_t peer_process(const Fd& socket) {
   return credentials.pid;
 }
 
-std::string origin_of(const Fd& socket) {
+std::optional<SocketAddress> peer_address(const Fd& socket) {
   SocketAddress address;
-  if (getpeername(socket.get(), address.get(), &address.size)) return "a host that has hung up";
-  return address.local() ? concat("process ", peer_process(socket)) : numeric_host(address.get());
+  if (getpeername(socket.get(), address.get(), &address.size)) return std::nullopt;
+  return address;
+}
+
+std::string origin_of(const Fd& socket) {
+  const std::optional<SocketAddress> address = peer_address(socket);
+  if (!address) return "a host that has hung up";
+  return address->local() ? concat("process ", peer_process(socket)) : numeric_host(address->get());
 }
 
 }  // namespace tx

@@ -21,6 +21,8 @@ struct SocketAddress {
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
   bool local() const { return storage.ss_family == AF_UNIX; }
+  uint16_t port() const;
+  void set_port(uint16_t port);
 };
 
 // A Unix socket in the abstract namespace: it leaves no file, and only this network namespace
@@ -42,6 +44,9 @@ struct TcpListener {
   Fd socket;
   std::string host;  // what peers should dial; for a wildcard, an address of this machine
   uint16_t port;
+  // A second port, on which nothing can listen while `reservation` is open. See PartitionWatch.
+  Fd reservation;
+  uint16_t closed_port;
 };
 TcpListener listen_tcp(const std::string& host, uint16_t port);
 Fd listen_on(const SocketAddress& address);
@@ -57,9 +62,13 @@ ssize_t receive_short(const Fd& socket, char* bytes, size_t size, Fd& attached);
 
 // The process at the other end of a Unix socket; 0 if it is in a PID namespace that we cannot see.
 pid_t peer_process(const Fd& socket);
+// Nothing if the connection has ended.
+std::optional<SocketAddress> peer_address(const Fd& socket);
 // The process or the host at the other end, in words.
 std::string origin_of(const Fd& socket);
 
 void set_option(const Fd& socket, int level, int name, int value);
+// -1 if the kernel does not tell.
+int get_option(const Fd& socket, int level, int name);
 
 }  // namespace tx

@@ -31,8 +31,8 @@ size_t total(std::span<const iovec> pieces) {
 
 class TcpChannel final : public Channel {
  public:
-  TcpChannel(Fd socket, Duration partition_timeout)
-      : socket_(std::move(socket)), watch_(socket_, partition_timeout) {}
+  TcpChannel(Fd socket, PartitionWatch::Options watch)
+      : socket_(std::move(socket)), watch_(socket_, std::move(watch)) {}
 
   size_t read(std::span<const iovec> pieces) override {
     if (!ahead_.empty()) return read_from_ahead(pieces);
@@ -51,6 +51,7 @@ class TcpChannel final : public Channel {
     if (result < 0) throw broken();
     if (result == 0) throw Error(Fault::kPeerLost, "its process ended or dropped the connection");
 
+    watch_.note_life();
     size_t got = result;
     // A short read has emptied the socket, so another edge will come; but not for its end.
     if (got < wanted + extra) readable_ = hung_up_;
@@ -105,6 +106,8 @@ class TcpChannel final : public Channel {
   }
 
   size_t outcome(ssize_t sent) {
+    // A full socket gets room only when the peer's host acknowledges data.
+    if (std::exchange(full_, sent < 0) && sent > 0) watch_.note_life();
     if (sent >= 0) return sent;
     if (errno == EPIPE || errno == ECONNRESET) {
       notify(true);  // read() reports it, after whatever the peer had still sent
@@ -129,6 +132,7 @@ class TcpChannel final : public Channel {
   Splicer splicer_;
   bool readable_ = true;
   bool writable_ = true;
+  bool full_ = false;
   bool hung_up_ = false;
   bool partitioned_ = false;
   std::vector<iovec> pieces_;
@@ -138,8 +142,8 @@ class TcpChannel final : public Channel {
 
 }  // namespace
 
-std::unique_ptr<Channel> open_tcp(Fd socket, Duration partition_timeout) {
-  return std::make_unique<TcpChannel>(std::move(socket), partition_timeout);
+std::unique_ptr<Channel> open_tcp(Fd socket, PartitionWatch::Options watch) {
+  return std::make_unique<TcpChannel>(std::move(socket), std::move(watch));
 }
 
 }  // namespace tx

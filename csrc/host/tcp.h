@@ -9,6 +9,6 @@
 namespace tx {
 
 // `socket` is connected, non-blocking, and watched edge-triggered.
-std::unique_ptr<Channel> open_tcp(Fd socket, Duration partition_timeout);
+std::unique_ptr<Channel> open_tcp(Fd socket, PartitionWatch::Options watch);
 
 }  // namespace tx
