@@ -87,8 +87,7 @@ nb::dict to_dict(const Tally& tally) {
   return named;
 }
 
-void add_registration_counters(nb::dict& stats) {
-  const RegistrationCounters& counters = process_host_cache().counters;
+void add_registration_counters(nb::dict& stats, const RegistrationCounters& counters) {
   stats["cache_hits"] = counters.hits.load();
   stats["cache_misses"] = counters.misses.load();
   stats["cache_evictions"] = counters.evictions.load();
@@ -321,7 +320,7 @@ nb::typed<nb::dict, nb::str, nb::any> Endpoint::stats() const {
     peers[to_str(history.name)] = peer;
   }
   stats["peers"] = peers;
-  add_registration_counters(stats);
+  add_registration_counters(stats, session_->usable().registration_counters());
   return stats;
 }
 

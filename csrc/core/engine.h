@@ -46,6 +46,7 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   void release(const Ticket& ticket);
 
   Status status();
+  const RegistrationCounters& registration_counters() const { return *platform_->counters; }
   PeerPtr peer_of(const Transfer& transfer);
   std::vector<Event> take_news();
   // The error, followed by the recent events that bear on it.

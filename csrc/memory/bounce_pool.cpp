@@ -31,13 +31,12 @@ BouncePool::Claim::~Claim() {
 }
 
 BouncePool::BouncePool(Scheduler& scheduler, std::shared_ptr<Registrar> registrar, Gpus& gpus,
-                       RegistrationCounters& counters, int device, size_t buffer_size)
+                       int device, size_t buffer_size)
     : device(device),
       buffer_size(buffer_size),
       scheduler_(scheduler),
       registrar_(std::move(registrar)),
-      gpus_(gpus),
-      counters_(counters) {}
+      gpus_(gpus) {}
 
 std::unique_ptr<BouncePool::Claim> BouncePool::claim(int gpu, Task& task, Holder* holder) {
   auto self = std::static_pointer_cast<BouncePool>(shared_from_this());
@@ -57,7 +56,7 @@ std::vector<std::shared_ptr<void>> BouncePool::close() {
 void BouncePool::advance() {
   if (call_ && call_->done()) {
     free_.reserve(size() + 1);
-    if (call_->error()) counters_.note_refusal(*call_->error());
+    if (call_->error()) registrar_->counters->note_refusal(*call_->error());
     if (call_->error() && !pending_) next_growth_ = scheduler_.now() + kSlowGrowth;
     if (pending_) free_.push_back(std::move(pending_));
     call_.reset();
@@ -136,9 +135,9 @@ BounceBufferPtr BouncePool::make_buffer() {
   };
   device == kHost ? add() : gpus_.with_context(device, add);
 
-  counters_.bounce_bytes += buffer_size;
-  auto drop = [&counters = counters_, size = buffer_size](BounceBuffer* dropped) {
-    counters.bounce_bytes -= size;
+  registrar_->counters->bounce_bytes += buffer_size;
+  auto drop = [counters = registrar_->counters, size = buffer_size](BounceBuffer* dropped) {
+    counters->bounce_bytes -= size;
     std::default_delete<BounceBuffer>()(dropped);
   };
   return destroyed_on(registrar_->service, BounceBufferPtr(buffer.release(), drop));

@@ -56,8 +56,8 @@ class BouncePool final : public Task {
     std::list<Claim*>::iterator place_;
   };
 
-  BouncePool(Scheduler& scheduler, std::shared_ptr<Registrar> registrar, Gpus& gpus,
-             RegistrationCounters& counters, int device, size_t buffer_size);
+  BouncePool(Scheduler& scheduler, std::shared_ptr<Registrar> registrar, Gpus& gpus, int device,
+             size_t buffer_size);
 
   // A slow call, which comes before any other.
   void add_first_buffer() { free_.push_back(make_buffer()); }
@@ -83,7 +83,6 @@ class BouncePool final : public Task {
   Scheduler& scheduler_;
   std::shared_ptr<Registrar> registrar_;
   Gpus& gpus_;
-  RegistrationCounters& counters_;
 
   std::vector<BounceBufferPtr> free_;
   std::list<Claim*> waiting_, served_;  // the oldest first

@@ -24,7 +24,7 @@ Coverage GpuCache::find(const Gpus::Allocation& allocation, uintptr_t end) {
 Coverage GpuCache::acquire(Registrar& registrar, uintptr_t address, size_t size, int device) {
   const Gpus::Allocation fresh = gpus_.allocation_at(address);
   Coverage coverage = find(fresh, address + size);
-  counters_.hits += bool(coverage.registration);
+  counters_->hits += bool(coverage.registration);
   if (coverage.registration || coverage.staging) return coverage;
 
   std::unique_lock lock(mutex_);
@@ -40,7 +40,7 @@ Coverage GpuCache::acquire(Registrar& registrar, uintptr_t address, size_t size,
   }
   lock.unlock();
 
-  ++counters_.misses;
+  ++counters_->misses;
   const std::optional<Error> error = error_of([&] {
     // UCX exports GPU memory as a dma-buf, which before 1.22 needs a current context.
     gpus_.with_context(device, [&] {
@@ -48,12 +48,12 @@ Coverage GpuCache::acquire(Registrar& registrar, uintptr_t address, size_t size,
     });
   });
   if (error) {
-    counters_.note_refusal(*error);
+    counters_->note_refusal(*error);
     return Staging::kRefused;
   }
   lock.lock();
   entries_.emplace(fresh.id, Entry{fresh, coverage.registration});
-  counters_.registered_bytes += fresh.size;
+  counters_->registered_bytes += fresh.size;
   sweep_later();
   return coverage;
 }
@@ -64,7 +64,7 @@ void GpuCache::clear() {
 }
 
 GpuCache::Entries::iterator GpuCache::remove(Entries::iterator entry) {
-  counters_.registered_bytes -= entry->second.allocation.size;
+  counters_->registered_bytes -= entry->second.allocation.size;
   return entries_.erase(entry);
 }
 

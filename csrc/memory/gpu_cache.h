@@ -14,8 +14,8 @@ namespace tx {
 
 class GpuCache : public std::enable_shared_from_this<GpuCache> {
  public:
-  GpuCache(Gpus& gpus, RegistrationCounters& counters, ServicePtr service)
-      : gpus_(gpus), counters_(counters), service_(std::move(service)) {}
+  GpuCache(Gpus& gpus, RegistrationCountersPtr counters, ServicePtr service)
+      : gpus_(gpus), counters_(std::move(counters)), service_(std::move(service)) {}
   ~GpuCache() { clear(); }
 
   // As HostCache's. A coverage with neither a registration nor a reason needs acquire().
@@ -36,7 +36,7 @@ class GpuCache : public std::enable_shared_from_this<GpuCache> {
   void sweep();
 
   Gpus& gpus_;
-  RegistrationCounters& counters_;
+  const RegistrationCountersPtr counters_;
   const ServicePtr service_;
   std::mutex mutex_;
   Entries entries_;

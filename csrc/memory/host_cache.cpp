@@ -44,6 +44,7 @@ RegistrationPtr HostCache::find(const Registrar& registrar, uintptr_t address, s
 
 Coverage HostCache::acquire(Registrar& registrar, uintptr_t address, size_t size,
                             const Allocation& range) {
+  RegistrationCounters& counters = *registrar.counters;
   std::unique_lock lock(mutex_);
   Entries::iterator entry;
   if (const auto found = covering(address, size)) {
@@ -72,6 +73,7 @@ Coverage HostCache::acquire(Registrar& registrar, uintptr_t address, size_t size
     coverage.registration = registrar.add(whole.start, whole.size, kHost, entry->hook);
     std::lock_guard relock(mutex_);
     entry->registrations.emplace_back(&registrar, coverage.registration);
+    counters.registered_bytes += whole.size;
   });
   if (error) counters.note_refusal(*error);
   if (!error && !coverage.staging)
@@ -90,8 +92,9 @@ void HostCache::forget(const Registrar& registrar) {
     }
     if (entry->users == 0 && entry->registrations.size() <= 1) {
       remove(entry);
-    } else {
-      std::erase_if(entry->registrations, [&](const auto& one) { return one.first == &registrar; });
+    } else if (std::erase_if(entry->registrations,
+                             [&](const auto& one) { return one.first == &registrar; })) {
+      registrar.counters->registered_bytes -= entry->end - entry->start;
     }
   }
 }
@@ -130,16 +133,16 @@ Coverage HostCache::add(Registrar& registrar, const Allocation& range, Entries::
 bool HostCache::make_room(size_t bytes, size_t entries) {
   if (used_bytes_ + bytes > limit_ || used_.size() + entries > most_entries_) return false;
   while (bytes_ + bytes > limit_ || by_start_.size() + entries > most_entries_) {
-    counters.evictions += !idle_.front().registrations.empty();
+    for (const auto& [whose, registration] : idle_.front().registrations)
+      ++whose->counters->evictions;
     remove(idle_.begin());
   }
   return true;
 }
 
 void HostCache::take(Entries::iterator entry) {
-  const size_t size = entry->end - entry->start, growth = size - entry->counted_bytes();
-  bytes_ += growth;
-  counters.registered_bytes += growth;
+  const size_t size = entry->end - entry->start;
+  bytes_ += size - entry->counted_bytes();
   if (entry->users++ > 0) return;
   used_bytes_ += size;
   used_.splice(used_.end(), idle_, entry);
@@ -172,7 +175,9 @@ void HostCache::on_freed(uintptr_t address) {
 // For an entry among the idle ones.
 void HostCache::remove(Entries::iterator entry) {
   bytes_ -= entry->counted_bytes();
-  counters.registered_bytes -= entry->counted_bytes();
+  for (const auto& [whose, registration] : entry->registrations) {
+    whose->counters->registered_bytes -= entry->end - entry->start;
+  }
   by_start_.erase(entry->start);
   idle_.erase(entry);
 }

@@ -8,6 +8,8 @@
 //   until that free, or until the limit evicts it. Whatever lies inside it is that same memory.
 // - Any other entry is transient: it ends with its last user, and each user keeps all of its memory
 //   alive. After dropping one, wait for a call on the transport's service.
+//
+// The limit counts an entry once. Each registration of it is counted for its own registrar.
 #pragma once
 
 #include <list>
@@ -37,8 +39,6 @@ class HostCache {
   Coverage acquire(Registrar& registrar, uintptr_t address, size_t size, const Allocation& range);
   // Ends all of its registrations, none of which may be in use.
   void forget(const Registrar& registrar);
-
-  RegistrationCounters counters;
 
  private:
   struct Entry;

@@ -21,28 +21,6 @@ struct Registration {
 };
 using RegistrationPtr = std::shared_ptr<const Registration>;
 
-// Thread-safe.
-class Registrar {
- public:
-  explicit Registrar(ServicePtr service) : service(std::move(service)) {}
-  virtual ~Registrar() = default;
-
-  // Only for the service thread. `guard` keeps the memory from being freed, and is dropped after
-  // the registration has ended. Host memory without one is transient.
-  RegistrationPtr add(uintptr_t address, size_t size, int device, std::shared_ptr<void> guard);
-
-  // Makes its slow calls.
-  const ServicePtr service;
-  // The serial numbers of the registrations that have ended.
-  const std::shared_ptr<CompletionQueue> ended = std::make_shared<CompletionQueue>();
-  // Memory is registered on each RDMA device. With several, that costs more than one copy.
-  size_t rdma_devices = 0;
-
-  // A slow call. For GPU memory that GPU's context is current, and for host memory none is.
-  virtual std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size,
-                                                        int device) = 0;
-};
-
 // Why bytes go through a bounce buffer. docs/registration.md explains each.
 enum class Staging : uint8_t {
   kSmall,
@@ -70,7 +48,7 @@ struct Coverage {
   std::optional<Staging> staging;
 };
 
-// Thread-safe.
+// One endpoint's, which its transports share. Thread-safe.
 class RegistrationCounters {
  public:
   void note_refusal(const Error& error);
@@ -83,6 +61,31 @@ class RegistrationCounters {
  private:
   mutable std::mutex mutex_;
   std::string last_refusal_;
+};
+using RegistrationCountersPtr = std::shared_ptr<RegistrationCounters>;
+
+// Thread-safe.
+class Registrar {
+ public:
+  explicit Registrar(ServicePtr service) : service(std::move(service)) {}
+  virtual ~Registrar() = default;
+
+  // Only for the service thread. `guard` keeps the memory from being freed, and is dropped after
+  // the registration has ended. Host memory without one is transient.
+  RegistrationPtr add(uintptr_t address, size_t size, int device, std::shared_ptr<void> guard);
+
+  // Makes its slow calls.
+  const ServicePtr service;
+  // The serial numbers of the registrations that have ended.
+  const std::shared_ptr<CompletionQueue> ended = std::make_shared<CompletionQueue>();
+  // Memory is registered on each RDMA device. With several, that costs more than one copy.
+  size_t rdma_devices = 0;
+  // Replaced by those of its endpoint before it registers anything.
+  RegistrationCountersPtr counters = std::make_shared<RegistrationCounters>();
+
+  // A slow call. For GPU memory that GPU's context is current, and for host memory none is.
+  virtual std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size,
+                                                        int device) = 0;
 };
 
 }  // namespace tx

@@ -119,7 +119,7 @@ bool Plan::prepare(Task& task) {
 }
 
 void Plan::count_hits() const {
-  transports_.platform.host_cache().counters.hits +=
+  domain_.transport->counters->hits +=
       std::ranges::count_if(coverage_, [](const Coverage& one) { return bool(one.registration); });
 }
 
@@ -163,7 +163,7 @@ void Plan::finish_preparing() {
     staging_gpu_ = std::max(staging_gpu_, region.device);
   }
   for (size_t reason = 0; options_.counted && staged_until_ && reason < staged.size(); ++reason) {
-    transports_.platform.host_cache().counters.staged_bytes[reason] += staged[reason];
+    domain_.transport->counters->staged_bytes[reason] += staged[reason];
   }
   prepared_ = true;
 }

@@ -58,17 +58,16 @@ bool RunningTransport::may_start() {
 
 void RunningTransport::allocate() {
   Platform& platform = transports_.platform;
-  RegistrationCounters& counters = platform.host_cache().counters;
   const ServicePtr service = start_->transport->service;
   const TransportPtr transport = destroyed_on(service, std::move(start_->transport));
+  transport->counters = platform.counters;
   transport->ended->set_wakeup([queue = transports_.scheduler.completions] { queue->wake(); });
-  const auto gpu_cache = std::make_shared<GpuCache>(platform.gpus(), counters, service);
+  const auto gpu_cache = std::make_shared<GpuCache>(platform.gpus(), platform.counters, service);
   for (MemoryDomain* domain : {&source, &destination}) {
-    *domain = {
-        transport, gpu_cache,
-        std::make_shared<BouncePool>(transports_.scheduler, transport, platform.gpus(), counters,
-                                     transport->bounce_device, transport->bounce_size),
-        destroyed_on<GpuCopier>(service, platform.gpus().make_copier(service))};
+    *domain = {transport, gpu_cache,
+               std::make_shared<BouncePool>(transports_.scheduler, transport, platform.gpus(),
+                                            transport->bounce_device, transport->bounce_size),
+               destroyed_on<GpuCopier>(service, platform.gpus().make_copier(service))};
   }
   call_ = transports_.scheduler.watch(service->call([this, device = transport->bounce_device] {
     for (MemoryDomain* domain : {&source, &destination}) {

@@ -45,6 +45,9 @@ class Platform {
 
   virtual HostCache& host_cache() = 0;
   virtual Gpus& gpus() = 0;
+
+  // Each endpoint has a Platform of its own, though they share the cache.
+  RegistrationCountersPtr counters = std::make_shared<RegistrationCounters>();
 };
 
 // One transport's bounce buffers and GPU streams, for sending or for receiving. The two are apart,

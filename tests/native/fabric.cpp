@@ -285,10 +285,9 @@ bool Fabric::is_registered(uintptr_t address) const {
 }
 
 void Fabric::check_empty() const {
-  const RegistrationCounters& counters = host_cache.counters;
   check(batches_.empty(), "a batch never ends");
-  check(counters.bounce_bytes == 0, "a bounce buffer is leaked");
-  check(registrations_.empty() && counters.registered_bytes == 0, "a registration is leaked");
+  check(counters->bounce_bytes == 0, "a bounce buffer is leaked");
+  check(registrations_.empty() && counters->registered_bytes == 0, "a registration is leaked");
   check(live_keys_ == 0, "a remote key is leaked");
   check(live_connections_ == 0, "a connection is leaked");
   check(live_transports == 0, "a transport is leaked");

@@ -44,6 +44,7 @@ class Fabric {
   std::function<void(uintptr_t address)> on_source_read;
 
   HostCache host_cache;
+  const RegistrationCountersPtr counters = std::make_shared<RegistrationCounters>();  // of all
   size_t live_transports = 0;
 
  private:
@@ -74,7 +75,7 @@ class Fabric {
 // An endpoint's process, with one GPU whose memory is the host's. Its service has no thread.
 class FakePlatform final : public Platform, Gpus {
  public:
-  explicit FakePlatform(Fabric& fabric) : fabric_(fabric) {}
+  explicit FakePlatform(Fabric& fabric) : fabric_(fabric) { counters = fabric.counters; }
 
   std::shared_ptr<Start> start(const TransportSpec& spec) override;
   void make_outputs(std::shared_ptr<Outputs> outputs) override {

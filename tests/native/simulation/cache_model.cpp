@@ -174,8 +174,10 @@ class CacheRun {
       auto in_the_way = [&](const Entry& one) { return one.range.overlaps(window); };
       if (std::ranges::any_of(entries_, in_the_way)) return Staging::kOverlap;
       if (!fits(window, true)) return Staging::kOverLimit;
-      for (; !fits(window, false); ++evictions_) {
-        entries_.erase(std::ranges::find(entries_, 0u, &Entry::users));
+      while (!fits(window, false)) {
+        const auto oldest = std::ranges::find(entries_, 0u, &Entry::users);
+        for (const FakeRegistrar* whose : oldest->registrars) ++evictions_[whose];
+        entries_.erase(oldest);
       }
       entry = entries_.insert(entries_.end(), {window, watchable});
     } else if (!entry->hooked &&
@@ -183,9 +185,9 @@ class CacheRun {
       return Staging::kOverlap;
     }
     ++entry->users;
-    if (entry->registrars.contains(&registrar)) return ++hits_, std::nullopt;
+    if (entry->registrars.contains(&registrar)) return ++hits_[&registrar], std::nullopt;
     if (entry->range.overlaps(pinned_)) return model_release(entry), Staging::kPartlyPinned;
-    ++misses_;
+    ++misses_[&registrar];
     if (registrar.refuses) return model_release(entry), Staging::kRefused;
     entry->registrars.insert(&registrar);
     return std::nullopt;
@@ -251,17 +253,21 @@ class CacheRun {
     }
     for (const FakeRegistrar& registrar : registrars_) {
       std::set<Range> expected;
+      size_t registered = 0;
       for (const Entry& entry : entries_) {
         if (entry.registrars.contains(&registrar)) expected.insert(entry.range);
       }
       check(registrar.ranges == expected, "cache: the registrations differ from the model");
+      for (Range range : expected) registered += range.size();
+      const RegistrationCounters& counters = *registrar.counters;
+      check(counters.registered_bytes == registered && counters.hits == hits_[&registrar] &&
+                counters.misses == misses_[&registrar] &&
+                counters.evictions == evictions_[&registrar],
+            "cache: its counters differ from the model");
     }
     size_t bytes = 0;
     for (const Entry& entry : entries_) bytes += entry.range.size();
-    const RegistrationCounters& counters = cache_.counters;
-    check(counters.registered_bytes == bytes && bytes <= limit_, "cache: its size is wrong");
-    check(counters.hits == hits_ && counters.misses == misses_ && counters.evictions == evictions_,
-          "cache: its counters differ from the model");
+    check(bytes <= limit_, "cache: it is over its limit");
   }
 
   static inline CacheRun* current_;  // for the deleter, which is a plain function
@@ -280,7 +286,7 @@ class CacheRun {
 
   Entries entries_;
   std::set<uintptr_t> notices_;
-  uint64_t hits_ = 0, misses_ = 0, evictions_ = 0;
+  std::map<const FakeRegistrar*, uint64_t> hits_, misses_, evictions_;
 };
 
 }  // namespace

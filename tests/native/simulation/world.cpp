@@ -148,7 +148,7 @@ void World::check_for_leaks() {
   for (const Publication& publication : publications_) {
     check(publication.batch.is_freed(), "a lease on #", publication.serial, " is leaked");
   }
-  const RegistrationCounters& counters = fabric_.host_cache.counters;
+  const RegistrationCounters& counters = *fabric_.counters;
   check(odds_.on_gpu || counters.bounce_bytes <= 2 * fabric_.live_transports * fabric_.bounce_size,
         "an idle bounce pool keeps more than one buffer");
   tally_["registrations were used again"] += counters.hits;
