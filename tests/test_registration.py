@@ -10,6 +10,7 @@ import os
 import signal
 import traceback
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -258,6 +259,54 @@ def test_a_storage_over_the_limit_is_staged_and_evicts_nothing(pair, make):
         assert carry(a, b, lambda: make(3, 2 * LARGE)[: 16 * KiB]) == 3
         assert carry(a, b) == 1
     assert counts == {"over_limit": LARGE + 8 + 128 * KiB, "hits": 1}
+
+
+def test_each_endpoint_counts_only_its_own(pair, backend):
+    def counters(ep):
+        stats = ep.stats()
+        names = "cache_hits", "cache_misses", "cache_evictions", "registered_bytes"
+        counts = {name: stats[name] for name in names} | stats["staged_bytes"]
+        return {name: count for name, count in counts.items() if count}
+
+    def use_three(first):
+        def serve(ep, tensor):
+            ep.send(tensor, b.address)
+            ep.recv()
+
+        with mock.patch.dict(os.environ, TENSORXFER_CACHE_BYTES=str(LARGE)):
+            second, unused = tx.Endpoint(backend), tx.Endpoint("tcp")
+        with second, unused:
+            shared, other = in_numpy(1), in_numpy(2)
+            for ep, tensor in (first, shared), (first, shared), (second, shared):
+                serve(ep, tensor)
+            assert counters(first) == {
+                "cache_misses": 1,
+                "cache_hits": 1,
+                "registered_bytes": LARGE,
+            }
+            assert counters(second) == {"cache_misses": 1, "registered_bytes": LARGE}
+            serve(second, other)
+            serve(second, other[::2])
+            assert counters(first) == {"cache_misses": 1, "cache_hits": 1, "cache_evictions": 1}
+            assert counters(second) == {
+                "cache_misses": 2,
+                "cache_evictions": 1,
+                "registered_bytes": LARGE,
+                "strided": LARGE // 2,
+            }
+            assert (counters(unused), unused.stats()["arena_bytes"]) == ({}, 0)
+        assert second.stats()["arena_bytes"] == 0 < first.stats()["arena_bytes"]
+
+    def answer(ep):
+        for _ in range(5):
+            receive = ep.irecv()
+            receive.wait()
+            ep.send(None, receive.peer)
+
+    a, b = pair(cache_bytes=LARGE)
+    b.start(answer)
+    a.run(use_three)
+    b.result()
 
 
 def test_nothing_is_registered_after_close(pair):
