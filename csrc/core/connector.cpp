@@ -78,10 +78,8 @@ void Connector::poll(Time now) {
     on_event(kTcpListener);
   }
   for (auto next = dials_.begin(); next != dials_.end();) {
-    const uint64_t token = next->first;
-    if ((next++)->second.overdue > now) continue;
-    on_overdue(token);
-    next = dials_.upper_bound(token);
+    const auto& [token, dial] = *next++;
+    if (dial.overdue <= now) on_overdue(token);  // which removes no other dial
   }
   if (resolving_ == 0) return;
   for (Resolver::Query& answer : resolver_.take_answers()) {
