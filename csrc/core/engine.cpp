@@ -119,6 +119,7 @@ void Engine::detach(Transfer& transfer, bool watched) {
 }
 
 std::optional<std::vector<uint64_t>> Engine::take_unclaimed() {
+  claim_thread_local_data();
   Progress::Lock lock = progress_.lock();
   auto over = [&] { return state_ == State::kClosed && ledger_.pending == 0; };
   ledger_.has_unclaimed.wait(

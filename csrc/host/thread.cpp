@@ -26,13 +26,6 @@ size_t stack_size() {
   return size;
 }
 
-// A library's thread-local data is allocated on first use, and glibc aborts if that fails. The C++
-// runtime's would otherwise be first used to throw the very error that says memory has run out.
-void claim_thread_local_data() {
-  [[maybe_unused]] volatile int in_flight = std::uncaught_exceptions();
-  pool::prepare_thread();
-}
-
 struct SignalsBlocked {
   SignalsBlocked() {
     sigset_t all;
@@ -45,6 +38,11 @@ struct SignalsBlocked {
 };
 
 }  // namespace
+
+void claim_thread_local_data() {
+  [[maybe_unused]] volatile int in_flight = std::uncaught_exceptions();
+  pool::prepare_thread();
+}
 
 std::thread start_thread(const char* name, std::function<void()> body, std::string_view action) {
   require_memory(action, stack_size() + kRoomBesideStack);

@@ -18,6 +18,11 @@ namespace tx {
 std::thread start_thread(const char* name, std::function<void()> body,
                          std::string_view action = "start a thread");
 
+// A library's thread-local data is allocated on first use, and glibc aborts if that fails. The C++
+// runtime's would otherwise be first used to throw the very error that says memory has run out.
+// start_thread() calls this, and a thread of ours that Python starts must do so before it waits.
+void claim_thread_local_data();
+
 // Tells the CPU that this thread is spinning.
 inline void cpu_relax() {
 #if defined(__x86_64__)
