@@ -60,6 +60,16 @@ class Team:
 team = functools.cache(Team)
 
 
+@contextlib.contextmanager
+def registered(**options):
+    """Changes some of OPTIONS in the driver for a while."""
+    tx_ray.register(**options)
+    try:
+        yield
+    finally:
+        tx_ray.register(**OPTIONS)
+
+
 def run(actor, function, *args):
     return ray.get(actor.run.remote(function, *args))
 

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import weakref
 from unittest import mock
 from urllib.parse import urlsplit
@@ -46,6 +47,7 @@ from tests.ray_actors import (
     numbered,
     pause,
     put,
+    registered,
     run,
 )
 
@@ -89,6 +91,11 @@ def metadata_of(ref):
     return manager.wait_for_tensor_transport_metadata(ref.hex(), PATIENCE)
 
 
+def options_reader():
+    """The function is pickled by value, so a worker runs it without importing torch."""
+    return lambda *_: sys.modules["tensorxfer.integrations.ray_settings"].settings.options
+
+
 def is_inline(ref):
     return not isinstance(metadata_of(ref).source, tx.Ticket)
 
@@ -124,6 +131,59 @@ def test_a_task_that_has_never_heard_of_the_transport_can_get_a_borrowed_ref(tea
 
     refs = [put(numbered(1, SMALL)), put(numbered(1, LARGE))]
     assert ray.get(last_elements.remote(refs)) == [SMALL, LARGE]
+
+
+@on_auto_alone
+@in_driver
+def test_a_task_puts_with_the_options_that_it_was_submitted_with(team):
+    @ray.remote
+    def store():
+        return [put(numbered(1, SMALL))]
+
+    @ray.remote
+    def store_in_a_child():
+        return ray.get(store.remote())
+
+    # A reused worker runs a function that it has cached after one with other options.
+    for limit in 2**10, 0, 2**10:
+        with registered(inline_bytes=limit):
+            for task in store, store_in_a_child:
+                [ref] = ray.get(task.remote())
+                assert is_inline(ref) == (limit > 0)
+                assert run(team.b, number_of, ref) == number_of(ray.get(ref)) == 1
+
+    @ray.remote
+    def store_through(actor):
+        ref = actor.run.options(tensor_transport="tensorxfer").remote(numbered, 2, LARGE)
+        return number_of(ray.get(ref))
+
+    assert ray.get(store_through.remote(team.a)) == 2
+
+
+@on_auto_alone
+@in_driver
+def test_a_plain_actor_puts_with_the_options_that_it_was_created_with(team):
+    @ray.remote(max_restarts=1, max_task_retries=-1)
+    class Plain:
+        def __init__(self, function):
+            self.made = function()
+
+        def run(self, function, *args):
+            return function(self.made, *args)
+
+    def check(actor):
+        [ref] = run(actor, lambda made: made)
+        assert number_of(ray.get(ref)) == 1
+        assert not is_inline(ref)
+
+    earlier = Plain.remote(int)
+    with registered(inline_bytes=0):
+        actor = Plain.remote(lambda: [put(numbered(1, SMALL))])
+    check(actor)
+    # Unpickling a handle loads its class, with the options of that actor.
+    assert run(earlier, options_reader(), actor)["inline_bytes"] == OPTIONS["inline_bytes"]
+    os.kill(run(actor, lambda _: os.getpid()), signal.SIGKILL)
+    check(actor)
 
 
 @on_auto_alone
@@ -300,6 +360,80 @@ def test_500_steps_leave_nothing_behind(team):
         assert after[1] - before[1] < 10  # Ray's own connections come and go
 
 
+# Actors that have not started
+
+
+@on_auto_alone
+@in_driver
+def test_calls_to_an_actor_that_awaits_a_cpu_return_and_their_deadlines_start_with_it(team):
+    @ray.remote
+    class Holder:
+        pass
+
+    holder = Holder.options(num_cpus=8).remote()
+    ray.get(holder.__ray_ready__.remote())
+    late = team.Actor.options(num_cpus=2).remote()
+    stored, stuck = put(numbered(1, LARGE)), team.a.make.remote(numbered, 2, LARGE)
+    ray.get(stuck)
+    manager = ray._private.worker.global_worker.rdt_manager
+    sender = pause(team.a)
+    try:
+        with mock.patch.object(manager, "_abort_transport", wraps=manager._abort_transport) as spy:
+            made = late.make.remote(numbered, 3, LARGE)
+            with mock.patch("time.time", return_value=time.time() - 2 * PATIENCE):  # long overdue
+                received = late.run.remote(number_of, stored)
+            with mock.patch("ray._private.ray_constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS", 0):
+                overdue, last = (actor.run.remote(len, stuck) for actor in (late, team.b))
+            with pytest.raises(tx.Cancelled):  # Ray checks deadlines in order
+                ray.get(last)
+        aborted = {call.args[0].task_id().actor_id() for call in spy.call_args_list}
+        assert team.b._actor_id in aborted
+        assert late._actor_id not in aborted
+        ray.kill(holder)
+        assert ray.get(received) == 1
+        assert number_of(ray.get(made)) == 3
+        with pytest.raises(tx.Cancelled):
+            ray.get(overdue)
+    finally:
+        os.kill(sender, signal.SIGCONT)
+
+
+@on_auto_alone
+@in_driver
+def test_an_actor_that_never_starts_fails_its_tasks(team):
+    actor = team.Actor.options(resources={"absent": 1}).remote()
+    results = [actor.run.remote(len, put(numbered(1, LARGE))), actor.make.remote(torch.ones, 1)]
+    ray.kill(actor)
+    for result in results:
+        with pytest.raises(ray.exceptions.RayActorError):
+            ray.get(result)
+
+
+@on_auto_alone
+@in_driver
+def test_ray_still_waits_for_an_actor_that_could_not_receive_otherwise(team):
+    def pending(**options):
+        @ray.remote(resources={"absent": 1}, **options)
+        class Pending:
+            def take(self, tensor):
+                pass
+
+        return Pending
+
+    def check(actor):
+        with mock.patch("ray.get", side_effect=InterruptedError), pytest.raises(InterruptedError):
+            actor.take.remote(put(numbered(1, SMALL)))
+        ray.kill(actor)
+
+    check(pending().remote())
+    enabled = pending(enable_tensor_transport=True)
+    # As if a process that has not called register() had created it.
+    check(ray.actor.ActorClass._remote.__wrapped__(enabled, **enabled._default_options))
+    transports = ray.experimental.rdt.util.transport_manager_info
+    with mock.patch.dict(transports, ANOTHER=transports["NIXL"]):
+        check(enabled.remote())
+
+
 # Failures
 
 
@@ -423,6 +557,87 @@ def test_a_forked_child_opens_its_own_endpoint(team):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@on_auto_alone
+@in_driver
+def test_a_task_inherits_every_option_but_the_port(team):
+    tx_ray.register(port=7000)
+    try:
+        inherited, own = ray.get(ray.remote(options_reader()).remote()), options_reader()()
+    finally:
+        tx_ray.register(port=0)
+    assert own.pop("port") == 7000
+    assert inherited == own
+
+
+@on_auto_alone
+@in_driver
+def test_a_worker_that_does_not_use_the_transport_needs_no_tensorxfer(team, tmp_path):
+    def lacks_it():
+        return sys.modules["tensorxfer"] is None
+
+    @ray.remote
+    class Plain:
+        def ask(self):
+            return lacks_it()
+
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tensorxfer'] = None")
+    without = {"env_vars": {"PYTHONPATH": str(tmp_path)}}
+    assert ray.get(ray.remote(lacks_it).options(runtime_env=without).remote())
+    actor = Plain.options(runtime_env=without).remote()
+    assert ray.get(actor.ask.remote())
+
+
+@on_auto_alone
+@in_driver
+def test_tasks_keep_their_names_signatures_and_kinds(team):
+    @ray.remote
+    def count(stop, *, task):
+        yield ray.get_runtime_context().get_task_function_name()
+        yield stop - task
+
+    @ray.remote
+    def depth(levels):
+        return levels and 1 + ray.get(depth.remote(levels - 1))
+
+    name, number = map(ray.get, count.remote(3, task=1))
+    assert (name.rpartition(".")[2], number) == ("count", 2)
+    assert ray.get(depth.remote(1)) == 1
+    with pytest.raises(TypeError, match="stop"):
+        count.remote(task=1)
+
+
+def test_each_missing_hook_of_rays_gets_a_warning():
+    script = """if True:
+        import sys
+        import ray
+        from ray.experimental.rdt import rdt_manager, util
+
+        del ray.remote_function.RemoteFunction._remote, ray.actor.ActorClass._remote
+        del ray._private.function_manager.FunctionActorManager.get_execution_info
+        del util._ensure_default_transports_registered
+        del rdt_manager.RDTManager.wait_until_custom_transports_registered
+        import tensorxfer.integrations.ray_hooks
+        assert "torch" not in sys.modules, "every worker would import torch"
+    """
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    warned = re.findall(r"RuntimeWarning: Ray .*, so (.*)\. Upgrade tensorxfer", done.stderr)
+    expected = ["tasks cannot send", "restarted", "reused worker", "plain actors", "blocks until"]
+    for consequence, words in zip(warned, expected, strict=True):
+        assert words in consequence
+
+
+@on_auto_alone
+@in_driver
+def test_a_missing_attribute_of_rays_gets_a_warning_and_the_call_goes_ahead(team):
+    with (
+        mock.patch.object(ray.experimental.rdt, "util", None),
+        pytest.warns(RuntimeWarning, match=r"blocks until.*Upgrade tensorxfer"),
+    ):
+        ref = team.a.make.remote(numbered, 1, SMALL)
+    assert number_of(ray.get(ref)) == 1
 
 
 def test_an_unknown_option_is_named():

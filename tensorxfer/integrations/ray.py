@@ -14,14 +14,14 @@ _OLDEST_RAY = (2, 61)
 
 
 def register(**options: Any) -> None:
-    """Makes "tensorxfer" a tensor transport, here and in the actors that this process creates.
+    """Makes "tensorxfer" a tensor transport, here and in the tasks and actors started from here.
 
     Call it before defining the actors that use it, and as often as you like.
 
     Args:
         options: For the `Endpoint` that each process opens when it first needs one. `host`
-            defaults to $TENSORXFER_HOST, or else the address of the Ray node. Actors inherit the
-            options, and may change them by calling this in their `__init__`.
+            defaults to $TENSORXFER_HOST, or else the address of the Ray node. Tasks and actors
+            inherit the options, and may change theirs by calling this.
     """
     try:
         inspect.signature(tx.Endpoint).bind(**options)
@@ -42,10 +42,10 @@ def register(**options: Any) -> None:
             f"Upgrade Ray to {oldest} or newer."
         )
     try:
-        from tensorxfer.integrations import ray_transport
+        from tensorxfer.integrations import ray_settings, ray_transport  # noqa: F401
     except ImportError as error:
         raise tx.BackendUnavailable(
             f"ray: version {ray.__version__} has changed its interface for transports ({error}). "
             f"Upgrade tensorxfer, or install Ray {oldest}."
         ) from error
-    ray_transport.settings.change(options)
+    ray_settings.settings.own = ray_settings.settings.own | options

@@ -1,25 +1,19 @@
 """The transport behind `ray.register`. An object's tensors are published, and receivers fetch them.
 
-Importing this module is what registers it. Ray registers a transport with an actor only once, so a
-restarted actor would have lost it, and a task that borrows a ref would never have had it. But each
-of them unpickles something from here before it needs the transport: a sender with its class, and a
-receiver with the metadata.
+Importing this module is what registers it. A receiver does so by unpickling an object's metadata,
+and a sender through `ray_hooks`.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
-import os
 import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
 import torch
-from ray.actor import ActorClass
 from ray.exceptions import RayDirectTransportError
 from ray.experimental import (
     CommunicatorMetadata,
@@ -31,59 +25,10 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 import tensorxfer as tx
 from tensorxfer.integrations import ray_inline
+from tensorxfer.integrations.ray_hooks import NAME
+from tensorxfer.integrations.ray_settings import Settings, settings
 
-NAME = "TENSORXFER"
 _REMEMBERED_ABORTS = 4096  # each has to last only while its receive waits in Ray's queue
-
-
-class Settings:
-    """This process's options, and the endpoint that it opens with them.
-
-    The first one that a process unpickles gives it the options that it has not set itself.
-    """
-
-    def __init__(self) -> None:
-        self.options: dict[str, Any] = {}
-        self.inherited = False
-        self._opening = threading.Lock()
-        self._opened: tuple[object, tx.Endpoint] | None = None
-
-    def change(self, options: dict[str, Any]) -> None:
-        self.options = self.options | options
-
-    def endpoint(self) -> tx.Endpoint:
-        """Replaced after a fork, a change of options, or a `ray.init` on another address.
-
-        The old one closes once its last publication and its last fetch have let go of it.
-        """
-        # Ray has a deadline of its own, at which it aborts.
-        options: dict[str, Any] = {"timeout": None} | self.options
-        if options.get("host") is None and not os.environ.get("TENSORXFER_HOST", "").strip():
-            options["host"] = _node_address()
-        wanted = os.getpid(), options
-        with self._opening:
-            if self._opened is None or self._opened[0] != wanted:
-                self._opened = wanted, tx.Endpoint(**options)
-            return self._opened[1]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (self.options,)
-
-
-settings = Settings()
-
-
-def _inherit(options: dict[str, Any]) -> Settings:
-    if not settings.inherited:
-        settings.options, settings.inherited = options | settings.options, True
-    return settings
-
-
-def _node_address() -> str | None:
-    # Before `ray.init`, Ray would find out by opening a socket to a public address.
-    if not ray.is_initialized():
-        return None
-    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 @dataclass
@@ -233,20 +178,4 @@ def _error(cls: type[tx.TransferError], message: str) -> Exception:
     return both(message)
 
 
-def _send_settings_with_actor_classes() -> None:
-    """Ray has no hook for a restart, but the new process does unpickle the actor's class."""
-    create = ActorClass._remote
-
-    @functools.wraps(create)
-    def create_with_settings(actor_class: Any, *args: Any, **kwargs: Any) -> Any:
-        # These are Ray's internals. If they move, only restarts and senders' options may suffer.
-        with contextlib.suppress(AttributeError):
-            if actor_class.__ray_metadata__.enable_tensor_transport:
-                actor_class.__ray_metadata__.modified_class._tensorxfer_settings = settings
-        return create(actor_class, *args, **kwargs)
-
-    ActorClass._remote = create_with_settings  # type: ignore[method-assign]
-
-
 register_tensor_transport(NAME, ["cpu", "cuda"], Transport, torch.Tensor)
-_send_settings_with_actor_classes()

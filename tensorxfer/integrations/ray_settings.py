@@ -1,0 +1,62 @@
+"""A Ray process's options and its endpoint. Every worker imports this, so it imports no torch."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+import ray
+
+import tensorxfer as tx
+
+Options = dict[str, Any]
+
+
+class Settings:
+    """This process's options, and the endpoint that it opens with them."""
+
+    def __init__(self) -> None:
+        self.own: Options = {}
+        self.inherited: Options | None = None
+        self._opening = threading.Lock()
+        self._opened: tuple[object, tx.Endpoint] | None = None
+
+    @property
+    def options(self) -> Options:
+        return (self.inherited or {}) | self.own
+
+    def endpoint(self) -> tx.Endpoint:
+        """Replaced after a fork, a change of options, or a `ray.init` on another address.
+
+        The old one closes once its last publication and its last fetch have let go of it.
+        """
+        # Ray has a deadline of its own, at which it aborts.
+        options: Options = {"timeout": None} | self.options
+        if options.get("host") is None and not os.environ.get("TENSORXFER_HOST", "").strip():
+            options["host"] = _node_address()
+        wanted = os.getpid(), options
+        with self._opening:
+            if self._opened is None or self._opened[0] != wanted:
+                self._opened = wanted, tx.Endpoint(**options)
+            return self._opened[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return inherit_if_first, (self.options,)
+
+
+settings = Settings()
+
+
+def inherit_if_first(options: Options) -> Settings:
+    """For a process whose creator gave it no options, such as an actor of another job."""
+    if settings.inherited is None:
+        settings.inherited = options
+    return settings
+
+
+def _node_address() -> str | None:
+    # Before `ray.init`, Ray would find out by opening a socket to a public address.
+    if not ray.is_initialized():
+        return None
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
