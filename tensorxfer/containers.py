@@ -39,7 +39,7 @@ def split(container: Any) -> tuple[str, Any, Any]:
         return _ORDERED_DICT, getattr(container, "_metadata", None), dict(container.items())
     if cls in _fields:
         return _split_registered(container)
-    if cls.__module__.partition(".")[0] == _TENSORDICT:
+    if _is_tensordict(container):
         attributes, contents = _tensordict().split(container)
         return _TENSORDICT, attributes, contents
 
@@ -73,6 +73,24 @@ def join(name: str, attributes: Any, contents: Any) -> Any:
     if attributes:
         vars(instance).update(attributes)
     return instance
+
+
+def update_non_tensors(into: Any, value: Any) -> None:
+    """Gives each TensorDict in `into` the non-tensor entries of the value that has filled it."""
+    if into is value or (_is_tensordict(into) and _tensordict().update_if_leaf(into, value)):
+        return
+    targets, sources = _contents(into), _contents(value)
+    if isinstance(targets, dict | list | tuple):
+        for key in targets if isinstance(targets, dict) else range(len(targets)):
+            update_non_tensors(targets[key], sources[key])
+
+
+def _contents(value: Any) -> Any:
+    return split(value)[2] if type(value) in _fields or _is_tensordict(value) else value
+
+
+def _is_tensordict(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] == _TENSORDICT
 
 
 def _split_registered(container: Any) -> tuple[str, Any, Any]:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import numbers
 import operator
 import os
+import re
 import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from tensorxfer import _core, gpu, log, routes, selection
+from tensorxfer import _core, gpu, log, routes, selection, settings
 from tensorxfer.address import Address, Ticket, redact, text_of
-from tensorxfer.errors import BackendUnavailable, Closed, TransferError
-from tensorxfer.transfer import Timeout, Transfer
-from tensorxfer.worker import Worker
+from tensorxfer.errors import BackendUnavailable, Closed, LimitExceeded, TransferError
+from tensorxfer.transfer import Timeout, Transfer, _Receive
 
 _MOST_INLINE_BYTES = 2**27
 _LONGEST_PARTITION = 10**6  # seconds; the kernel counts milliseconds in an int
@@ -26,14 +27,15 @@ _PARTING_SECONDS = 2.0
 _RESTING_SECONDS = 2.0
 
 _exiting = threading.Event()
-_open: dict[_core.Endpoint, None] = {}  # the oldest first
+_open: dict[_core.Endpoint, log.Log] = {}  # the oldest first
 
 
 class Endpoint:
     """Sends and receives values: tensors, or dicts, lists and tuples of tensors and plain leaves.
 
-    Every method is thread-safe. A `timeout` is in seconds: left out, the endpoint's applies, and
-    None waits for ever.
+    Every method is thread-safe. A call's `timeout` is in seconds and covers the whole call. Left
+    out, the endpoint's applies, and None waits for ever. A size is a number of bytes, or text such
+    as "64k" or "2G".
 
     Args:
         backend: "auto", a route's name ("shm", "tcp", "ucx", "nixl", an installed backend's or,
@@ -43,7 +45,7 @@ class Endpoint:
         port: The TCP port to listen on; 0 takes a free one.
         token: Replaces the random secret, so that endpoints that share it can reach each other as
             "host:port". The default is $TENSORXFER_TOKEN.
-        timeout: The timeout of calls that give none.
+        timeout: The timeout of calls that give none. It counts from a transfer's last progress.
         inline_bytes: Tensors up to this size are copied into the message itself.
         recv_budget: How many bytes to hold for messages that have not been asked for yet.
         partition_timeout: How long another host may be silent before its peers count as lost. Its
@@ -58,13 +60,16 @@ class Endpoint:
         port: int = 0,
         token: str | bytes | None = None,
         timeout: float | None = 60.0,
-        inline_bytes: int = 2**16,
-        recv_budget: int = 2**30,
+        inline_bytes: int | str = 2**16,
+        recv_budget: int | str = 2**30,
         partition_timeout: float = 30.0,
     ) -> None:
         _core.check_timeout(timeout)
-        self._timeout = timeout
+        settings.check()
+        _core.set_pool_limit(settings.pool_limit())
         self._preferences = preferences = routes.requested(_setting(backend, "BACKEND", "auto"))
+        for name in preferences.unknown:
+            log.warn(f"The backend {name!r} is skipped: there is no such backend.")
         if not preferences.stages:
             routes.require_gpu_route(preferences.gpu)
         host = _host_in(_setting(host, "HOST", "127.0.0.1"))
@@ -73,23 +78,26 @@ class Endpoint:
             preferences.outranked(),
             routes.profile(preferences),
             host,
-            _count("port", port, 65535),
+            _port(port),
             _secret_of(_setting(token, "TOKEN", None)),
-            min(_count("inline_bytes", inline_bytes), _MOST_INLINE_BYTES),
-            _count("recv_budget", recv_budget),
+            min(settings.size("inline_bytes", inline_bytes), _MOST_INLINE_BYTES),
+            settings.size("recv_budget", recv_budget),
             min(_seconds("partition_timeout", partition_timeout), _LONGEST_PARTITION),
+            timeout,
         )
         self._address = Address(self._core.address())
-        self._worker = Worker(self._core)
-        _open[self._core] = None
+        _open[self._core] = events = log.Log(self._core)
+        self._on_news = events.on_news
         self._close_quietly = weakref.finalize(self, _close_quietly, self._core)
         self._close_quietly.atexit = False
         try:
             if _exiting.is_set() and threading.current_thread().daemon:
                 raise Closed("The interpreter is exiting.")
             self._core.open()
-            if log.listener():
-                self._worker.start()
+            _warn_if_only_local(host)
+            if log.listener() or preferences.may_skip_named():
+                self._try_worker()
+                events.start_green_writer(functools.partial(_open.__contains__, self._core))
             if preferences.backends() == preferences.names:
                 routes.require_backend(self._core, preferences.names)
         except BaseException:
@@ -108,7 +116,7 @@ class Endpoint:
         received.
         """
         try:
-            self._core.send(value, to, tag, self._timeout if timeout is ... else timeout)
+            self._core.send(value, to, tag, timeout)
         except BaseException as error:
             self._wrap_transfer(error)
             raise
@@ -130,8 +138,7 @@ class Endpoint:
         """
         to = None if device is None and into is not None else gpu.destination(device)
         try:
-            seconds = self._timeout if timeout is ... else timeout
-            return self._core.recv(source, tag, into, to, seconds)
+            return self._core.recv(source, tag, into, to, timeout)
         except BaseException as error:
             self._wrap_transfer(error)
             raise
@@ -159,8 +166,7 @@ class Endpoint:
         structure of that part.
         """
         try:
-            seconds = self._timeout if timeout is ... else timeout
-            return self._core.fetch(*_fetching(ticket, select, into, device), seconds)
+            return self._core.fetch(*_fetching(ticket, select, into, device), timeout)
         except BaseException as error:
             self._wrap_transfer(error)
             raise
@@ -171,9 +177,7 @@ class Endpoint:
         Containers other than lists and tuples come as dicts.
         """
         try:
-            return self._core.describe(
-                text_of(ticket), self._timeout if timeout is ... else timeout
-            )
+            return self._core.describe(text_of(ticket), timeout)
         except BaseException as error:
             self._wrap_transfer(error)
             raise
@@ -181,7 +185,8 @@ class Endpoint:
     def release(self, ticket: Ticket | str) -> None:
         """Withdraws one of this endpoint's publications, if it has not been already.
 
-        Afterwards the tensors may change: a fetch that had not read them all raises TicketExpired.
+        Afterwards the tensors may change: a fetch that had not read them all raises TicketExpired,
+        and may leave its `into` partly written.
         """
         self._core.release(text_of(ticket))
 
@@ -193,7 +198,7 @@ class Endpoint:
         self, source: str | None = None, *, tag: int | str = 0, into: Any = None, device: Any = None
     ) -> Transfer:
         """Starts a `recv`, and returns at once."""
-        return Transfer(self, self._core.irecv(source, tag, into, gpu.destination(device)))
+        return _Receive(self, self._core.irecv(source, tag, into, gpu.destination(device)))
 
     def ifetch(
         self, ticket: Ticket | str, *, select: Any = None, into: Any = None, device: Any = None
@@ -205,10 +210,12 @@ class Endpoint:
         """The endpoint's counters, as plain JSON values."""
         return self._core.stats()
 
-    def explain(self, peer: str) -> str:
-        """Connects to a peer, and tells people which route serves it and why no better one does."""
+    def explain(self, peer: str | Ticket) -> str:
+        """Connects to a peer or a ticket's owner, and tells people which route serves it and why no
+        better one does."""
+        peer = str(peer) if isinstance(peer, Ticket) else peer
         try:
-            account = routes.explain(self._preferences, *self._core.probe(peer, self._timeout))
+            account = routes.explain(self._preferences, *self._core.probe(peer, ...))
         except BackendUnavailable as error:
             account = f"host memory: no route\n  {error}"
         return f"{redact(str(peer).strip())}\n{account}"
@@ -219,9 +226,9 @@ class Endpoint:
 
         Either way the endpoint is closed: pending receives raise Closed, and its tickets are void.
         """
-        seconds = self._timeout if timeout is ... else timeout
-        _core.check_timeout(seconds)
-        _close(self._core, seconds)
+        if timeout is not ...:
+            _core.check_timeout(timeout)
+        _close(self._core, timeout)
 
     def __enter__(self) -> Endpoint:
         return self
@@ -238,6 +245,16 @@ class Endpoint:
     def __reduce__(self) -> Any:
         raise TypeError("An Endpoint stays in its process. Pass its .address, or open a new one.")
 
+    def _require_worker(self) -> None:
+        self._core.start_worker(self._on_news)
+
+    def _try_worker(self) -> None:
+        """Without that thread, a dropped transfer keeps its tensors until `close`."""
+        try:  # noqa: SIM105 (contextlib.suppress would slow every isend)
+            self._require_worker()
+        except LimitExceeded:
+            pass
+
     def _wrap_transfer(self, error: Any) -> None:
         operation = getattr(error, "transfer", None)
         if isinstance(operation, _core.Operation):
@@ -251,12 +268,12 @@ def _fetching(
     return text_of(ticket), part, into, gpu.destination(device)
 
 
-def _close(core: _core.Endpoint, timeout: float | None) -> None:
+def _close(core: _core.Endpoint, timeout: Timeout) -> None:
     try:
         core.close(timeout)
     finally:
-        _open.pop(core, None)
-        log.pass_on(core)
+        if events := _open.pop(core, None):
+            events.write()
 
 
 def _close_quietly(core: _core.Endpoint) -> None:
@@ -282,9 +299,7 @@ os.register_at_fork(before=_rest_before_fork, after_in_child=_open.clear)
 
 
 def _setting(given: Any, name: str, default: str | None) -> Any:
-    if given is not None:
-        return given
-    return os.environ.get(f"TENSORXFER_{name}", "").strip() or default
+    return given if given is not None else settings.variable(name) or default
 
 
 def _host_in(host: object) -> str:
@@ -293,14 +308,28 @@ def _host_in(host: object) -> str:
     return host.strip().removeprefix("[").removesuffix("]")
 
 
-def _count(name: str, value: int, most: int = 2**62) -> int:
+def _warn_if_only_local(host: str) -> None:
+    """Debian maps a machine's own name to 127.0.1.1."""
+    if re.search(r"^[\d.]*$|:|localhost|loopback", host, re.IGNORECASE):
+        return
+    import socket
+
+    bound = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+    if bound == "::1" or bound.startswith("127."):
+        log.warn(
+            f"host={host!r} resolves to the loopback address {bound}, so other hosts cannot reach "
+            'this endpoint. Pass the address of a network interface, or "0.0.0.0" for all of them.'
+        )
+
+
+def _port(port: int) -> int:
     try:
-        value = operator.index(value)
+        port = operator.index(port)
     except TypeError:
-        raise TypeError(f"{name} is an int, not a {type(value).__name__}.") from None
-    if not 0 <= value <= most:
-        raise ValueError(f"{name} is {value}; it must be from 0 to {most}.")
-    return value
+        raise TypeError(f"port is an int, not a {type(port).__name__}.") from None
+    if not 0 <= port <= 65535:
+        raise ValueError(f"port is {port}; it must be from 0 to 65535.")
+    return port
 
 
 def _seconds(name: str, value: object) -> float:

@@ -7,6 +7,7 @@ too unless one side prefers a backend to it. Between two GPUs, the routes for th
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +19,6 @@ from tensorxfer.errors import BackendUnavailable, UnknownBackend
 LINKS = ("shm", "tcp")
 _AUTO = ("cuda_ipc", "shm", *registry.OURS, "tcp")
 _STARTING_SECONDS = 300.0
-_INTERPRETER = os.urandom(8).hex()
 
 
 class Preferences(NamedTuple):
@@ -35,6 +35,11 @@ class Preferences(NamedTuple):
     def backends(self, ahead_of: str = "") -> list[str]:
         end = self.names.index(ahead_of) if ahead_of in self.names else None
         return [name for name in self.names[:end] if name not in LINKS]
+
+    def may_skip_named(self) -> bool:
+        """Whether a backend that was asked for by name has another route behind it."""
+        named = set(self.backends()).union(self.gpu).difference(self.automatic)
+        return bool(named) and len(self.names) + len(self.gpu) > 1
 
     def links(self) -> list[str]:
         if self.backends() and "tcp" not in self.names:
@@ -73,7 +78,16 @@ def profile(preferences: Preferences) -> _core.Profile:
     machine = ""  # the same in all containers on one kernel
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot_id:
         machine = boot_id.read()
-    return _core.Profile(preferences, rdma.obstacle(), machine, f"{_INTERPRETER}-{os.getpid()}")
+    return _core.Profile(preferences, rdma.obstacle(), machine, _process_name())
+
+
+@functools.cache
+def _process_name() -> str:
+    """A process id would not do: it may be the same in two PID namespaces."""
+    return os.urandom(16).hex()
+
+
+os.register_at_fork(after_in_child=_process_name.cache_clear)
 
 
 def require_backend(core: _core.Endpoint, names: Sequence[str]) -> None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import contextlib
+import functools
+from collections.abc import Coroutine, Generator
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorxfer import _core
 from tensorxfer.address import Address
 from tensorxfer.errors import TransferError
 
 if TYPE_CHECKING:
+    from asyncio import Future
+
     from tensorxfer.endpoint import Endpoint
 
 Timeout = float | EllipsisType | None
@@ -19,21 +23,26 @@ Timeout = float | EllipsisType | None
 class Transfer:
     """A send, receive or fetch that `isend`, `irecv` or `ifetch` has started.
 
-    Leave its tensors alone until it is done. Dropping it does not cancel it. It can be awaited;
-    cancelling the task that awaits it cancels it too.
+    Leave its tensors alone until it is done. It can be awaited; cancelling the task that awaits it
+    cancels it too.
+
+    A receive consumes its message only when `wait` or `await` has returned it, or `done` has said
+    so. Until then, a cancelled await or dropping the receive leaves the message for the next one.
+    The exception is a receive with `into` that nobody has waited for: like a send or a fetch, it
+    goes on when it is dropped.
     """
 
     __slots__ = ("__weakref__", "_endpoint", "_operation")
 
     def __init__(self, endpoint: Endpoint, operation: _core.Operation) -> None:
-        self._endpoint = endpoint  # which would close if nobody held it
         self._operation = operation
-        endpoint._worker.start()
+        self._endpoint = endpoint  # which would close if nobody held it
+        endpoint._try_worker()
 
     def wait(self, timeout: Timeout = ...) -> Any:
         """Returns the result, or raises the transfer's error. A timeout cancels nothing."""
         try:
-            return self._operation.wait(self._endpoint._timeout if timeout is ... else timeout)
+            return self._operation.wait(timeout)
         except TransferError as error:
             if error.transfer is not None:
                 error.transfer = self
@@ -62,14 +71,54 @@ class Transfer:
         return self._operation.routes()
 
     def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio  # slow to import, and already there if anything awaits
+
         try:
-            yield from self._endpoint._worker.end_of(self._operation).__await__()
+            while not self._operation.poll():
+                self._endpoint._require_worker()
+                future = asyncio.get_running_loop().create_future()
+                self._operation.watch(functools.partial(_wake, future))
+                yield from future
         except GeneratorExit:
             raise
         except BaseException:
-            self.cancel()
+            self._operation.abandon()
             raise
         return self.wait(None)
 
     def __repr__(self) -> str:
-        return f"<Transfer {'done' if self.done() else 'pending'}, peer={self.peer!r}>"
+        state = "done" if self._operation.has_ended else "pending"
+        return f"<Transfer {state}, peer={self.peer!r}>"
+
+
+class _Receive(Transfer, Coroutine[Any, None, Any]):
+    """As a coroutine it runs as a task of its own. So it hears of a cancel that comes before its
+    first step, as the one from `asyncio.wait_for` with a timeout of 0 does."""
+
+    __slots__ = ()
+
+    def send(self, value: None) -> Any:
+        return next(self.__await__())
+
+    def throw(self, error: Any, *_: Any) -> NoReturn:
+        self._operation.abandon()
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+
+    def close(self) -> None:
+        self._operation.abandon()
+
+    def __del__(self) -> None:
+        self._operation.drop()
+
+
+def _wake(future: Future[None]) -> None:
+    with contextlib.suppress(RuntimeError):  # its loop has closed
+        future.get_loop().call_soon_threadsafe(_resolve, future)
+
+
+def _resolve(future: Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)

@@ -209,9 +209,7 @@ def test_a_publication_that_ends_under_a_read_is_not_received(a, b, ending):
     b.strings.await_read()
     assert not fetch.done()
     assert is_marked(np.frombuffer(b.strings.land(), np.int64))
-    with pytest.raises(
-        tx.TicketExpired if ending == "release" else (tx.TicketExpired, tx.PeerLost)
-    ):
+    with pytest.raises(tx.TicketExpired if ending == "release" else tx.PeerLost):
         fetch.wait()
 
 

@@ -35,7 +35,7 @@ def knock(endpoint, words):
 
 
 def refusal(text):
-    return b"TXFR\3\0" + (1 + len(text)).to_bytes(2, "little") + b"\1" + text.encode()
+    return b"TXFR\4\0" + (1 + len(text)).to_bytes(2, "little") + b"\1" + text.encode()
 
 
 @pytest.fixture
@@ -160,6 +160,20 @@ def test_only_the_latest_of_former_peers_are_remembered():
                 ep.recv()
                 names.append(name_of(visitor))
         assert eventually(lambda: set(ep.stats()["peers"]) == {name_of(faithful), *names[-64:]})
+
+
+@pytest.mark.parametrize("backend", ["auto", "tcp", "ucx"])
+def test_explain_takes_a_ticket_and_the_peer_of_a_fetch(spawn, backend):
+    def explain(ep):
+        of_ticket = ep.explain(ticket)
+        (fetch := ep.ifetch(ticket)).wait()
+        return of_ticket, ep.explain(str(ticket)), ep.explain(fetch.peer), ep.explain(a.address)
+
+    a, b = spawn().open(backend), spawn().open(backend)
+    ticket = a.ep.publish(1)
+    texts = b.run(explain)
+    assert len({text.partition("\n")[2] for text in texts}) == 1
+    assert not any(secret_of(ticket) in text for text in texts)
 
 
 def test_a_receive_that_times_out_names_the_tags_that_are_waiting():

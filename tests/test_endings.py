@@ -218,7 +218,7 @@ def test_a_reader_exits_while_its_owner_is_stopped_in_mid_read(pair):
 
 def test_an_owner_exits_while_its_reader_is_stopped_in_mid_read(pair):
     def fetch(ep):
-        with contextlib.suppress(tx.PeerLost, tx.TicketExpired):
+        with contextlib.suppress(tx.PeerLost):
             assert number_of(stop_in_mid_read(ep, ticket).wait(60)) == 1
 
     leaver, reader = pair()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tensorxfer as tx
+from tests.relay import Relay
 from tests.traffic import (
     HUGE,
     LARGE,
@@ -193,3 +194,26 @@ def test_an_idle_endpoint_uses_next_to_no_cpu(a, peer, waiting):
         await_idle(b.start(lambda ep: ep.recv()))
         isend(a, b, 2)
         b.result()
+
+
+@pytest.mark.parametrize("budget", [0, 64 * KiB, 2**30])
+def test_the_frames_for_waiting_receives_grow_only_with_their_number(budget):
+    count = 5000
+    with (
+        tx.Endpoint("tcp") as sender,
+        tx.Endpoint("tcp", recv_budget=budget) as receiver,
+        Relay(sender.address) as relay,
+    ):
+        receiver.send(None, relay.address)  # the relay then carries both directions
+        sender.recv()
+        receives = [receiver.irecv(tag=tag) for tag in range(count)]
+        for _ in range(count):
+            sender.isend(None, receiver.address, tag="backlog")
+        for _ in range(count // 2):
+            receiver.recv(tag="backlog")
+        for tag in reversed(range(count)):
+            sender.isend(tag, receiver.address, tag=tag)
+        assert [receive.wait() for receive in receives] == list(range(count))
+        for _ in range(count // 2):
+            receiver.recv(tag="backlog")
+        assert 2 * count * 50 < len(relay.seen) < 2 * count * 150  # a message has about 70 bytes

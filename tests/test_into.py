@@ -10,6 +10,7 @@ import torch
 
 import tensorxfer as tx
 from tests import remote
+from tests.traffic import eventually
 from tests.values import (
     LAYOUTS,
     WAYS,
@@ -148,6 +149,40 @@ def test_a_target_that_is_also_an_attribute_of_its_container(a, b, way):
         return value
 
     deliver(a, b, make, into=lambda: {"weight": torch.zeros(3)}, way=way)
+
+
+def batch(text, *, repeated=False):
+    from tensordict import NonTensorData, NonTensorStack, TensorDict
+
+    prompts = [NonTensorData(data=f"{text} {row}", batch_size=[]) for row in range(2)]
+    entries = {
+        "tokens": counting(2, len(text)),
+        "task": NonTensorData(data=text, batch_size=[2]),
+        "prompts": NonTensorStack(*([prompts[0]] * 2 if repeated else prompts)),
+    }
+    return TensorDict({"inner": TensorDict(entries, [2])}, [2])
+
+
+@pytest.mark.parametrize("ending", ["wait", "done", "dropped"])
+def test_a_tensordict_gets_the_non_tensor_entries_too(a, b, ending):
+    def entries(tensordict):
+        inner = tensordict["inner"]
+        return inner["tokens"].tolist(), inner["task"], list(inner["prompts"])
+
+    def receive(ep):
+        targets = [batch("old"), batch("old").lock_(), batch("old", repeated=True)]
+        transfer = ep.irecv(into={"batches": targets})
+        if ending == "dropped":
+            del transfer
+        else:
+            assert eventually(getattr(transfer, ending))
+        expected = [entries(batch("newer"))] * 3
+        assert eventually(
+            lambda: list(map(entries, targets)) == expected, 30 * (ending == "dropped")
+        )
+
+    a.run(lambda ep: ep.send({"batches": [batch("newer") for _ in range(3)]}, b.address))
+    b.run(receive)
 
 
 # Tied tensors

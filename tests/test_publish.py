@@ -18,11 +18,14 @@ from tests.traffic import (
     LARGE,
     MARK,
     SMALL,
+    await_idle,
     await_stats,
     is_marked,
+    isend,
     marked,
     number_of,
     numbered,
+    recv,
     small_and_large,
     take_turns,
 )
@@ -203,6 +206,37 @@ def test_a_ticket_ends_with_its_owner(a, b):
     await_stats(b, connections=0)
     with pytest.raises(tx.PeerLost):
         fetch(b, ticket)
+
+
+def test_an_owner_that_closes_in_mid_fetch_is_lost(a, b):
+    flight = Flight(a, b, "fetch")
+    flight.reach("offered")
+    a.ep.close()
+    b.resume()
+    with pytest.raises(tx.PeerLost, match="closed its endpoint"):
+        flight.assert_arrives()
+
+
+def test_a_fetch_from_an_owner_that_is_closing_is_lost(a, b, peer):
+    ticket, idle = a.ep.publish(numbered(1)), peer(recv_budget=0)
+    assert fetch(b, ticket) == 1
+    isend(a, idle, 2, LARGE)
+    await_stats(idle, queued_messages=1)
+    a.start(lambda ep: ep.close())
+    await_idle(a)
+    with pytest.raises(tx.PeerLost, match="closed its endpoint"):
+        fetch(b, ticket)
+    assert recv(idle) == 2
+    a.result()
+
+
+def test_a_release_in_mid_fetch_says_that_the_target_is_partly_written(a, b):
+    flight = Flight(a, b, "fetch")
+    flight.reach("offered")
+    a.ep.release(flight.ticket)
+    b.resume()
+    with pytest.raises(tx.TicketExpired, match="a mixture of old and new bytes"):
+        flight.assert_arrives()
 
 
 def test_a_ticket_survives_pickling_and_printing():

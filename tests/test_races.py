@@ -35,8 +35,9 @@ class Races:
             return time.monotonic() - began
 
         exchange(a, b, kit)
-        b.run(lambda ep: ep.irecv() is None)
+        receive = b.keep(lambda ep: ep.irecv())
         whole = a.run(timed_send)
+        b.run(lambda _: receive.wait() is None)
         return [whole * part for part in (0.05, 0.3, 0.7)]
 
     def test_a_send_times_out(self, a, b):

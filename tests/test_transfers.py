@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import selectors
 import time
@@ -11,6 +12,7 @@ import pytest
 
 import tensorxfer as tx
 from tests import remote
+from tests.conftest import on_links
 from tests.traffic import (
     HUGE,
     LARGE,
@@ -201,34 +203,31 @@ def test_cancelling_at_random_on_both_sides_tears_loses_and_repeats_nothing(a, p
     assert b.run(receive_all) == a.result()
 
 
+@on_links
 def test_a_send_that_cannot_be_stopped_times_out_with_its_live_transfer(a, b):
     size = 128 * KiB  # all of it fits between the two, so the sender gets to its last word
     connect(a, b)
     receive = b.keep(lambda ep: ep.irecv())
 
-    def send_impatiently(ep):
-        try:
-            ep.send(numbered(1, size), b.address, timeout=0.6)
-        except tx.TransferTimeout as error:
-            return error.transfer or False
-        return True
+    def send_impatiently(ep, number):
+        with pytest.raises(tx.TransferTimeout) as caught:
+            ep.send(numbered(number, size), b.address, timeout=0.3 * number)
+        remote.kept.live = caught.value.transfer
+        return remote.kept.live is not None
 
-    b.pause()
-    a.start(lambda ep: setattr(remote.kept, "outcome", send_impatiently(ep)))
-    time.sleep(0.1)
-    take_turns(a, b, 2)
-    a.result()
-    b.resume()
-
-    def delivered(_):
-        with contextlib.suppress(tx.TransferTimeout):
-            outcome = remote.kept.outcome
-            return outcome if isinstance(outcome, bool) else outcome.wait() is None
-        return False
-
-    expected = 1 if a.run(delivered) else 2
-    send(a, b, 2)
-    assert number_of(receive.wait()) == expected
+    # If the timeout ends before the receiver's turn, the send is withdrawn, and the next has longer.
+    for number in itertools.count(1):
+        b.pause()
+        a.start(send_impatiently, number)
+        take_turns(a, b, 2)
+        is_live = a.result()
+        hand_over(a, b)
+        a.resume()
+        if is_live:
+            break
+        assert number < 20
+    assert number_of(receive.wait()) == number
+    assert a.run(lambda _: remote.kept.live.wait()) is None
 
 
 @pytest.mark.parametrize("verb", ["isend", "irecv", "ifetch"])

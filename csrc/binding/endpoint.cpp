@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "binding/worker.h"
 #include "core/selection.h"
 #include "python/platform.h"
 #include "python/threads.h"
@@ -210,7 +211,7 @@ OperationPtr Endpoint::fetching(std::string_view ticket, nb::handle selection, n
 }
 
 void Endpoint::send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout) {
-  Time deadline = deadline_after(timeout);
+  const Deadline deadline = session_->deadline(timeout);
   std::string_view peer = address_in(to);
   OperationPtr send = sending(value, tag);
   send->run(peer, deadline);
@@ -219,7 +220,7 @@ void Endpoint::send(nb::handle value, nb::handle to, nb::handle tag, nb::handle 
 
 nb::object Endpoint::recv(nb::handle source, nb::handle tag, nb::handle into,
                           nb::handle destination, nb::handle timeout) {
-  Time deadline = deadline_after(timeout);
+  const Deadline deadline = session_->deadline(timeout);
   OperationPtr receive = receiving(tag, into, destination);
   nb::object value = receive->run(source_in(source), deadline);
   keep(std::move(receive));
@@ -228,12 +229,12 @@ nb::object Endpoint::recv(nb::handle source, nb::handle tag, nb::handle into,
 
 nb::object Endpoint::fetch(std::string_view ticket, nb::handle selection, nb::handle into,
                            nb::handle destination, nb::handle timeout) {
-  Time deadline = deadline_after(timeout);
+  const Deadline deadline = session_->deadline(timeout);
   return fetching(ticket, selection, into, destination)->run(std::nullopt, deadline);
 }
 
 nb::object Endpoint::describe(std::string_view ticket, nb::handle timeout) {
-  Time deadline = deadline_after(timeout);
+  const Deadline deadline = session_->deadline(timeout);
   OperationPtr fetch = fetching(ticket, nb::none(), nb::none(), nb::none());
   fetch->transfer->request = kDescribe;
   return fetch->run(std::nullopt, deadline);
@@ -285,18 +286,11 @@ void Endpoint::release(std::string_view text) {
   publications_.extract(ticket.publication);  // dropped once the map is whole again
 }
 
-std::optional<std::vector<uint64_t>> Endpoint::settle_unclaimed() {
-  std::optional<std::vector<uint64_t>> ids;
-  {
-    WithoutGil released;
-    ids = session_->usable().take_unclaimed();
-  }
-  if (!ids) return ids;
-  for (uint64_t id : *ids) {
-    auto found = session_->unsettled.find(id);
-    if (found != session_->unsettled.end()) OperationPtr(found->second)->settle();
-  }
-  return ids;
+void Endpoint::start_worker(nb::object on_news) {
+  if (std::exchange(has_worker_, true)) return;
+  const auto error = error_of([&] { tx::start_worker(session_, std::move(on_news)); });
+  has_worker_ = !error;
+  if (error) throw *error;
 }
 
 nb::typed<nb::dict, nb::str, nb::any> Endpoint::stats() const {
@@ -335,7 +329,11 @@ std::vector<std::tuple<int, nb::str>> Endpoint::take_news() {
 std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> Endpoint::probe(
     nb::handle peer, nb::handle timeout) {
   OperationPtr connect = operation(Verb::kConnect);
-  connect->run(address_in(peer), deadline_after(timeout));
+  std::optional<std::string_view> address = address_in(peer);
+  if (Ticket::resembles(*address)) {
+    connect->transfer->ticket = Ticket::parse(*std::exchange(address, std::nullopt));
+  }
+  connect->run(address, session_->deadline(timeout));
   const LinkReport& report = connect->transfer->report;
   return {name_of(connect->transfer->carriage.route), report.why_not_shm, report.why_not_direct,
           report.routes};
@@ -344,19 +342,20 @@ std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> Endp
 std::string Endpoint::start_backend(std::string route, nb::handle timeout) {
   const RunningTransportPtr running = engine().start_transport({std::move(route)});
   std::optional<std::string> failure;
-  wait_interruptibly(deadline_after(timeout),
+  wait_interruptibly(Deadline(timeout),
                      [&](Time until) { return bool(failure = engine().wait(running, until)); });
   return failure.value_or("it did not start in time");
 }
 
 void Endpoint::rest(nb::handle timeout) {
-  const Time deadline = deadline_after(timeout);
+  const Time deadline = Deadline(timeout).at();
   WithoutGil released;
   if (!session_->engine->inherited()) engine().rest(deadline);
 }
 
 void Endpoint::close(nb::handle timeout) {
-  Time deadline = std::max(deadline_after(timeout), Clock::now() + kShortestDrain);
+  Deadline deadline = session_->deadline(timeout);
+  deadline.allow_at_least(kShortestDrain);
   Engine& engine = *session_->engine;
   if (engine.inherited() || !engine.begin_closing()) return;
 
@@ -371,7 +370,7 @@ void Endpoint::close(nb::handle timeout) {
       WithoutGil released;
       const Time now = Clock::now();
       undelivered =
-          engine.finish_closing(std::clamp(deadline, now + kShortestStop, now + kLongestStop));
+          engine.finish_closing(std::clamp(deadline.at(), now + kShortestStop, now + kLongestStop));
     }
     drop_publications();
     for (const auto& [id, operation] : std::unordered_map(session_->unsettled)) {
@@ -380,14 +379,25 @@ void Endpoint::close(nb::handle timeout) {
     return undelivered;
   };
   try {
-    wait_interruptibly(deadline, [&](Time until) { return engine.drain(until); });
+    wait_interruptibly(deadline, [&](Time until) {
+      Time progressed_at;
+      const bool drained = engine.drain(until, progressed_at);
+      deadline.note_progress(progressed_at);
+      return drained;
+    });
   } catch (...) {
-    deadline = {};
+    deadline = Time();
     finish();
     throw;
   }
   if (std::string undelivered = finish(); !undelivered.empty()) {
-    throw Error(Fault::kTimeout, "The endpoint closed at its deadline, when ", undelivered, ".");
+    uint64_t moved = 0, size = 0;
+    for (const auto& [id, send] : sends) {
+      moved += send->error ? send->moved : 0;
+      size += send->error ? send->parcel.size : 0;
+    }
+    throw Error(Fault::kTimeout, "The endpoint closed at its deadline, when ", undelivered, ".",
+                size ? concat(" ", moved, " of their ", size, " bytes had moved.") : "");
   }
   for (const auto& [id, send] : sends) {
     if (!send->error || send->cancellation || send->peer->closed) continue;

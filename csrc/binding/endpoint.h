@@ -10,15 +10,15 @@ namespace tx {
 
 class Endpoint {
  public:
-  Endpoint(const Options& options, size_t inline_bytes)
-      : session_(std::make_shared<Session>(options)), inline_bytes_(inline_bytes) {}
+  Endpoint(const Options& options, size_t inline_bytes, std::optional<Duration> timeout)
+      : session_(std::make_shared<Session>(options, timeout)), inline_bytes_(inline_bytes) {}
   ~Endpoint();
 
   Engine& engine() const { return session_->usable(); }
   std::string address() const { return session_->engine->address().text(); }
 
   // A `destination` is a tensorxfer.gpu.Destination, or None. A `selection` is what
-  // tensorxfer.selection.encode() gives, or None.
+  // tensorxfer.selection.encode() gives, or None. A `timeout` is as for Deadline.
   void send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout);
   nb::object recv(nb::handle source, nb::handle tag, nb::handle into, nb::handle destination,
                   nb::handle timeout);
@@ -34,14 +34,13 @@ class Endpoint {
   std::string publish(nb::handle value, bool copy);
   void release(std::string_view ticket);
 
-  // Blocks until operations have ended with nobody waiting, or there is news for the log. Settles
-  // them, and returns their ids; or nothing, once the endpoint has closed.
-  std::optional<std::vector<uint64_t>> settle_unclaimed();
+  // See worker.h. It does nothing if that thread runs already.
+  void start_worker(nb::object on_news);
   // Each event's level and text.
   std::vector<std::tuple<int, nb::str>> take_news();
   nb::typed<nb::dict, nb::str, nb::any> stats() const;
-  // Connects, and returns the link's route, why that is not shm, why there is no direct copy, and
-  // the routes that were chosen beside it.
+  // Connects to an address or a ticket's owner, and returns the link's route, why that is not shm,
+  // why there is no direct copy, and the routes that were chosen beside it.
   std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> probe(
       nb::handle peer, nb::handle timeout);
   // Starts a backend ahead of its first use, and returns why it has failed, or "".
@@ -68,6 +67,7 @@ class Endpoint {
   std::unordered_map<uint64_t, std::shared_ptr<Publication>> publications_;
   std::shared_ptr<Session> session_;
   const size_t inline_bytes_;
+  bool has_worker_ = false;
   std::array<OperationPtr, size_t(Verb::kConnect) + 1> spares_;
 };
 

@@ -4,23 +4,19 @@
 
 #include "python/platform.h"
 #include "python/threads.h"
-#include "values/array.h"
-#include "values/rebuild.h"
 
 namespace tx {
 namespace {
 
-// A signal usually ends a sleep at once, but not if it was delivered to another thread.
-constexpr Duration kSignalInterval = 100ms;
 // How long a timed-out call waits to hear whether the receiver took a send's last byte, or for a
 // backend to stop.
 constexpr Duration kCancelGrace = 250ms;
-constexpr double kAsGoodAsNever = 1e9;  // seconds
+constexpr Duration kLocalStep = 20ms;  // is enough to make GPU tensors and queue a copy
 
 }  // namespace
 
-Session::Session(const Options& options)
-    : engine(std::make_shared<Engine>(options, make_platform(options.host))) {}
+Session::Session(const Options& options, std::optional<Duration> timeout)
+    : engine(std::make_shared<Engine>(options, make_platform(options.host))), timeout(timeout) {}
 
 Session::~Session() {
   if (engine->inherited())
@@ -41,67 +37,41 @@ nb::object to_exception(const Error& error) {
                      nb::make_tuple(int(error.fault()), to_str(error.what())));
 }
 
-Time deadline_after(nb::handle timeout) {
-  if (timeout.is_none()) return kNever;
-  double seconds = PyFloat_AsDouble(timeout.ptr());
-  if (PyErr_Occurred()) {
-    PyErr_Clear();
-    throw Error(Fault::kBadType, "timeout is a number of seconds or None, not a ",
-                Py_TYPE(timeout.ptr())->tp_name, ".");
-  }
-  if (!(seconds >= 0))
-    throw Error(Fault::kBadValue, "timeout is ", seconds, "; it must be 0 or more.");
-  if (seconds >= kAsGoodAsNever) return kNever;
-  return Clock::now() + std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
-}
-
-void check_signals() {
-  if (PyErr_CheckSignals()) throw nb::python_error();
-}
-
-bool wait_interruptibly(Time deadline, const std::function<bool(Time)>& wait) {
-  while (true) {
-    {
-      WithoutGil released;
-      if (wait(std::min(deadline, Clock::now() + kSignalInterval))) return true;
-    }
-    check_signals();
-    if (Clock::now() >= deadline) return false;
-  }
-}
-
 Operation::~Operation() {
   const MayRunPython allowed;
   shared_holds_.reset();
   if (!transfer->done && transfer->id != 0) return;  // it belongs to a fork's parent
+  transfer->payload.regions.clear();
   transfer->destination.reset();
   transfer->match.reset();
 }
+
+// ---- Starting and waiting ----
 
 void Operation::launch(std::optional<std::string_view> peer) {
   session_->usable().start(transfer, peer, true);
   transfer->done ? settle() : register_unsettled();
 }
 
-nb::object Operation::run(std::optional<std::string_view> peer, Time deadline) {
+nb::object Operation::run(std::optional<std::string_view> peer, Deadline deadline) {
   session_->usable().start(transfer, peer, false);
   try {
-    nb::object value = finish(deadline);
-    check_signals();  // or the interpreter would, with the value on its stack
-    return value;
+    return finish(deadline);
   } catch (nb::python_error& error) {
     const bool ours = !nb::getattr(error.value(), "transfer", nb::none()).is_none();
     if (!ours && !session_->engine->inherited()) on_interrupted(error.value());
     throw;
   } catch (const std::bad_alloc&) {
     give_up(Error(Fault::kCancelled, "The call ran out of memory."));
+    settle();
     throw;
   }
 }
 
-nb::object Operation::finish(Time deadline) {
-  if (!wait_until(deadline)) give_up(timed_out("It has been cancelled."));
-  if (!transfer->done) {
+nb::object Operation::finish(Deadline deadline) {
+  while (!wait_to_collect(deadline)) {
+    give_up(timed_out("It has been cancelled."));
+    if (transfer->done) continue;
     raise_with_self(timed_out(transfer->verb == Verb::kSend
                                   ? "All of it has left, but the receiver has not confirmed it; "
                                     "the error's .transfer will tell how it ends."
@@ -111,17 +81,60 @@ nb::object Operation::finish(Time deadline) {
   return result();
 }
 
-bool Operation::wait_until(Time deadline) {
+nb::object Operation::wait(nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
+  waited_ = true;
+  if (!wait_to_collect(deadline) && !finish_redelivery()) raise_with_self(timed_out("It goes on."));
+  return result();
+}
+
+bool Operation::wait_to_collect(Deadline deadline) {
+  while (wait_until(deadline)) {
+    if (is_receive()) check_signals();
+    if (collect()) return true;
+  }
+  return false;
+}
+
+bool Operation::wait_until(Deadline& deadline) {
+  struct StopsWaiting {
+    ~StopsWaiting() {
+      if (!transfer.done && !engine.inherited()) engine.stop_waiting(transfer);
+    }
+    Engine& engine;
+    Transfer& transfer;
+  } at_return{*session_->engine, *transfer};
+
   while (!transfer->done) {
     std::shared_ptr<Outputs> outputs;
     const bool in_time = wait_interruptibly(deadline, [&](Time until) {
-      outputs = session_->usable().wait(*transfer, until);
+      Time progressed_at;
+      outputs = session_->usable().wait(*transfer, until, progressed_at);
+      deadline.note_progress(progressed_at);
       return outputs || transfer->done;
     });
     if (!in_time) return false;
     if (outputs) make_outputs(std::move(outputs));
   }
   return true;
+}
+
+bool Operation::wait_for(Duration time) {
+  Deadline deadline(Clock::now() + time);
+  return wait_until(deadline);
+}
+
+void Operation::finish_local_copy() {
+  while (session_->engine->is_placing(*transfer)) wait_for(kLocalStep);
+}
+
+// A caller that polls with a timeout shorter than the copy into its tensors would put the message
+// back for ever. So the second delivery is waited for. True if it has then been collected.
+bool Operation::finish_redelivery() {
+  if (!session_->usable().takes_put_back_message(*transfer)) return false;
+  wait_for(kLocalStep);
+  finish_local_copy();
+  return collect();
 }
 
 void Operation::make_outputs(std::shared_ptr<Outputs> outputs) {
@@ -134,149 +147,83 @@ void Operation::make_outputs(std::shared_ptr<Outputs> outputs) {
   session_->engine->delegate(std::move(outputs));
 }
 
+bool Operation::done() {
+  if (!collect()) session_->usable().detach(*transfer, false);
+  if (!collect()) return false;
+  complete_into();
+  let_go();
+  return true;
+}
+
+void Operation::watch(nb::object wake) {
+  watchers_.push_back(std::move(wake));
+  register_unsettled();
+  session_->usable().detach(*transfer, true);
+  if (transfer->done) settle();  // perhaps before it was watched, and then nothing reports it
+}
+
+bool Operation::poll() {
+  waited_ = true;
+  return done() || finish_redelivery();
+}
+
+// ---- Giving up ----
+
+void Operation::cancel() {
+  if (!transfer->done) session_->usable().cancel(transfer, was_cancelled());
+}
+
+void Operation::abandon() {
+  if (session_->engine->inherited()) return;
+  cancel();
+  if (!is_receive() || claim_ != Claim::kOpen) return;
+  claim_ = Claim::kAbandoned;
+  register_unsettled();
+  finish_local_copy();  // the next receive must find the message
+  settle();
+}
+
+void Operation::drop() {
+  if (claim_ != Claim::kOpen || session_->engine->inherited()) return;
+  if (waited_ || !transfer->has_into()) return abandon();
+  claim_ = Claim::kForgotten;
+  settle();
+}
+
 // Cancels, and sees to it that the memory is held for as long as the transfer goes on.
 void Operation::give_up(Error why) {
   Engine& engine = *session_->engine;
   register_unsettled();
   engine.cancel(transfer, std::move(why));
   engine.detach(*transfer, false);
-  while (!wait_until(Clock::now() + kCancelGrace)) {
+  while (!wait_for(kCancelGrace)) {
     // A copy that is under way ends soon. A peer or a backend may take for ever.
     if (transfer->verb == Verb::kSend || engine.waits_for_backend(*transfer)) return;
   }
-  settle();
 }
 
 // A call that a signal's handler ends either has no effect, or says which transfer has.
 void Operation::on_interrupted(nb::handle exception) {
-  give_up(Error(Fault::kCancelled, "The call was interrupted."));
+  const Error interrupted(Fault::kCancelled, "The call was interrupted.");
+  give_up(interrupted);
+  if (transfer->done && is_receive()) put_back(interrupted);
+  settle();
   if (transfer->verb == Verb::kConnect) return;
   if (transfer->done && (transfer->error || transfer->verb == Verb::kFetch)) return;
-  if (transfer->done && transfer->verb == Verb::kReceive && put_back()) return;
   if (PyObject_SetAttrString(exception.ptr(), "transfer", nb::cast(shared_from_this()).ptr())) {
     PyErr_Clear();
   }
 }
 
-// Leaves a copy of what a receive got for the next one: `into` is the caller's again.
-bool Operation::put_back() try {
-  Payload payload;
-  Holds sources;
-  flatten(result(), Use::kPublish, 0, payload, sources);
-  if (payload.fence || std::ranges::any_of(payload.regions, &Region::on_gpu)) return false;
-  Parcel parcel;
-  parcel.describe(payload, transfer->tag);
-  if (!parcel.fill(payload, true)) return false;
+// ---- Errors ----
 
-  WithoutGil released;
-  auto message = std::make_shared<Incoming>(std::move(parcel.head));
-  message->prepare_landing(false);
-  for (size_t i = 0; i < payload.regions.size(); ++i) {
-    Region& region = payload.regions[i];
-    if (!message->blocks[i]) continue;
-    if (!region.hold()) return false;
-    pack(region.view, 0, region.view.size, message->blocks[i].get());
-  }
-  message->peer = transfer->peer;
-  message->route = transfer->carriage.route;
-  message->shares = transfer->carriage.backends;
-  session_->engine->put_back(message);
-  return true;
-} catch (const std::exception&) {
-  return false;
-}
-
-nb::object Operation::wait(nb::handle timeout) {
-  if (!wait_until(deadline_after(timeout))) raise_with_self(timed_out("It goes on."));
-  return result();
-}
-
-bool Operation::done() {
-  if (!transfer->done) session_->usable().detach(*transfer, false);
-  if (!transfer->done) return false;
-  settle();
-  return true;
-}
-
-void Operation::cancel() {
-  if (transfer->done) return;
-  session_->usable().cancel(transfer, Error(Fault::kCancelled, "The transfer was cancelled."));
-}
-
-void Operation::watch() { session_->usable().detach(*transfer, true); }
-
-void Operation::settle() {
-  // Dropping a reference can run any Python code, so take them out first and drop them last.
-  decltype(session_->unsettled)::node_type registration;
-  if (registered_) registration = session_->unsettled.extract(transfer->id);
-  transfer->payload.regions.clear();
-  if (std::exchange(transfer->wrote, false)) {
-    for (const auto& [node, tensor, storage] : holds.targets) {
-      if (!storage) continue;
-      if (storage != torch::storage_of(tensor).data) replaced_ = node;
-      torch::mark_written(tensor);
-    }
-  }
-  transfer->payload.fence.reset();
-  if (shared_holds_ || transfer->destination) {
-    const MayRunPython allowed;
-    std::exchange(shared_holds_, nullptr);
-    std::exchange(transfer->destination, nullptr);
-  }
-  while (!holds.objects.empty()) {
-    nb::object last = std::move(holds.objects.back());
-    holds.objects.pop_back();
-  }
-}
-
-void Operation::share_holds() {
-  transfer->payload.keeper = shared_holds_ = share_with_core(std::exchange(holds, {}));
-}
-
-bool Operation::clear() {
-  constexpr size_t kLargestKept = 256 * KiB;
-  if (!transfer->done || transfer.use_count() > 1 || registered_ ||
-      transfer->payload.manifest.encoded_size() + transfer->parcel.head.size() > kLargestKept) {
-    return false;
-  }
-  std::atomic_thread_fence(std::memory_order_acquire);  // after the engine's last reference went
-  transfer->clear();
-  holds.targets.clear();
-  result_.reset();
-  return true;
-}
-
-void Operation::register_unsettled() {
-  session_->unsettled.emplace(transfer->id, shared_from_this());
-  registered_ = true;
-}
-
-nb::object Operation::result() {
-  settle();
-  if (transfer->error) throw session_->engine->in_context(*transfer, *transfer->error);
-  if (replaced_) {
-    throw Error(Fault::kOther, "into", transfer->payload.manifest.path_to(*replaced_),
-                " was given another storage (by set_ or .data) during the transfer, and the "
-                "bytes went to its old one.");
-  }
-  if (!result_ && (transfer->verb == Verb::kReceive || transfer->verb == Verb::kFetch)) {
-    try {
-      IncomingPtr message = transfer->match;
-      nb::object value =
-          message ? rebuild(*message, holds) : rebuild(transfer->payload.manifest, holds);
-      if (!result_) result_ = std::move(value);  // another thread may have been quicker
-    } catch (const std::exception& cause) {
-      auto* raised = dynamic_cast<const nb::python_error*>(&cause);
-      if (raised && !raised->matches(PyExc_Exception)) throw;
-      raise_with_self(Error(Fault::kOther, "The value arrived, but cannot be rebuilt here: ",
-                            raised ? nb::str(raised->value()).c_str() : cause.what(),
-                            ". The error's .transfer.wait() tries again."),
-                      raised ? raised->value() : nb::handle());
-    }
-    const MayRunPython allowed;
-    std::exchange(transfer->match, nullptr);
-  }
-  return result_ ? result_ : nb::none();
+Error Operation::failure() const {
+  if (spoiled_) return *spoiled_;
+  const Error& error = *transfer->error;
+  const bool is_mixed = wrote_ && transfer->has_into() && error.fault() != Fault::kMismatch;
+  return session_->engine->in_context(
+      *transfer, Error(error.fault(), error.what(),
+                       is_mixed ? " `into` may now hold a mixture of old and new bytes." : ""));
 }
 
 Error Operation::timed_out(const char* outcome) const {

@@ -1,9 +1,14 @@
 // A transfer as Python holds it: the engine's Transfer, and the objects that it reads or writes.
 // Used under the GIL.
+//
+// An outcome is collected when a wait returns it, or done() reports it. Until then a receive keeps
+// its message and holds `into`, so that it can put the message back. Another receive may also take
+// a message that was put back away from it, so `done` is final only once it has been collected.
 #pragma once
 
 #include <unordered_map>
 
+#include "binding/deadline.h"
 #include "core/engine.h"
 #include "values/flatten.h"
 
@@ -15,28 +20,20 @@ using OperationPtr = std::shared_ptr<Operation>;
 // An engine, and the operations that no caller is waiting for. The engine's threads cannot drop
 // Python references, so each such operation stays here until a Python thread settles it.
 struct Session {
-  explicit Session(const Options& options);
+  Session(const Options& options, std::optional<Duration> timeout);
   ~Session();
 
   // Throws kClosed in a forked child.
   Engine& usable() const;
+  Deadline deadline(nb::handle call_timeout) const { return Deadline(call_timeout, timeout); }
 
   std::shared_ptr<Engine> engine;
+  const std::optional<Duration> timeout;
   std::unordered_map<uint64_t, OperationPtr> unsettled;
 };
 
 // Makes the Python exception for an Error.
 nb::object to_exception(const Error& error);
-
-// None is never. Throws for a negative number, or what is no number.
-Time deadline_after(nb::handle timeout);
-
-// Runs the handlers of the signals that have come, and throws what they raise.
-void check_signals();
-
-// Calls `wait(until)` without the GIL until it returns true, or the deadline passes, and runs
-// signal handlers in between. Returns the last result.
-bool wait_interruptibly(Time deadline, const std::function<bool(Time)>& wait);
 
 class Operation : public std::enable_shared_from_this<Operation> {
  public:
@@ -47,14 +44,21 @@ class Operation : public std::enable_shared_from_this<Operation> {
   // Starts it, and returns at once.
   void launch(std::optional<std::string_view> peer);
   // Starts it and waits. At the deadline, or on an exception from a signal handler, it cancels.
-  nb::object run(std::optional<std::string_view> peer, Time deadline);
+  nb::object run(std::optional<std::string_view> peer, Deadline deadline);
 
   nb::object wait(nb::handle timeout);
   bool done();
+  // These two are for an await. The first is as done(), but counts as a wait. The second has `wake`
+  // called once, on any thread, when that may have become true.
+  bool poll();
+  void watch(nb::object wake);
   void cancel();
-  // From now on its end is reported at once by Engine::take_unclaimed().
-  void watch();
-  // For a transfer that is done: tells autograd, and lets go of its memory.
+  // Cancels it. A receive that has not been collected puts its message back.
+  void abandon();
+  // Says that nobody can collect a receive any more.
+  void drop();
+
+  // Wakes those who watch it. If it has ended, tells autograd and lets go of what it can.
   void settle();
   // Lets leases share in holding the tensors: a transport may read them after a send has ended.
   void share_holds();
@@ -68,21 +72,50 @@ class Operation : public std::enable_shared_from_this<Operation> {
   Holds holds;
 
  private:
+  // What becomes of a receive's message.
+  enum class Claim {
+    kOpen,       // it may yet be collected
+    kAbandoned,  // it goes back, if it comes
+    kForgotten,  // it fills `into`, with nobody to collect it
+    kSettled,    // it has been collected, or has gone back
+  };
+
+  static Error was_cancelled() { return Error(Fault::kCancelled, "The transfer was cancelled."); }
+  bool is_receive() const { return transfer->verb == Verb::kReceive; }
   void register_unsettled();
-  bool wait_until(Time deadline);
+  OperationPtr unregister();
+  bool wait_until(Deadline& deadline);
+  bool wait_for(Duration time);
+  bool wait_to_collect(Deadline deadline);
+  void finish_local_copy();
+  bool finish_redelivery();
   void make_outputs(std::shared_ptr<Outputs> outputs);
-  nb::object finish(Time deadline);
+  nb::object finish(Deadline deadline);
   void give_up(Error why);
   void on_interrupted(nb::handle exception);
-  bool put_back();
+
+  bool collect();
+  void check_targets();
+  bool take_back();
+  bool put_back(Error why);
+  void mark_written();
+  void let_go();
+  void wake_watchers();
   nb::object result();
+  nb::object rebuilt();
+  void complete_into();
+  Error failure() const;
   Error timed_out(const char* outcome) const;
   [[noreturn]] void raise_with_self(const Error& error, nb::handle cause = {});
 
   std::shared_ptr<Session> session_;
   std::shared_ptr<Holds> shared_holds_;
+  std::vector<nb::object> watchers_;
+  Claim claim_ = Claim::kOpen;
   bool registered_ = false;
-  std::optional<uint32_t> replaced_;  // a node of `into` whose tensor has changed its storage
+  bool waited_ = false;
+  bool wrote_ = false;
+  std::optional<Error> spoiled_;  // why `into` lacks the bytes that were written
   nb::object result_;
 };
 

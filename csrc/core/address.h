@@ -7,6 +7,7 @@
 // Errors here never quote their input, since it may hold a secret.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 
@@ -42,6 +43,8 @@ struct Ticket {
   uint64_t publication = 0;
 
   static Ticket parse(std::string_view text);
+  // Whether it is a ticket and no address, if it is either.
+  static bool resembles(std::string_view text) { return std::ranges::count(text, '/') > 3; }
   std::string text() const;
 };
 

@@ -7,6 +7,7 @@ constexpr Duration kShortestGrace = 1ms, kLongestGrace = 1s;
 // Pulling a GPU's tensors early costs two copies over PCIe, each far slower than the one it spares.
 constexpr Duration kShortestGpuGrace = 500ms;
 constexpr Duration kLongestPostponement = 2s;
+constexpr size_t kStaleWants = 16;  // that are not worth a frame to drop
 
 // A few times what pulling it twice would cost.
 Duration grace_for(const Incoming& offer) {
@@ -32,6 +33,11 @@ void Budget::discharge(Incoming& message) {
 
 void Budget::open(Inflow& inflow) { inflow.framer.post(FrameType::kCredit, 0, window()); }
 
+void Budget::close(Inflow& inflow) {
+  starved_.erase(&inflow);
+  solicited_.erase({inflow.peer.get(), &inflow});
+}
+
 void Budget::on_head(Inflow& inflow, std::string_view tag, size_t size) {
   inflow.owed += cost_of_head(size);
   if (auto found = inflow.wanted.find(tag); found != inflow.wanted.end()) {
@@ -41,31 +47,50 @@ void Budget::on_head(Inflow& inflow, std::string_view tag, size_t size) {
 }
 
 void Budget::on_starved(Inflow& inflow) {
+  if (held_ <= limit_) return replenish(inflow);  // with none owed, the credit is on its way
   inflow.starved = true;
+  inflow.solicited_while_fed = 0;
   starved_.insert(&inflow);
-  replenish(inflow);
-  if (!inflow.starved) return;
-  for (const TransferPtr& receive : mailbox_.receives()) solicit(inflow, receive->tag);
+  if (solicited_.emplace(inflow.peer.get(), &inflow).second) want_all(inflow);
 }
 
 void Budget::replenish(Inflow& inflow) {
-  if (held_ > limit_ || inflow.owed == 0) return;
-  inflow.framer.post(FrameType::kCredit, 0, std::exchange(inflow.owed, 0));
+  if (held_ > limit_) return;
+  if (inflow.owed > 0) inflow.framer.post(FrameType::kCredit, 0, std::exchange(inflow.owed, 0));
   inflow.starved = false;
-  inflow.wanted.clear();
   starved_.erase(&inflow);
 }
 
-void Budget::solicit(std::string_view tag) {
-  for (Inflow* inflow : starved_) solicit(*inflow, tag);
+void Budget::solicit(std::string_view tag, const Peer* peer) {
+  auto next = solicited_.lower_bound({peer, nullptr});
+  while (next != solicited_.end() && (!peer || next->first == peer)) {
+    Inflow& inflow = *(next++)->second;
+    const size_t most = 2 * mailbox_.receive_count() + kStaleWants;
+    inflow.solicited_while_fed += !inflow.starved;
+    const bool is_stale = inflow.solicited_while_fed > most || inflow.wanted.size() > most;
+    is_stale ? renew_wants(inflow) : want(inflow, tag);
+  }
 }
 
-void Budget::solicit(Inflow& inflow, std::string_view tag) {
+void Budget::want(Inflow& inflow, std::string_view tag) {
   const Peer* peer = inflow.peer.get();
   if (mailbox_.receiver(tag, peer) && !mailbox_.first(tag, peer) &&
       inflow.wanted.emplace(tag).second) {
     inflow.framer.post(FrameType::kWant, 0, 0, tag);
   }
+}
+
+void Budget::want_all(Inflow& inflow) {
+  for (const Peer* source : std::array<const Peer*, 2>{nullptr, inflow.peer.get()}) {
+    for (const TransferPtr& receive : mailbox_.receives_naming(source)) want(inflow, receive->tag);
+  }
+}
+
+// Drops the Wants of receives that have ended.
+void Budget::renew_wants(Inflow& inflow) {
+  inflow.framer.post(FrameType::kCredit, 1, 0);
+  inflow.wanted.clear();
+  inflow.starved ? want_all(inflow) : void(solicited_.erase({inflow.peer.get(), &inflow}));
 }
 
 bool Budget::fits(const Incoming& offer) const {

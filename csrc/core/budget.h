@@ -22,11 +22,12 @@ class Budget {
   void discharge(Incoming& message);
 
   void open(Inflow& inflow);
-  void close(Inflow& inflow) { starved_.erase(&inflow); }
+  void close(Inflow& inflow);
   void on_head(Inflow& inflow, std::string_view tag, size_t size);
   void on_starved(Inflow& inflow);
-  // Lets starved senders through for a tag, if a receive is waiting for it.
-  void solicit(std::string_view tag);
+  // Lets a starved sender through for a tag, if a receive is waiting for it. A null peer stands for
+  // every sender.
+  void solicit(std::string_view tag, const Peer* peer);
 
   bool fits(const Incoming& offer) const;
   void schedule(const IncomingPtr& offer, Time now);
@@ -39,7 +40,9 @@ class Budget {
 
  private:
   void replenish(Inflow& inflow);
-  void solicit(Inflow& inflow, std::string_view tag);
+  void want(Inflow& inflow, std::string_view tag);
+  void want_all(Inflow& inflow);
+  void renew_wants(Inflow& inflow);
   std::pair<IncomingPtr, Time> earliest(Blocked blocked) const;
   uint64_t window() const;
 
@@ -47,6 +50,9 @@ class Budget {
   const Mailbox& mailbox_;
   uint64_t held_ = 0;
   std::set<Inflow*> starved_;
+  // The senders that are told of each wanted tag. A sender may starve once for every few messages,
+  // so it stays here until that has cost as much as to tell it of all the tags afresh.
+  std::set<std::pair<const Peer*, Inflow*>> solicited_;
   std::map<std::pair<Time, uint64_t>, IncomingPtr> by_due_;  // the unmatched offers
   std::map<std::pair<uint64_t, uint64_t>, IncomingPtr> by_size_;
   // Those from GPUs whose senders are blocked, by arrival.

@@ -6,7 +6,8 @@ namespace {
 constexpr size_t kMaxPending = 1 << 20;
 constexpr size_t kTagsInError = 4;
 constexpr Duration kTrimInterval = 1s;
-constexpr Duration kDrainPoll = 1ms;  // the kernel raises no event when its last byte has gone
+constexpr Duration kStillMoving = 250ms;  // an error calls a transfer stalled after this
+constexpr Duration kDrainPoll = 1ms;      // the kernel raises no event when its last byte has gone
 // References are dropped in batches, so that the thread that drops them seldom takes the GIL.
 constexpr Duration kTidyDelay = 10ms;
 // How often a thread that spins on rings looks for new peers and dead ones; and for the frames of
@@ -62,8 +63,9 @@ void Engine::start(const TransferPtr& transfer, std::optional<std::string_view> 
     throw Error(Fault::kLimitExceeded, "This endpoint has ", kMaxPending,
                 " unfinished transfers, which is the limit. Wait for some of them first.");
   }
-  if (peer) transfer->peer = switchboard_->peer(*peer);
-  if (transfer->verb == Verb::kFetch) transfer->peer = switchboard_->owner(transfer->ticket);
+  if (peer && transfer->verb == Verb::kConnect) transfer->peer = switchboard_->known_owner(*peer);
+  if (peer && !transfer->peer) transfer->peer = switchboard_->peer(*peer);
+  if (transfer->ticket.owner.id) transfer->peer = switchboard_->owner(transfer->ticket);
   ledger_.open(*transfer);
   transfer->detached = detached;
   switchboard_->start(transfer);
@@ -73,19 +75,27 @@ void Engine::start(const TransferPtr& transfer, std::optional<std::string_view> 
   progress_.after_call(detached && under_way && !transfer->done);
 }
 
-std::shared_ptr<Outputs> Engine::wait(Transfer& transfer, Time deadline) {
+std::shared_ptr<Outputs> Engine::wait(Transfer& transfer, Time deadline, Time& progressed_at) {
   Progress::Lock lock = progress_.lock();
   if (stopped_) {
     ledger_.has_unclaimed.wait_until(lock, deadline, [&] { return transfer.done.load(); });
     return nullptr;
   }
   ledger_.awaited.push_back(&transfer);
+  ledger_.follow(transfer);
   // The receiver's copy threads may need the core that a sender would only spin on.
   progress_.wait(lock, transfer.needs_caller, deadline, transfer.verb == Verb::kSend);
   ledger_.awaited.erase(std::ranges::find(ledger_.awaited, &transfer));
   if (transfer.done) return nullptr;
+  progressed_at = transfer.progressed_at;
   transfer.needs_caller = false;
   return std::move(transfer.outputs_wanted);
+}
+
+void Engine::stop_waiting(Transfer& transfer) {
+  Progress::Lock lock = progress_.lock();
+  ledger_.unfollow(transfer);
+  transfer.in_doubt = true;
 }
 
 void Engine::delegate(std::shared_ptr<Outputs> outputs) {
@@ -102,12 +112,44 @@ void Engine::cancel(const TransferPtr& transfer, Error why) {
   progress_.after_call(!transfer->done);
 }
 
-void Engine::put_back(const IncomingPtr& message) {
+void Engine::put_back(Transfer& receive, Error why) {
   Progress::Lock lock = progress_.lock();
   check_open();
-  inbox_.put_back(message);
+  inbox_.put_back(receive, std::move(why));
   follow_up();
-  progress_.after_call(true);
+  progress_.after_call(inbox_.copying() || inbox_.reading());
+}
+
+void Engine::match_again(const TransferPtr& receive) {
+  Progress::Lock lock = progress_.lock();
+  check_open();
+  inbox_.match_again(receive);
+  follow_up();
+  progress_.after_call(inbox_.copying() || inbox_.reading());
+}
+
+bool Engine::overtakes(const Transfer& receive) {
+  if (!inbox_.has_put_back()) return false;
+  Progress::Lock lock = progress_.lock();
+  return inbox_.overtakes(receive);
+}
+
+void Engine::collect(const Transfer& receive) {
+  if (!inbox_.has_put_back()) return;
+  Progress::Lock lock = progress_.lock();
+  inbox_.collect(receive);
+}
+
+void Engine::note_kept_message(const Transfer& receive, const Error& why) {
+  Progress::Lock lock = progress_.lock();
+  ledger_.note(receive.history(), Event::kWarning, "A message with tag ", receive.tag,
+               " could not be left for the next receive. ", why.what());
+}
+
+bool Engine::is_open() {
+  if (inherited()) return false;
+  Progress::Lock lock = progress_.lock();
+  return state_ == State::kOpen;
 }
 
 void Engine::detach(Transfer& transfer, bool watched) {
@@ -119,7 +161,6 @@ void Engine::detach(Transfer& transfer, bool watched) {
 }
 
 std::optional<std::vector<uint64_t>> Engine::take_unclaimed() {
-  claim_thread_local_data();
   Progress::Lock lock = progress_.lock();
   auto over = [&] { return state_ == State::kClosed && ledger_.pending == 0; };
   ledger_.has_unclaimed.wait(
@@ -189,22 +230,33 @@ Error Engine::in_context(const Transfer& transfer, const Error& error) {
 
 std::string Engine::why_overdue(const Transfer& transfer) {
   Progress::Lock lock = progress_.lock();
-  if (transfer.match) {
-    return concat("Its ", transfer.match->size, " bytes were still on their way from ",
-                  transfer.match->peer->history->name, ".");
+  const bool moving = ledger_.now - transfer.progressed_at < kStillMoving;
+  if (const IncomingPtr& message = transfer.match) {
+    return concat(message->inline_size() + message->arrived(), " of its ", message->size,
+                  " bytes had moved, and the rest were still on their way from ",
+                  message->peer->history->name, ".");
   }
+  std::string why;
   if (transfer.verb == Verb::kReceive && (!transfer.peer || !transfer.peer->dialing)) {
-    std::string tags;
-    for (std::string_view tag : inbox_.queued_tags(kTagsInError)) tags += concat(", ", tag);
-    if (tags.empty()) return "No message is waiting.";
-    return concat("The messages that are waiting have other sources or tags, such as ",
-                  tags.substr(2), ".");
+    for (std::string_view tag : inbox_.queued_tags(kTagsInError)) why += concat(", ", tag);
+    why = moving ? "Earlier bytes with its tag were still arriving."
+          : why.empty()
+              ? "No message is waiting."
+              : concat("The messages that are waiting have other sources or tags, such as ",
+                       why.substr(2), ".");
+  } else if (!transfer.link) {
+    why = "The peer has not accepted a connection: it is stopped or out of reach.";
+  } else if (moving) {
+    why = "Bytes were still moving, so it may only need a longer timeout.";
+  } else if (transfer.verb != Verb::kSend) {
+    why = "The peer is stopped or out of reach.";
+  } else {
+    why =
+        "The peer is stopped or out of reach, or its recv_budget is used up and it is not "
+        "receiving.";
   }
-  if (!transfer.link)
-    return "The peer has not accepted a connection: it is stopped or out of reach.";
-  if (transfer.verb != Verb::kSend) return "The peer is stopped or out of reach.";
-  return "The peer is stopped or out of reach, or its recv_budget is used up and it is not "
-         "receiving.";
+  if (transfer.verb != Verb::kSend) return "0 bytes had moved. " + why;
+  return concat(transfer.moved, " of its ", transfer.parcel.size, " bytes had moved. ", why);
 }
 
 RunningTransportPtr Engine::start_transport(const TransportSpec& spec) {
@@ -232,10 +284,22 @@ bool Engine::waits_for_backend(const Transfer& transfer) {
   return !transfer.done && transfer.match && transfer.match->read;
 }
 
+bool Engine::is_placing(const Transfer& transfer) {
+  Progress::Lock lock = progress_.lock();
+  return !transfer.done && transfer.match && transfer.match->stage == Incoming::Stage::kPlacing;
+}
+
+bool Engine::takes_put_back_message(const Transfer& transfer) {
+  if (!inbox_.has_put_back()) return false;
+  Progress::Lock lock = progress_.lock();
+  return transfer.match && transfer.match->put_back;
+}
+
 bool Engine::begin_closing() {
   Progress::Lock lock = progress_.lock();
   if (state_ != State::kOpen) return state_ != State::kClosed;
   state_ = State::kDraining;
+  publications_.closed = true;
   for (const auto& [id, payload] : publications_.live) switchboard_->withdraw(id);
   publications_.live.clear();
   switchboard_->stop_receiving(closed());
@@ -244,7 +308,7 @@ bool Engine::begin_closing() {
   return true;
 }
 
-bool Engine::drain(Time deadline) {
+bool Engine::drain(Time deadline, Time& progressed_at) {
   const std::atomic<bool> never = false;
   Progress::Lock lock = progress_.lock();
   while (state_ < State::kStopping) {
@@ -253,8 +317,13 @@ bool Engine::drain(Time deadline) {
       switchboard_->say_goodbye();
       switchboard_->write();
     }
-    if (state_ == State::kSaidGoodbye && switchboard_->links_with_undelivered_bytes() == 0) break;
-    Time now = Clock::now();
+    const Time now = Clock::now();
+    if (state_ == State::kSaidGoodbye) {
+      const size_t before = std::exchange(undelivered_bytes_, switchboard_->undelivered_bytes());
+      if (undelivered_bytes_ == 0) break;
+      if (undelivered_bytes_ < before) ledger_.sent_at = now;
+    }
+    progressed_at = ledger_.sent_at;
     if (now >= deadline) return false;
     progress_.wait(lock, never, now + kDrainPoll, true);
   }
@@ -270,8 +339,8 @@ std::string Engine::finish_closing(Time deadline) {
   state_ = State::kStopping;
   if (ledger_.pending_sends) {
     undelivered_ = concat(ledger_.pending_sends, " of its sends had not been received");
-  } else if (size_t links = switchboard_->links_with_undelivered_bytes()) {
-    undelivered_ = concat(links, " of its peers had not taken all that was sent");
+  } else if (size_t bytes = switchboard_->undelivered_bytes()) {
+    undelivered_ = concat("its peers had not taken ", bytes, " bytes of what was sent");
   }
   switchboard_->hang_up(closed());
   switchboard_.reset();
@@ -305,7 +374,7 @@ void Engine::stop(Progress::Lock& lock) {
 }
 
 bool Engine::poll(std::span<const epoll_event> events, Time now) {
-  inbox_.set_time(now);
+  ledger_.now = now;
   transports_.scheduler.set_time(now);
   bool worked = false;
   if (switchboard_) {

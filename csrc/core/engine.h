@@ -21,19 +21,28 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   void open() { progress_.start(); }
 
   const Address& address() const { return address_; }
-  // True in a forked child, which must not call anything else, nor destroy the engine.
+  // True in a forked child, which must call nothing else but is_open(), nor destroy the engine.
   bool inherited() const { return generation_ != fork_generation(); }
 
   // `peer` is an address; a fetch goes by its ticket, and a receive may have none.
   // Throws kClosed, kBadValue or kLimitExceeded; any later failure is the transfer's.
   void start(const TransferPtr& transfer, std::optional<std::string_view> peer, bool detached);
   // May return early, so that the caller can handle a signal, or make the outputs that it returns.
-  std::shared_ptr<Outputs> wait(Transfer& transfer, Time deadline);
+  // `progressed_at` is set as Ledger::follow() says, from the first wait until stop_waiting().
+  std::shared_ptr<Outputs> wait(Transfer& transfer, Time deadline, Time& progressed_at);
+  // For a transfer that has not ended, when its caller stops waiting for it.
+  void stop_waiting(Transfer& transfer);
   // For outputs that the caller cannot make on its own thread.
   void delegate(std::shared_ptr<Outputs> outputs);
   void cancel(const TransferPtr& transfer, Error why);
-  // See Inbox::put_back(). Throws kClosed.
-  void put_back(const IncomingPtr& message);
+  // See Inbox for these four. The first two throw kClosed.
+  void put_back(Transfer& receive, Error why);
+  void match_again(const TransferPtr& receive);
+  bool overtakes(const Transfer& receive);
+  void collect(const Transfer& receive);
+  // Logs why a receive could not give up its message.
+  void note_kept_message(const Transfer& receive, const Error& why);
+  bool is_open();
   // The caller will not wait, but wants the transfer to go on at full speed.
   void detach(Transfer& transfer, bool watched);
   // Blocks until detached transfers have ended with nobody waiting, or there is news for the log.
@@ -51,7 +60,7 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   std::vector<Event> take_news();
   // The error, followed by the recent events that bear on it.
   Error in_context(const Transfer& transfer, const Error& error);
-  // What a transfer that is overdue is waiting for, in a sentence or two.
+  // How many bytes an overdue transfer has moved, and what it is waiting for.
   std::string why_overdue(const Transfer& transfer);
 
   // Starts a transport ahead of its first use. The wait gives nothing at the deadline, and
@@ -61,12 +70,15 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   // Stops the transports, unless a link has used them, and waits for that until the deadline.
   void rest(Time deadline);
   bool waits_for_backend(const Transfer& transfer);
+  // Whether all its bytes are here, and only a local copy is left.
+  bool is_placing(const Transfer& transfer);
+  bool takes_put_back_message(const Transfer& transfer);
 
   // Closing has three steps, so that the wait in the middle can be interrupted.
   // The first returns false if it is closed already.
   bool begin_closing();
-  // True once all that was accepted has been delivered.
-  bool drain(Time deadline);
+  // True once all that was accepted has been delivered. It sets `progressed_at` as wait() does.
+  bool drain(Time deadline, Time& progressed_at);
   // Returns what was not delivered, in words; or "". A read that cannot be stopped outlasts the
   // deadline, and so does its transfer: a thread then finishes in the background.
   std::string finish_closing(Time deadline);
@@ -101,6 +113,7 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   Address address_;
   Time next_trim_;
   std::string undelivered_;
+  size_t undelivered_bytes_ = SIZE_MAX;  // on the links, when drain() last looked
   // What drive_until() waits for, each with the flag that ends that wait.
   std::list<std::pair<std::function<bool()>, std::atomic<bool>>> conditions_;
   bool stopped_ = false;  // nobody drives it any more

@@ -42,6 +42,9 @@ bool Framer::read(Handler& handler) {
       if (body_.capacity() > kBusyCapacity) std::string().swap(body_);
     }
   }
+  if (total > 0 && in_done_ > sizeof in_ && in_.type == FrameType::kHead) {
+    handler.on_partial_head(in_, std::string_view(body_).substr(0, in_done_ - sizeof in_));
+  }
   return total > 0;
 }
 

@@ -20,6 +20,8 @@ class Framer {
     virtual Cursor* sink(const Frame& frame, size_t size) = 0;
     // A frame has ended; unless it is Data, this is its body. The handler may move the body away.
     virtual void handle(const Frame& frame, std::string& body) = 0;
+    // More of a Head frame has arrived, but not all of it. This is its body so far.
+    virtual void on_partial_head(const Frame& frame, std::string_view body) = 0;
 
    protected:
     ~Handler() = default;

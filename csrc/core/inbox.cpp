@@ -3,8 +3,14 @@
 namespace tx {
 namespace {
 
-Error fetch_refused(Withdrawal why, std::string_view detail) {
+constexpr Duration kReportInterval = 20ms;
+constexpr size_t kJobsPerPoll = 64;  // so that a poll's cost does not grow with the backlog
+
+Error fetch_refused(const Inflow& inflow, Withdrawal why, std::string_view detail) {
   switch (why) {
+    case Withdrawal::kClosed:
+      return Error(Fault::kPeerLost, "Lost ", inflow.peer->address.redacted(),
+                   ": it closed its endpoint.");
     case Withdrawal::kMisfit:
       return Error(Fault::kMismatch, detail);
     case Withdrawal::kWrongKey:
@@ -22,6 +28,20 @@ Error fetch_refused(Withdrawal why, std::string_view detail) {
   }
 }
 
+// False, with nothing written, if a target has moved.
+bool unpack_all(const char* bytes, const std::vector<Region>& targets) {
+  const BriefReprieve reprieve;
+  if (!std::ranges::all_of(targets,
+                           [&](const Region& one) { return one.intact_under(reprieve); })) {
+    return false;
+  }
+  for (const Region& target : targets) {
+    unpack(reinterpret_cast<const std::byte*>(bytes), target.view, 0, target.view.size);
+    bytes += target.view.size;
+  }
+  return true;
+}
+
 // Placing takes several steps, and a target that an early one has filled may move before the last.
 bool into_is_intact(const Incoming& message) {
   return std::ranges::all_of(message.taker->payload.regions, &Region::intact);
@@ -33,7 +53,8 @@ bool into_is_intact(const Incoming& message) {
 
 void Inbox::receive(const TransferPtr& receive) {
   mailbox_.add(receive);
-  if (mailbox_.message_count() == 0 && !receive->peer) return budget_.solicit(receive->tag);
+  if (mailbox_.message_count() == 0 && !receive->peer)
+    return budget_.solicit(receive->tag, nullptr);
   look_at(receive->tag, receive->peer);
   match_all();
 }
@@ -59,15 +80,6 @@ void Inbox::cancel(const TransferPtr& transfer, Inflow* inflow) {
   ledger_.fail(*transfer, *transfer->cancellation);
 }
 
-void Inbox::put_back(const IncomingPtr& message) {
-  message->put_back = true;
-  set_stage(*message, Stage::kLanded);
-  mailbox_.add_first(message);
-  budget_.charge(*message, true);
-  look_at(message->tag, message->peer);
-  match_all();
-}
-
 // ---- Links and peers that end ----
 
 void Inbox::close(Inflow& inflow, const Error& error) {
@@ -83,20 +95,22 @@ void Inbox::close(Inflow& inflow, const Error& error) {
 }
 
 void Inbox::on_lost(const PeerPtr& peer) {
-  for (const TransferPtr& receive : mailbox_.receives()) {
-    if (receive->peer == peer) look_at(receive->tag, peer);
+  for (const TransferPtr& receive : mailbox_.receives_naming(peer.get())) {
+    look_at(receive->tag, peer);
   }
   match_all();
 }
 
 void Inbox::shut(const Error& error) {
   shut_ = error;
+  put_back_.clear();
+  has_put_back_ = false;
   for (const TransferPtr& receive : mailbox_.receives()) {
     mailbox_.remove(*receive);
     ledger_.fail(*receive, error);
   }
   for (const IncomingPtr& message : mailbox_.messages()) abort(message, error);
-  for (const IncomingPtr& message : std::vector(working_)) abort(message, error);
+  for (const IncomingPtr& message : std::list(working_)) abort(message, error);
   match_all();
 }
 
@@ -136,6 +150,7 @@ Cursor* Inbox::sink(Inflow& inflow, const Frame& frame, size_t size) {
 }
 
 void Inbox::on_head(Inflow& inflow, const Frame& frame, std::string& body) {
+  note_head(inflow, frame.id, body);
   std::string& partial = inflow.partial_head;
   if ((frame.flags & kMore) || !partial.empty()) {
     require(partial.empty() || frame.id == inflow.partial_id, "interleaved heads");
@@ -185,7 +200,8 @@ void Inbox::on_head(Inflow& inflow, const Frame& frame, std::string& body) {
 
 // If none comes in time, an offer lands early.
 void Inbox::await_receive(const IncomingPtr& message) {
-  if (message->stage == Stage::kOffered && message->due == kNever) budget_.schedule(message, now_);
+  if (message->stage == Stage::kOffered && message->due == kNever)
+    budget_.schedule(message, ledger_.now);
 }
 
 void Inbox::pause_if_eager(Incoming& message) {
@@ -195,26 +211,23 @@ void Inbox::pause_if_eager(Incoming& message) {
 
 // The shortcut for small messages. If a waiting receive's `into` would have the very same head, up
 // to the inline bytes, there is nothing to decode, check or queue.
-bool Inbox::deliver_as_expected(Inflow& inflow, std::string_view head) {
+bool Inbox::deliver_as_expected(Inflow& inflow, std::string& head) {
   const std::string_view tag = Reader(head).text();
   const TransferPtr receive = mailbox_.receiver(tag, inflow.peer.get());
   if (!receive || !receive->has_into() || receive->payload.fence) return false;
   const Parcel& expected = receive->parcel;
   if (head.size() != expected.head.size() + expected.size || expected.has_offer() ||
       !head.starts_with(expected.head) || mailbox_.first(tag, inflow.peer.get()) ||
-      !std::ranges::all_of(receive->payload.regions, &Region::intact)) {
+      !unpack_all(head.data() + expected.head.size(), receive->payload.regions)) {
     return false;
-  }
-  auto* bytes = reinterpret_cast<const std::byte*>(head.data() + expected.head.size());
-  for (const Region& region : receive->payload.regions) {
-    unpack(bytes, region.view, 0, region.view.size);
-    bytes += region.view.size;
   }
   mailbox_.remove(*receive);
   budget_.on_head(inflow, tag, head.size());
-  budget_.solicit(tag);
+  budget_.solicit(tag, inflow.peer.get());
   receive->wrote = true;
   receive->peer = inflow.peer;
+  receive->arrival = mailbox_.next_arrival();
+  receive->head.swap(head);
   ledger_.succeed(*receive, {inflow.route, expected.size});
   return true;
 }
@@ -233,36 +246,63 @@ void Inbox::on_withdraw(Inflow& inflow, const Frame& frame, std::string_view det
   if (inflow.importer) inflow.importer->decline_grant(frame.id);
   if (frame.id == inflow.partial_id) std::string().swap(inflow.partial_head);
   if (auto fetch = inflow.fetches.extract(frame.id)) {
-    return ledger_.fail(*fetch.mapped(), fetch_refused(Withdrawal(frame.arg), detail));
+    return ledger_.fail(*fetch.mapped(), fetch_refused(inflow, Withdrawal(frame.arg), detail));
   }
   auto found = inflow.offers.find(frame.id);
   if (found == inflow.offers.end()) return;
   IncomingPtr message = found->second;
   leave_link(*message, std::nullopt);
-  message->broken = fetch_refused(Withdrawal(frame.arg), detail);
+  message->broken = fetch_refused(inflow, Withdrawal(frame.arg), detail);
   message->withdrawn = !message->fetched;
   advance(message);
 }
 
 bool Inbox::poll() {
-  if (taken_offers_ > 0) budget_.note_activity(now_);
+  if (taken_offers_ > 0) budget_.note_activity(ledger_.now);
+  if (!moving_.empty() && ledger_.now >= next_report_) report_progress();
   bool worked = false;
-  for (size_t i = 0; i < working_.size();) {
-    if (!working_[i]->job->ended()) {
-      ++i;
+  for (size_t left = std::min(working_.size(), kJobsPerPoll); left > 0; --left) {
+    if (!working_.front()->job->ended()) {
+      working_.splice(working_.end(), working_, working_.begin());
       continue;
     }
-    IncomingPtr message = std::move(working_[i]);
-    working_.erase(working_.begin() + i);
+    const IncomingPtr message = std::move(working_.front());
+    working_.pop_front();
     on_job_ended(message);
     worked = true;
   }
-  while (IncomingPtr offer = budget_.next_due(now_, ledger_.blocked())) {
+  while (IncomingPtr offer = budget_.next_due(ledger_.now, ledger_.blocked())) {
     land_early(offer);
     worked = true;
   }
   match_all();
   return worked;
+}
+
+// ---- Progress ----
+
+void Inbox::note_head(Inflow& inflow, uint64_t id, std::string_view fragment) {
+  if (const auto fetch = inflow.fetches.find(id); fetch != inflow.fetches.end()) {
+    fetch->second->progressed_at = ledger_.now;
+    return;
+  }
+  Reader in(inflow.partial_head.empty() ? fragment : inflow.partial_head);
+  if (in.rest().size() < sizeof(uint32_t)) return;
+  const auto tag_size = in.get<uint32_t>();
+  ledger_.note_received(in.rest().substr(0, tag_size), inflow.peer.get());
+}
+
+void Inbox::report_progress() {
+  next_report_ = ledger_.now + kReportInterval + 1us * moving_.size();
+  for (Incoming* message : moving_) {
+    const uint64_t arrived = std::min(message->arrived(), message->offered_size);
+    if (arrived <= message->reported || !message->inflow) continue;
+    message->reported = arrived;
+    if (message->taker) message->taker->progressed_at = ledger_.now;
+    if (message->fetched) continue;
+    ledger_.note_received(message->tag, message->peer.get());
+    message->inflow->framer.post(FrameType::kProgress, message->id, arrived);
+  }
 }
 
 // ---- Matching ----
@@ -289,7 +329,7 @@ void Inbox::match_all() {
         ledger_.fail(*receive, *peer->lost);
       }
     }
-    budget_.solicit(tag);
+    budget_.solicit(tag, peer.get());
   }
 }
 
@@ -327,6 +367,7 @@ void Inbox::advance(IncomingPtr message) {
   } else if (taker) {
     try {
       if (!is_prepared(message)) return;
+      if (should_keep_copy(*message)) error_of([&] { land(message, false); });
       if (message->stage == Stage::kOffered) land(message);
       if (message->stage == Stage::kLanded) place(message);
     } catch (const Error& error) {
@@ -359,6 +400,14 @@ bool Inbox::is_prepared(const IncomingPtr& message) {
   return false;
 }
 
+// A caller that has given up on a receive may reuse `into` before it drops that receive.
+bool Inbox::should_keep_copy(const Incoming& message) const {
+  const Transfer& taker = *message.taker;
+  return message.stage == Stage::kOffered && taker.in_doubt && !taker.watched &&
+         !ledger_.has_caller(taker) && !message.fetched && !message.from_gpu &&
+         budget_.fits(message);
+}
+
 void Inbox::land(const IncomingPtr& message, bool may_land_in_place) {
   message->prepare_landing(may_land_in_place);
   budget_.unschedule(*message);
@@ -366,6 +415,7 @@ void Inbox::land(const IncomingPtr& message, bool may_land_in_place) {
   if (message->lands_in_place()) message->taker->wrote = true;
 
   message->shares.clear();
+  message->read_bytes = message->reported = 0;
   message->inflow->reads_by_backend || message->needs_lease() ? read(message)
                                                               : copy_or_pull(message);
 }
@@ -402,7 +452,7 @@ OnRead Inbox::on_read(const IncomingPtr& message) {
 }
 
 void Inbox::end_read(const IncomingPtr& message, ReadOutcome outcome) {
-  message->read.reset();
+  message->read_bytes = std::exchange(message->read, nullptr)->moved();
   --reading_;
   std::optional<Error>& error = outcome.error;
   if (message->stage == Stage::kPlacing && !message->broken) {
@@ -501,7 +551,8 @@ void Inbox::give_back(const IncomingPtr& message, Error error) {
   message->aim(nullptr, Where::kHost);
   ledger_.fail(*release_taker(*message), error);
   // Otherwise a caller that polls with a short timeout would start it over for ever.
-  if (start_over && error.fault() == Fault::kTimeout && budget_.fits(*message)) land_early(message);
+  const bool given_up = error.fault() == Fault::kTimeout || error.fault() == Fault::kCancelled;
+  if (start_over && given_up && budget_.fits(*message)) land_early(message);
   mailbox_.give_back(message);
   look_at(message->tag, message->peer);
 }
@@ -517,7 +568,8 @@ void Inbox::abort(const IncomingPtr& message, const Error& error) {
 void Inbox::end(const IncomingPtr& message) {
   leave_link(*message, FrameType::kDecline);
   set_stage(*message, Stage::kEnded);
-  message->finish();
+  if (message->broken || message->fetched) message->finish();
+  if (message->broken && message->put_back) forget_put_back(*message);
   if (!message->fetched) {
     mailbox_.remove(*message);
     budget_.unschedule(*message);
@@ -529,7 +581,9 @@ void Inbox::end(const IncomingPtr& message) {
   if (!message->withdrawn) {
     taker->peer = message->peer;
     if (message->broken) return ledger_.fail(*taker, *message->broken);
-    ledger_.succeed(*taker, Carriage::of(message->route, message->size, std::move(message->shares)),
+    taker->arrival = message->arrival;
+    if (message->put_back) message->delivered_to = taker;
+    ledger_.succeed(*taker, Carriage::of(message->route, message->size, message->shares),
                     message->put_back);
   } else if (taker->cancellation) {
     ledger_.fail(*taker, *taker->cancellation);
@@ -548,6 +602,10 @@ TransferPtr Inbox::release_taker(Incoming& message) {
 }
 
 void Inbox::set_stage(Incoming& message, Stage stage) {
+  const bool was_moving = Incoming::is_moving(message.stage),
+             is_moving = Incoming::is_moving(stage);
+  if (is_moving && !was_moving) message.moving_at = moving_.insert(moving_.end(), &message);
+  if (was_moving && !is_moving) moving_.erase(message.moving_at);
   pulling_ += (stage == Stage::kPulling) - (message.stage == Stage::kPulling);
   if (message.stage == Stage::kPulling) message.cursor = {};
   message.stage = stage;

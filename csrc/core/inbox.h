@@ -17,6 +17,11 @@
 // `into`, and otherwise just as it is. A withdrawn message gives its receive back. Nothing ends or
 // goes back while a job or a backend may still write, which is why every such event goes through
 // advance().
+//
+// A message that has been delivered can still be put back, until its receive has been collected.
+// Later messages of its lane may have been delivered by then. So a receive is asked at collection
+// whether it overtakes one that was put back, and if so it is matched again.
+//
 // No I/O, and the time is passed in. Used under the engine's lock.
 #pragma once
 
@@ -36,8 +41,20 @@ class Inbox {
   void fetch(const TransferPtr& fetch, Inflow& inflow);
   // For a transfer whose `cancellation` is set. A fetch also names its link.
   void cancel(const TransferPtr& transfer, Inflow* inflow);
-  // For a whole message that was received, but never reached the caller: it is first in its lane.
-  void put_back(const IncomingPtr& message);
+  // These five are for a receive that has ended, and has not been collected. If it has succeeded,
+  // put_back() and match_again() need take_back() first, which needs no lock. If that throws, the
+  // receive is as it was.
+  static void take_back(Transfer& receive, const Message::Download& download);
+  // The receive fails, and its message is first in its lane again.
+  void put_back(Transfer& receive, Error why);
+  // The receive gives up its message, or its error, and waits for the message that it overtook.
+  // One that had been cancelled too late fails instead.
+  void match_again(const TransferPtr& receive);
+  bool overtakes(const Transfer& receive) const { return first_overtaken(receive) != nullptr; }
+  void collect(const Transfer& receive);
+  // While it is false, those last two have nothing to do. It needs no lock.
+  bool has_put_back() const { return has_put_back_.load(std::memory_order_relaxed); }
+
   bool has_message(std::string_view tag, const Peer& peer) const {
     return mailbox_.first(tag, &peer) != nullptr;
   }
@@ -51,10 +68,11 @@ class Inbox {
 
   void handle(Inflow& inflow, const Frame& frame, std::string& body);
   Cursor* sink(Inflow& inflow, const Frame& frame, size_t size);
+  // More of a head has arrived. `fragment` is the start of its current frame.
+  void note_head(Inflow& inflow, uint64_t id, std::string_view fragment);
 
   // Moves on from jobs that have ended, and pulls offers that are due. False if there were none.
   bool poll();
-  void set_time(Time now) { now_ = now; }
   Time next_timer() const { return budget_.next_timer(ledger_.blocked()); }
   bool copying() const { return !working_.empty(); }
   bool reading() const { return reading_ > 0; }
@@ -70,15 +88,22 @@ class Inbox {
   void on_head(Inflow& inflow, const Frame& frame, std::string& body);
   void await_receive(const IncomingPtr& message);
   static void pause_if_eager(Incoming& message);
-  bool deliver_as_expected(Inflow& inflow, std::string_view head);
+  bool deliver_as_expected(Inflow& inflow, std::string& head);
   void on_commit(const IncomingPtr& message);
   void on_withdraw(Inflow& inflow, const Frame& frame, std::string_view detail);
+
+  void report_progress();
+
+  void restore(const IncomingPtr& message);
+  void forget_put_back(const Incoming& message);
+  IncomingPtr first_overtaken(const Transfer& receive) const;
 
   void look_at(std::string_view tag, PeerPtr peer);
   void match_all();
   void take(const IncomingPtr& message, const TransferPtr& taker);
   void advance(IncomingPtr message);
   bool is_prepared(const IncomingPtr& message);
+  bool should_keep_copy(const Incoming& message) const;
   void land(const IncomingPtr& message, bool may_land_in_place = true);
   void land_early(const IncomingPtr& offer);
   void read(const IncomingPtr& message);
@@ -103,10 +128,14 @@ class Inbox {
   Copier& copier_;
   Mailbox mailbox_;
   Budget budget_;
-  Time now_;
   std::optional<Error> shut_;
 
-  std::vector<IncomingPtr> working_;  // those with a job
+  std::map<Mailbox::Key, IncomingPtr> put_back_;  // until they are collected
+  std::atomic<bool> has_put_back_ = false;
+
+  std::list<Incoming*> moving_;
+  Time next_report_;
+  std::list<IncomingPtr> working_;  // those with a job
   size_t reading_ = 0;
   size_t pulling_ = 0;
   size_t taken_offers_ = 0;

@@ -1,6 +1,7 @@
 // What the receiver keeps for each message, and for each link. inbox.h says how they change.
 #pragma once
 
+#include <list>
 #include <set>
 #include <unordered_map>
 
@@ -17,6 +18,14 @@ struct Incoming : Message {
   enum class Stage { kOffered, kCopying, kReading, kPulling, kLanded, kPlacing, kEnded };
 
   using Message::Message;
+
+  static bool is_moving(Stage stage) { return stage > Stage::kOffered && stage < Stage::kLanded; }
+  // Of its offered bytes.
+  uint64_t arrived() const {
+    if (stage == Stage::kReading) return read ? read->moved() : read_bytes;
+    if (stage == Stage::kCopying) return read_bytes + (job ? job->bytes_copied() : 0);
+    return stage == Stage::kOffered ? 0 : offered_size - cursor.remaining();
+  }
 
   PeerPtr peer;
   Route route{};
@@ -39,8 +48,13 @@ struct Incoming : Message {
 
   bool sender_is_blocked = false;
 
-  bool put_back = false;  // it has been received once, by a call that was interrupted
-  bool fetched = false;   // if so it has no part in the mailbox or the budget
+  uint64_t read_bytes = 0;  // by transports, in this attempt
+  uint64_t reported = 0;    // the most of its offered bytes that were seen to have arrived
+  std::list<Incoming*>::iterator moving_at;  // from Copying to Pulling
+
+  bool put_back = false;  // it has been delivered before, to a receive that was not collected
+  std::weak_ptr<Transfer> delivered_to;  // if it has been put back, and delivered again
+  bool fetched = false;                  // if so it has no part in the mailbox or the budget
   uint64_t arrival = 0, turn = 0;
   Time arrived_at;
   Time due = kNever;  // when it may be pulled without a receive
@@ -66,6 +80,7 @@ struct Inflow {
 
   uint64_t owed = 0;  // credit to return
   bool starved = false;
+  size_t solicited_while_fed = 0;
   std::set<std::string, std::less<>> wanted = {};
 };
 

@@ -56,7 +56,7 @@ bool Journal::note(History* history, Event event) {
     return false;
   }
   append(own, event, kEventsInError);
-  if (history && event.level == Event::kWarning) append(warnings_, event, kEventsInError);
+  if (history && event.level >= Event::kWarning) append(warnings_, event, kEventsInError);
   missed_ += append(news_, event, kMostNews);
   return true;
 }

@@ -14,7 +14,8 @@
 namespace tx {
 
 struct Event {
-  enum Level { kInfo = 20, kWarning = 30 };  // as in Python's logging
+  // The first two are Python's logging levels. The third is also given to warnings.warn().
+  enum Level { kInfo = 20, kWarning = 30, kUserWarning };
 
   Level level;
   std::string text;

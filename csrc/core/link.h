@@ -49,6 +49,9 @@ class Link final : Framer::Handler {
  private:
   Cursor* sink(const Frame& frame, size_t size) override;
   void handle(const Frame& frame, std::string& body) override;
+  void on_partial_head(const Frame& frame, std::string_view body) override {
+    inbox_.note_head(inflow, frame.id, body);
+  }
 
   bool assemble(const Frame& frame, std::string_view fragment);
 

@@ -5,9 +5,9 @@ namespace {
 
 template <class Map>
 typename Map::mapped_type first_in(const Map& map, std::string_view tag, const Peer* peer) {
-  auto found = map.lower_bound({tag, peer, 0});
+  auto found = map.lower_bound({peer, tag, 0});
   if (found == map.end()) return nullptr;
-  return get<0>(found->first) == tag && get<1>(found->first) == peer ? found->second : nullptr;
+  return get<0>(found->first) == peer && get<1>(found->first) == tag ? found->second : nullptr;
 }
 
 template <class Map>
@@ -20,27 +20,26 @@ std::vector<typename Map::mapped_type> values_of(const Map& map) {
 }  // namespace
 
 void Mailbox::add(const IncomingPtr& message) {
-  message->arrival = message->turn = ++clock_;
-  messages_.emplace(Key{message->tag, message->peer.get(), message->arrival}, message);
+  message->arrival = message->turn = next_arrival();
+  messages_.emplace(key_of(*message), message);
   free_first(message->tag, message->peer.get());
 }
 
-void Mailbox::add_first(const IncomingPtr& message) {
-  const IncomingPtr next = first(message->tag, message->peer.get());
-  if (!next) return add(message);
-  take(*next);
-  message->arrival = next->arrival - 1;
-  messages_.emplace(Key{message->tag, message->peer.get(), message->arrival}, message);
-  give_back(message);
+void Mailbox::add_again(const IncomingPtr& message) {
+  const IncomingPtr old_first = first(message->tag, message->peer.get());
+  messages_.emplace(key_of(*message), message);
+  message->turn = message->arrival;
+  if (old_first) take(*old_first);
+  free_first(message->tag, message->peer.get());
 }
 
 void Mailbox::remove(Incoming& message) {
   take(message);
-  messages_.erase({message.tag, message.peer.get(), message.arrival});
+  messages_.erase(key_of(message));
   free_first(message.tag, message.peer.get());
 }
 
-void Mailbox::take(Incoming& message) { free_.erase({message.tag, nullptr, message.turn}); }
+void Mailbox::take(Incoming& message) { free_.erase({nullptr, message.tag, message.turn}); }
 
 void Mailbox::give_back(const IncomingPtr& message) {
   message->turn = ++clock_;  // behind other lanes, in case its sender has stalled
@@ -50,15 +49,15 @@ void Mailbox::give_back(const IncomingPtr& message) {
 void Mailbox::free_first(std::string_view tag, const Peer* peer) {
   IncomingPtr message = first(tag, peer);
   if (message && !message->taker)
-    free_.try_emplace({message->tag, nullptr, message->turn}, message);
+    free_.try_emplace({nullptr, message->tag, message->turn}, message);
 }
 
 void Mailbox::add(const TransferPtr& receive) {
-  receives_.emplace(Key{receive->tag, receive->peer.get(), receive->id}, receive);
+  receives_.emplace(Key{receive->peer.get(), receive->tag, receive->id}, receive);
 }
 
 void Mailbox::remove(const Transfer& receive) {
-  receives_.erase({receive.tag, receive.peer.get(), receive.id});
+  receives_.erase({receive.peer.get(), receive.tag, receive.id});
 }
 
 IncomingPtr Mailbox::first(std::string_view tag, const Peer* peer) const {
@@ -83,11 +82,20 @@ std::vector<IncomingPtr> Mailbox::messages() const { return values_of(messages_)
 std::vector<std::string_view> Mailbox::tags(size_t most) const {
   std::vector<std::string_view> tags;
   for (auto next = free_.begin(); next != free_.end() && tags.size() < most;) {
-    next = free_.upper_bound({tags.emplace_back(get<0>(next->first)), nullptr, clock_});
+    next = free_.upper_bound({nullptr, tags.emplace_back(get<1>(next->first)), clock_});
   }
   return tags;
 }
 
 std::vector<TransferPtr> Mailbox::receives() const { return values_of(receives_); }
+
+std::vector<TransferPtr> Mailbox::receives_naming(const Peer* peer) const {
+  std::vector<TransferPtr> receives;
+  for (auto next = receives_.lower_bound({peer, "", 0});
+       next != receives_.end() && get<0>(next->first) == peer; ++next) {
+    receives.push_back(next->second);
+  }
+  return receives;
+}
 
 }  // namespace tx

@@ -15,7 +15,10 @@ namespace tx {
 class Mailbox {
  public:
   void add(const IncomingPtr& message);
-  void add_first(const IncomingPtr& message);
+  // For one that has been here before. It takes the place in its lane that it had then.
+  void add_again(const IncomingPtr& message);
+  // The number that a message would get, for one that passes the mailbox by.
+  uint64_t next_arrival() { return ++clock_; }
   void remove(Incoming& message);
   // The first of a lane has been taken by a receive, or given back.
   void take(Incoming& message);
@@ -35,20 +38,26 @@ class Mailbox {
 
   std::vector<IncomingPtr> messages() const;
   std::vector<TransferPtr> receives() const;
+  // Those that name this source; null stands for anyone.
+  std::vector<TransferPtr> receives_naming(const Peer* peer) const;
   // Some of the tags that messages are waiting with.
   std::vector<std::string_view> tags(size_t most) const;
   size_t message_count() const { return messages_.size(); }
+  size_t receive_count() const { return receives_.size(); }
+
+  // Peer, tag, and a number that rises. The tag's text belongs to the entry's value.
+  using Key = std::tuple<const Peer*, std::string_view, uint64_t>;
+  static Key key_of(const Incoming& message) {
+    return {message.peer.get(), message.tag, message.arrival};
+  }
 
  private:
-  // Tag, peer, and a number that rises. The tag's text belongs to the entry's value.
-  using Key = std::tuple<std::string_view, const Peer*, uint64_t>;
-
   void free_first(std::string_view tag, const Peer* peer);
 
   std::map<Key, IncomingPtr> messages_;
   std::map<Key, IncomingPtr> free_;  // by turn, with no peer
   std::map<Key, TransferPtr> receives_;
-  uint64_t clock_ = 1 << 20;  // with room before it for add_first()
+  uint64_t clock_ = 0;
 };
 
 }  // namespace tx

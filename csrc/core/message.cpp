@@ -162,6 +162,26 @@ void Message::forget_landing() {
   }
 }
 
+void Message::take_back(const Download& download) {
+  std::vector<pool::Block> copies(places_.size());
+  for (size_t i = 0; i < places_.size(); ++i) {
+    if (places_[i] == kPlaceInline) continue;
+    if ((copies[i] = blocks[i])) continue;
+    const Region& from = landing_[i];
+    std::byte* to = (copies[i] = pool::allocate(from.view.size)).get();
+    if (from.intact()) from.on_gpu() ? download(from, to) : pack(from.view, 0, from.view.size, to);
+    if (!from.intact()) throw into_moved();
+  }
+  blocks = std::move(copies);
+  for (size_t i = 0; i < places_.size(); ++i) {
+    if (!blocks[i]) continue;
+    landing_[i] = Region({blocks[i].get(), manifest.tensors[i].size});
+    if (own_[i]) manifest.tensors[i].signs = 0;  // placing has applied them
+  }
+  in_place_ = flips_in_place_ = false;
+  aim(nullptr, Where::kHost);
+}
+
 bool Message::landing_intact() const { return std::ranges::all_of(landing_, &Region::intact); }
 
 bool Message::needs_lease() const {

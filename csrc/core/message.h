@@ -7,6 +7,7 @@
 // is left to copy afterwards always starts from the host.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -45,6 +46,7 @@ class Message {
   Message(const Message&) = delete;  // it points into itself
 
   size_t head_size() const { return head_.size(); }
+  uint64_t inline_size() const { return size - offered_size; }
 
   // Aims the message at `into`, or at new tensors if that is null. Throws kMismatch or kBadValue.
   void aim(Payload* into, Where where);
@@ -58,6 +60,10 @@ class Message {
   void forget_landing();
   // Lets go of `into`'s memory, and keeps the blocks.
   void finish() { landing_.clear(); }
+  // For one that has been placed and not finished: copies to blocks what landed in its receive's
+  // memory, so that it can be placed again. If it throws, the message is as it was.
+  using Download = std::function<void(const Region& on_gpu, std::byte* to)>;
+  void take_back(const Download& download);
   // Whether some of it lands in memory that is the receive's own: `into`, or a new GPU tensor.
   bool lands_in_place() const { return in_place_; }
   bool landing_intact() const;

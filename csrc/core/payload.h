@@ -41,6 +41,7 @@ class Parcel {
   std::vector<Region> select(std::string_view bits) const;
   std::shared_ptr<void> keeper() const { return keeper_.lock(); }
   const FencePtr& fence() const { return fence_; }
+  uint64_t inline_size() const { return inline_size_; }
   uint64_t offered_size() const { return size - inline_size_; }
   bool has_offer() const { return offered_size() > 0; }
   // Whether some of it cannot be pulled, or copied directly.

@@ -27,7 +27,7 @@ void Sender::send(const TransferPtr& transfer) {
     written = framer_.write_now(frame, head);
   }
   if (written == sizeof frame + head.size()) {
-    credit_ -= cost_of_head(head.size());
+    use_credit(transfer->tag, head.size());
     return ledger_.succeed(*transfer, {route_, transfer->parcel.size});
   }
   enqueue({.id = transfer->id, .transfer = transfer, .parcel = std::move(transfer->parcel)});
@@ -35,6 +35,12 @@ void Sender::send(const TransferPtr& transfer) {
     announce(next_message());
     framer_.skip(written);
   }
+}
+
+void Sender::use_credit(const std::string& tag, size_t head_size) {
+  credit_ -= cost_of_head(head_size);
+  unchecked_.erase(tag);
+  wanted_.erase(tag);
 }
 
 void Sender::enqueue(Outgoing outgoing) {
@@ -56,12 +62,11 @@ void Sender::cancel(const Transfer& transfer) {
 
 void Sender::withdraw(uint64_t publication) {
   // Those still queued will find the publication gone.
-  std::vector<OutgoingPtr> reading;
-  for (const auto& [id, outgoing] : started_) {
-    bool committed = outgoing->stage == Stage::kCommitted;
-    if (outgoing->publication == publication && !committed) reading.push_back(outgoing);
+  auto next = by_publication_.lower_bound({publication, 0});
+  while (next != by_publication_.end() && next->first == publication) {
+    const OutgoingPtr outgoing = started_.at((next++)->second);
+    if (outgoing->stage != Stage::kCommitted) withdraw(outgoing, publications_.why_gone());
   }
-  for (const OutgoingPtr& outgoing : reading) withdraw(outgoing, Withdrawal::kReleased);
 }
 
 void Sender::fail_all(const Error& error) {
@@ -100,12 +105,14 @@ void Sender::handle(const Frame& frame, std::string_view body) {
   if (frame.type == FrameType::kCredit) {
     require(frame.arg < uint64_t(kMaxCredit - credit_), "too much credit");
     credit_ += frame.arg;
-    said_starved_ = false;
+    if (frame.arg > 0) said_starved_ = false;
+    if (frame.id == 0) return;
+    unchecked_.clear();
     return wanted_.clear();
   }
   if (frame.type == FrameType::kWant) {
     require(body.size() <= kMaxTag && wanted_.size() < kMaxWantedTags, "too many wanted tags");
-    return void(wanted_.emplace(body));
+    return void(unchecked_.insert(*wanted_.emplace(body).first));
   }
 
   OutgoingPtr outgoing;
@@ -120,9 +127,13 @@ void Sender::handle(const Frame& frame, std::string_view body) {
     withdraw(outgoing, Withdrawal::kCancelled);
   } else if (frame.type == FrameType::kPull) {
     on_pull(outgoing, frame, body);
+  } else if (frame.type == FrameType::kProgress) {
+    require(frame.arg <= outgoing->parcel.offered_size(), "more has arrived than was offered");
+    note_progress(*outgoing, outgoing->most_reported, frame.arg);
   } else if (frame.type == FrameType::kAck) {
     require(outgoing->stage == Stage::kCommitted, "an early acknowledgement");
     outgoing->shares = decode_shares(body, outgoing->parcel.offered_size());
+    if (outgoing->transfer) ledger_.note_sent(*outgoing->transfer);
     end(outgoing);
   } else {
     // A reader may pause only an eager stream, which is never committed. Otherwise it could pull
@@ -132,7 +143,9 @@ void Sender::handle(const Frame& frame, std::string_view body) {
     if (std::exchange(outgoing->eager, false)) caution_ = kOffersAfterWrongGuess;
     outgoing->cursor.abandon();
     outgoing->stage = Stage::kOffered;
-    if (outgoing->transfer && outgoing->transfer->cancellation) cancel(*outgoing->transfer);
+    if (!outgoing->transfer) return;
+    outgoing->transfer->moved = outgoing->parcel.inline_size();
+    if (outgoing->transfer->cancellation) cancel(*outgoing->transfer);
   }
 }
 
@@ -162,7 +175,9 @@ void Sender::on_pull(const OutgoingPtr& old, const Frame& frame, std::string_vie
                                                       .transfer = old->transfer,
                                                       .publication = old->publication,
                                                       .parcel = std::move(old->parcel),
-                                                      .attempt = frame.arg});
+                                                      .attempt = frame.arg,
+                                                      .most_written = old->most_written,
+                                                      .most_reported = old->most_reported});
   old->stage = Stage::kEnded;
   started_[outgoing->id] = outgoing;
   stream(outgoing, outgoing->parcel.select(bits));
@@ -182,7 +197,9 @@ bool Sender::worth_lending(uint64_t size) const {
 bool Sender::write() {
   const uint64_t before = framer_.bytes_written();
   while (has_output() && framer_.bytes_written() - before < kWriteQuota) {
+    const size_t unwritten = current_ ? current_->cursor.remaining() : 0;
     bool flushed = framer_.flush();
+    if (current_ && current_->cursor.remaining() < unwritten) note_written(*current_);
     if (current_ && !framer_.in_frame()) {
       frame_written(std::exchange(current_, nullptr));
     } else if (flushed) {
@@ -192,6 +209,27 @@ bool Sender::write() {
     }
   }
   return framer_.bytes_written() != before;
+}
+
+void Sender::note_written(Outgoing& outgoing) {
+  if (!outgoing.transfer) return;
+  const uint64_t left = outgoing.cursor.remaining(), inlined = outgoing.parcel.inline_size();
+  if (outgoing.stage == Stage::kAnnouncing) {
+    outgoing.transfer->moved = inlined - std::min(left, inlined);
+    ledger_.note_sent(*outgoing.transfer);
+  } else if (outgoing.stage == Stage::kStreaming) {
+    note_progress(outgoing, outgoing.most_written, outgoing.parcel.offered_size() - left);
+  }
+}
+
+// Bytes that cross a second time are no progress.
+void Sender::note_progress(Outgoing& outgoing, uint64_t& most, uint64_t offered_bytes) {
+  if (!outgoing.transfer) return;
+  uint64_t& moved = outgoing.transfer->moved;
+  moved = std::max(moved, outgoing.parcel.inline_size() + offered_bytes);
+  if (offered_bytes <= most) return;
+  most = offered_bytes;
+  ledger_.note_sent(*outgoing.transfer);
 }
 
 // False if there is nothing to do.
@@ -215,13 +253,19 @@ Sender::OutgoingPtr Sender::next_message() {
 
   if (!std::exchange(said_starved_, true)) framer_.post(FrameType::kStarved);
   for (auto it = queued_.upper_bound(indexed_up_to_); it != queued_.end(); ++it) {
-    by_tag_.emplace(it->second->transfer->tag, indexed_up_to_ = it->first);
+    const std::string& tag = it->second->transfer->tag;
+    by_tag_.emplace(tag, indexed_up_to_ = it->first);
+    if (const auto wanted = wanted_.find(tag); wanted != wanted_.end()) unchecked_.insert(*wanted);
   }
-  for (const std::string& tag : wanted_) {
-    auto found = by_tag_.lower_bound({tag, 0});
-    if (found != by_tag_.end() && found->first == tag) return queued_.at(found->second);
+  for (; !unchecked_.empty(); unchecked_.erase(unchecked_.begin())) {
+    if (OutgoingPtr wanted = first_queued(*unchecked_.begin())) return wanted;
   }
   return nullptr;
+}
+
+Sender::OutgoingPtr Sender::first_queued(std::string_view tag) const {
+  const auto found = by_tag_.lower_bound({tag, 0});
+  return found != by_tag_.end() && found->first == tag ? queued_.at(found->second) : nullptr;
 }
 
 // False if the fetch is refused.
@@ -231,7 +275,7 @@ bool Sender::prepare_answer(const OutgoingPtr& outgoing) {
     return false;
   };
   auto found = publications_.live.find(outgoing->publication);
-  if (found == publications_.live.end()) return refuse(Withdrawal::kReleased);
+  if (found == publications_.live.end()) return refuse(publications_.why_gone());
   std::optional<Payload> part;
   try {
     if (!outgoing->request.empty()) part = answer(found->second, outgoing->request);
@@ -250,6 +294,7 @@ void Sender::announce(const OutgoingPtr& outgoing) {
   if (!outgoing->parcel.locate(with_addresses)) return withdraw(outgoing, Withdrawal::kMoved);
 
   started_.emplace(outgoing->id, outgoing);
+  if (!outgoing->transfer) by_publication_.emplace(outgoing->publication, outgoing->id);
   dequeue(*outgoing);
   outgoing->stage = Stage::kAnnouncing;
   if (uint64_t size = outgoing->parcel.offered_size(); worth_lending(size)) {
@@ -272,8 +317,7 @@ void Sender::start_head_fragment(const OutgoingPtr& outgoing) {
   size_t size = std::min(outgoing->cursor.remaining(), kMaxBody);
   outgoing->head_ending = size == outgoing->cursor.remaining();
   if (outgoing->head_ending && outgoing->transfer) {
-    credit_ -= cost_of_head(outgoing->parcel.head.size());
-    wanted_.erase(outgoing->transfer->tag);
+    use_credit(outgoing->transfer->tag, outgoing->parcel.head.size());
   }
   uint16_t flags = !outgoing->head_ending ? kMore : outgoing->eager ? kEager : 0;
   if (outgoing->transfer && !outgoing->transfer->detached) flags |= kBlocking;
@@ -350,6 +394,7 @@ void Sender::end(OutgoingPtr outgoing, std::optional<Error> error) {
   if (outgoing == announcing_) announcing_ = nullptr;
   outgoing->stage = Stage::kEnded;
   started_.erase(outgoing->id);
+  by_publication_.erase({outgoing->publication, outgoing->id});
   if (exporter) exporter->withdraw(outgoing->id);
   stir();
 

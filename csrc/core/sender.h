@@ -29,7 +29,10 @@ struct Publications {
   Secret key_of(uint64_t publication) const { return derive(master_key, bytes_of(publication)); }
 
   const Secret master_key = random_secret();
+  Withdrawal why_gone() const { return closed ? Withdrawal::kClosed : Withdrawal::kReleased; }
+
   uint64_t last_id = 0;
+  bool closed = false;  // with their endpoint
   std::unordered_map<uint64_t, Payload> live;
 };
 
@@ -79,9 +82,12 @@ class Sender {
     RequestPtr push = {};  // of a push
     uint64_t attempt = 0;
     Shares shares = {};
+    // The most of its offered bytes that were written in one attempt, and that the receiver had.
+    uint64_t most_written = 0, most_reported = 0;
   };
   using OutgoingPtr = std::shared_ptr<Outgoing>;
 
+  void use_credit(const std::string& tag, size_t head_size);
   void enqueue(Outgoing outgoing);
   void stir();
   void on_fetch(const Frame& frame, std::string_view body);
@@ -92,11 +98,14 @@ class Sender {
 
   bool start_frame();
   OutgoingPtr next_message();
+  OutgoingPtr first_queued(std::string_view tag) const;
   void announce(const OutgoingPtr& outgoing);
   bool prepare_answer(const OutgoingPtr& outgoing);
   void start_head_fragment(const OutgoingPtr& outgoing);
   bool start_data();
   void frame_written(const OutgoingPtr& outgoing);
+  void note_written(Outgoing& outgoing);
+  void note_progress(Outgoing& outgoing, uint64_t& most, uint64_t offered_bytes);
 
   void withdraw(OutgoingPtr outgoing, Withdrawal why, std::string_view detail = {});
   void end(OutgoingPtr outgoing, std::optional<Error> error = {});
@@ -110,6 +119,7 @@ class Sender {
 
   std::map<uint64_t, OutgoingPtr> queued_;  // ids rise, so this is posting order
   std::unordered_map<uint64_t, OutgoingPtr> started_, pushes_;
+  std::set<std::pair<uint64_t, uint64_t>> by_publication_;  // the fetches among started_
   OutgoingPtr announcing_;           // heads do not interleave with each other
   std::deque<OutgoingPtr> streams_;  // these take turns, a frame each
   OutgoingPtr current_;              // whose frame the framer is writing
@@ -123,6 +133,7 @@ class Sender {
   int64_t credit_ = 0;
   bool said_starved_ = false;
   std::set<std::string, std::less<>> wanted_;
+  std::set<std::string_view> unchecked_;  // of those, the ones that a queued message may have
   // queued_ by tag. It is only needed without credit, so it is only kept up then.
   std::set<std::pair<std::string_view, uint64_t>> by_tag_;
   uint64_t indexed_up_to_ = 0;

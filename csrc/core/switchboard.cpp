@@ -46,6 +46,14 @@ PeerPtr Switchboard::owner(const Ticket& ticket) {
   return find_or_add(Peer::Role::kOwner, address);
 }
 
+PeerPtr Switchboard::known_owner(std::string_view name) const {
+  for (const auto& [text, entry] : peers_) {
+    const PeerPtr peer = entry.lock();
+    if (peer && peer->role == Peer::Role::kOwner && peer->history->name == name) return peer;
+  }
+  return nullptr;
+}
+
 PeerPtr Switchboard::find_or_add(Peer::Role role, const Address& address) {
   // No address starts with a NUL, so no text that a caller passes finds an owner by accident.
   auto& entry = peers_[role == Peer::Role::kOwner ? '\0' + address.text() : address.text()];
@@ -92,7 +100,10 @@ void Switchboard::start(const TransferPtr& transfer) {
     return inbox_.receive(transfer);
   }
   if (peer->links.empty()) {
-    peer->waiting.push_back(transfer);
+    if (peer->role == Peer::Role::kOwner && !transfer->ticket.owner.id) {
+      transfer->ticket = peer->ticket;
+    }
+    peer->waiting.emplace(transfer->id, transfer);
     return dial(peer);
   }
   Link* link = transfer->link = peer->links.front();
@@ -115,12 +126,8 @@ void Switchboard::cancel(const TransferPtr& transfer) {
   if (transfer->verb == Verb::kSend && link) return link->sender.cancel(*transfer);
   if (transfer->verb == Verb::kConnect && link)
     return ledger_.fail(*transfer, *transfer->cancellation);
-  if (transfer->peer) {
-    auto& waiting = transfer->peer->waiting;
-    if (auto found = std::ranges::find(waiting, transfer); found != waiting.end()) {
-      waiting.erase(found);
-      return ledger_.fail(*transfer, *transfer->cancellation);
-    }
+  if (transfer->peer && transfer->peer->waiting.erase(transfer->id)) {
+    return ledger_.fail(*transfer, *transfer->cancellation);
   }
   inbox_.cancel(transfer, link && !transfer->match ? &link->inflow : nullptr);
 }
@@ -137,8 +144,9 @@ void Switchboard::dial(const PeerPtr& peer) {
   if (std::exchange(peer->dialing, true)) return;
   peer->lost.reset();
   if (peer->role != Peer::Role::kOwner) return connector_.dial(peer, nullptr);
-  peer->reach.secret = peer->waiting.front()->ticket.owner.secret;
-  connector_.dial(peer, &peer->waiting.front()->ticket);
+  const Ticket& ticket = peer->ticket = peer->waiting.begin()->second->ticket;
+  peer->reach.secret = ticket.owner.secret;
+  connector_.dial(peer, &ticket);
 }
 
 void Switchboard::on_opened(Link::Opening opening, bool dialled) {
@@ -165,7 +173,7 @@ void Switchboard::on_identified(const PeerPtr& alias, const Address& address) {
   known->reach.port = alias->address.port;
   alias->dialing = false;
   remembered_.push_back(alias);
-  for (const TransferPtr& transfer : alias->waiting) transfer->peer = known;
+  for (const auto& [id, transfer] : alias->waiting) transfer->peer = known;
   start_waiting(*alias);
 }
 
@@ -176,7 +184,8 @@ void Switchboard::on_unreachable(const PeerPtr& peer, const Error& cause) {
   ledger_.note(peer->history.get(), Event::kWarning, error.what());
   // One bad ticket must not fail the good ones that wait for the same owner.
   bool bad_ticket = peer->role == Peer::Role::kOwner && cause.fault() == Fault::kUnauthorized;
-  std::erase_if(peer->waiting, [&](const TransferPtr& transfer) {
+  std::erase_if(peer->waiting, [&](const auto& entry) {
+    const TransferPtr& transfer = entry.second;
     if (bad_ticket && transfer->ticket.owner.secret != peer->reach.secret) return false;
     ledger_.fail(*transfer, error);
     return true;
@@ -186,7 +195,7 @@ void Switchboard::on_unreachable(const PeerPtr& peer, const Error& cause) {
 }
 
 void Switchboard::start_waiting(Peer& peer) {
-  for (const TransferPtr& transfer : std::exchange(peer.waiting, {})) start(transfer);
+  for (const auto& [id, transfer] : std::exchange(peer.waiting, {})) start(transfer);
 }
 
 void Switchboard::lose(const PeerPtr& peer, const Error& error) {
@@ -321,7 +330,8 @@ void Switchboard::stop_receiving(const Error& error) {
   for (const auto& [text, entry] : peers_) {
     PeerPtr peer = entry.lock();
     if (!peer) continue;
-    std::erase_if(peer->waiting, [&](const TransferPtr& transfer) {
+    std::erase_if(peer->waiting, [&](const auto& entry) {
+      const TransferPtr& transfer = entry.second;
       if (transfer->verb != Verb::kSend) ledger_.fail(*transfer, error);
       return transfer->verb != Verb::kSend;
     });
@@ -334,12 +344,13 @@ void Switchboard::say_goodbye() {
   for (const auto& [id, link] : links_) link->framer.post(FrameType::kBye);
 }
 
-size_t Switchboard::links_with_undelivered_bytes() const {
-  return std::ranges::count_if(links_, [](const auto& entry) {
-    const Link& link = *entry.second;
-    return link.inflow.peer &&
-           link.framer.unwritten() + link.framer.channel().undelivered() > sizeof(Frame);  // Bye
-  });
+size_t Switchboard::undelivered_bytes() const {
+  size_t total = 0;
+  for (const auto& [id, link] : links_) {
+    const size_t bytes = link->framer.unwritten() + link->framer.channel().undelivered();
+    if (link->inflow.peer && bytes > sizeof(Frame)) total += bytes;  // more than the Bye
+  }
+  return total;
 }
 
 void Switchboard::hang_up(const Error& error) {
@@ -347,7 +358,7 @@ void Switchboard::hang_up(const Error& error) {
   for (const auto& [text, entry] : peers_) {
     PeerPtr peer = entry.lock();
     if (!peer) continue;
-    for (const TransferPtr& transfer : std::exchange(peer->waiting, {}))
+    for (const auto& [id, transfer] : std::exchange(peer->waiting, {}))
       ledger_.fail(*transfer, error);
   }
 }

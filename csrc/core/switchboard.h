@@ -16,6 +16,8 @@ class Switchboard final : Connector::Listener {
   // The peer that an address, or the owner that a ticket, names. Throws kBadValue.
   PeerPtr peer(std::string_view address);
   PeerPtr owner(const Ticket& ticket);
+  // The owner that has this address without its secret, or null.
+  PeerPtr known_owner(std::string_view name) const;
 
   void start(const TransferPtr& transfer);
   // For a transfer whose `cancellation` is set.
@@ -38,7 +40,7 @@ class Switchboard final : Connector::Listener {
   // Closing, in order: stop all but the sends, say goodbye, see what is left, and hang up.
   void stop_receiving(const Error& error);
   void say_goodbye();
-  size_t links_with_undelivered_bytes() const;
+  size_t undelivered_bytes() const;
   void hang_up(const Error& error);
 
   size_t link_count() const { return links_.size(); }

@@ -1,11 +1,12 @@
 // One send, receive or fetch, and the ledger in which they all begin and end.
-// Guarded by the engine's lock; once `done` is set nothing changes, and any thread may read it.
+// Guarded by the engine's lock. Once `done` is set the engine's threads change nothing, and any
+// thread may read it. Only its caller can then undo a receive: see Inbox::put_back().
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
-#include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -36,14 +37,15 @@ struct Peer {
   Address reach;  // where we dial, which an alias knows better than the peer itself
   const std::string text;
   HistoryPtr history;
+  Ticket ticket;  // with which an owner was last dialled
 
   std::vector<Link*> links;  // we send on the first; there are two if both sides dialled at once
   bool dialing = false;
   bool closed = false;  // it has said so, and so has turned down what it had not received
-  std::list<TransferPtr> waiting;  // for the dial
-  std::optional<Error> lost;       // why it has no link, until the next dial
-  std::shared_ptr<Peer> member;    // of an alias
-  uint64_t epoch = 0;              // of the newest link that it has sent messages on
+  std::map<uint64_t, TransferPtr> waiting;  // for the dial, by id
+  std::optional<Error> lost;                // why it has no link, until the next dial
+  std::shared_ptr<Peer> member;             // of an alias
+  uint64_t epoch = 0;                       // of the newest link that it has sent messages on
 };
 using PeerPtr = std::shared_ptr<Peer>;
 
@@ -67,6 +69,7 @@ enum class Verb { kSend, kReceive, kFetch, kConnect };
 struct TransferState {
   uint64_t id = 0;  // in posting order
   PeerPtr peer;     // null while a receive is from anyone
+  bool from_anyone = false;
 
   Link* link = nullptr;  // of a send or a fetch, once it has one
   // Of a receive or a fetch. After success it is the result; null then means "the same as `into`".
@@ -74,9 +77,14 @@ struct TransferState {
   std::optional<Error> cancellation;        // what to fail with, once that is safe
   std::shared_ptr<Outputs> outputs_wanted;  // for its caller to make
   bool wrote = false;                       // `into` may have changed
+  uint64_t arrival = 0;                     // of a receive's message, once it has been delivered
+  uint64_t moved = 0;                       // of a send's tensor bytes
+  Time progressed_at;                       // see Ledger::follow()
+  bool followed = false;
 
   bool detached = false;  // its caller has moved on, so its end must be reported
   bool watched = false;   // and promptly, since an event loop awaits it
+  bool in_doubt = false;  // a wait for it was given up, so it may never be collected
 
   std::optional<Error> error;
   Carriage carriage;
@@ -103,8 +111,9 @@ struct Transfer : TransferState {
   Parcel parcel;                      // the message to send, or the one that `into` expects
   Where where = Where::kAsSent;       // new tensors go
   std::shared_ptr<void> destination;  // the binding's note of their device and stream, if any
+  std::string head;                   // of a receive's message, if it has no `match` to hold it
   std::string request;                // of a fetch: see selection.h
-  Ticket ticket;                      // of a fetch
+  Ticket ticket;                      // of a fetch, or a connect to an owner
   LinkReport report;                  // of a connect
   std::atomic<bool> done = false;
   std::atomic<bool> needs_caller = false;  // it is done, or wants outputs
@@ -122,8 +131,18 @@ class Ledger {
  public:
   void open(Transfer& transfer) {
     transfer.id = ++last_id_;
+    transfer.from_anyone = !transfer.peer;
     ++pending;
     pending_sends += transfer.verb == Verb::kSend;
+  }
+
+  // For a receive that has ended, and is to wait for a message again.
+  void reopen(Transfer& receive) {
+    ++pending;
+    if (receive.from_anyone) receive.peer = nullptr;
+    receive.match = nullptr;
+    receive.error.reset();
+    receive.watched = receive.needs_caller = receive.done = false;
   }
 
   void succeed(Transfer& transfer, Carriage carriage, bool counted_before = false) {
@@ -140,10 +159,46 @@ class Ledger {
   }
 
   void fail(Transfer& transfer, Error error) {
+    set_error(transfer, std::move(error));
+    close(transfer);
+  }
+
+  // Also for a receive that had succeeded.
+  void set_error(Transfer& transfer, Error error) {
     transfer.error = std::move(error);
     transfer.match = nullptr;
     count(transfer.history(), [](Tally& tally) { ++tally.failures; });
-    close(transfer);
+  }
+
+  // Keeps `progressed_at` at the last time when new bytes moved, of this transfer or of one ahead
+  // of it in its lane. Only transfers that a thread waits for are followed, so there are few.
+  void follow(Transfer& transfer) {
+    if (!transfer.followed && !transfer.done) followed_.push_back(&transfer);
+    transfer.followed = !transfer.done;
+  }
+
+  void unfollow(Transfer& transfer) {
+    if (std::exchange(transfer.followed, false)) std::erase(followed_, &transfer);
+  }
+
+  void note_sent(const Transfer& send) {
+    sent_at = now;
+    for (Transfer* other : followed_) {
+      if (other->verb == Verb::kSend && other->link == send.link && other->id >= send.id &&
+          other->tag == send.tag) {
+        other->progressed_at = now;
+      }
+    }
+  }
+
+  // A message is ahead of each receive that could take the next of its lane.
+  void note_received(std::string_view tag, const Peer* peer) {
+    for (Transfer* other : followed_) {
+      if (other->verb == Verb::kReceive && !other->match && other->tag == tag &&
+          (!other->peer || other->peer.get() == peer)) {
+        other->progressed_at = now;
+      }
+    }
   }
 
   void served(History* reader, const Carriage& carriage) {
@@ -178,6 +233,8 @@ class Ledger {
     return !transfer.detached || std::ranges::count(awaited, &transfer);
   }
 
+  Time now;
+  Time sent_at;  // when any send last made progress
   Counters counters;
   Journal journal;
   size_t pending = 0, pending_sends = 0, watched = 0;
@@ -201,6 +258,7 @@ class Ledger {
     pending_sends -= transfer.verb == Verb::kSend;
     watched -= transfer.watched;
     transfer.link = nullptr;
+    unfollow(transfer);
     if (transfer.watched || !has_caller(transfer)) {
       unclaimed.push_back(transfer.id);
       unclaimed_urgently |= transfer.watched;
@@ -211,6 +269,7 @@ class Ledger {
   }
 
   uint64_t last_id_ = 0;
+  std::vector<Transfer*> followed_;
 };
 
 }  // namespace tx

@@ -11,7 +11,8 @@
 //       |<------------ Ack ---------------|
 //
 // Before Commit the owner may Withdraw, and only then give the memory back. Before Ack the receiver
-// may Pause, to pull again later under a new attempt number, or Decline for good.
+// may Pause, to pull again later under a new attempt number, or Decline for good. While a long
+// offer is moving it reports its Progress, which the owner could not otherwise see.
 //
 // Over TCP, large Data is lent: the kernel reads the owner's pages as late as the receiver reads
 // the bytes. So the owner cannot commit when it has written them. As after a direct copy, the
@@ -26,7 +27,7 @@
 // A receiver always reads its link, so no frame waits for the application. What limits a sender is
 // credit: a Head uses some, and Credit returns it while the receiver is within its budget. A sender
 // that has none says it is Starved; the receiver then Wants each tag that has a receive waiting,
-// and the next message with that tag goes without credit.
+// and the next message with that tag goes without credit. A Want stands until then.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +36,7 @@
 
 namespace tx {
 
-constexpr uint16_t kProtocolVersion = 3;
+constexpr uint16_t kProtocolVersion = 4;
 
 enum class FrameType : uint16_t {
   // Type      id        arg          body
@@ -49,8 +50,9 @@ enum class FrameType : uint16_t {
   kAck,       // offer                what each backend carried
   kPause,     // offer
   kDecline,   // offer   Fault or 0   if a backend failed, why
-  kCredit,    //         bytes
+  kCredit,    // renew   bytes        (if `renew` is 1, every earlier Want is void)
   kWant,      //                      a tag
+  kProgress,  // offer   bytes        (of the offered tensors, that have arrived)
   kBye,       //                      why, unless the endpoint closes
 
   // To the exporter, from a reader. The bodies are in protocol/chunks.h.
@@ -90,7 +92,15 @@ struct Frame {
   uint64_t arg = 0;
 };
 
-enum class Withdrawal : uint64_t { kCancelled, kReleased, kWrongKey, kMoved, kOverloaded, kMisfit };
+enum class Withdrawal : uint64_t {
+  kCancelled,
+  kReleased,
+  kWrongKey,
+  kMoved,
+  kOverloaded,
+  kMisfit,
+  kClosed
+};
 
 // The longest that a control frame waits behind another frame is this many bytes.
 constexpr size_t kMaxBody = 1 * MiB;

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <utility>
 
@@ -58,10 +59,13 @@ void Job::work(bool from_the_end) {
   ++active_;  // before the claim, so that ended() never misses a slice that is about to run
   if (!stopped_ && claimed_++ < slices()) {
     size_t slice = from_the_end ? slices() - 1 - from_end_++ : from_start_++;
-    if (int code = copy({&pieces_[starts_[slice]], starts_[slice + 1] - starts_[slice]})) {
+    const std::span pieces(&pieces_[starts_[slice]], starts_[slice + 1] - starts_[slice]);
+    if (int code = copy(pieces)) {
       failure_ = code;
       stop();
     } else {
+      bytes_copied_ += std::transform_reduce(pieces.begin(), pieces.end(), size_t(0), std::plus(),
+                                             std::mem_fn(&Piece::size));
       ++succeeded_;
     }
   }
@@ -81,7 +85,7 @@ void Copier::submit(std::shared_ptr<Job> job) {
   bool shareable = job->is_shareable();
   {
     std::lock_guard lock(mutex_);
-    jobs_.push_back(std::move(job));
+    job->queued_at_ = jobs_.insert(jobs_.end(), job);
     if (shareable && !std::exchange(started_, true)) {
       try {
         helpers_.reserve(kMostHelpers);
@@ -121,9 +125,9 @@ bool Copier::work(bool from_the_end) {
   return true;
 }
 
-void Copier::forget(const Job& job) {
+void Copier::forget(Job& job) {
   std::lock_guard lock(mutex_);
-  std::erase_if(jobs_, [&](const auto& queued) { return queued.get() == &job; });
+  if (job.queued_at_) jobs_.erase(*std::exchange(job.queued_at_, std::nullopt));
 }
 
 void Copier::help() {

@@ -9,6 +9,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -31,6 +32,8 @@ class Job {
   bool ended() const { return exhausted() && active_ == 0; }
 
   bool is_shareable() const { return parallel_ && slices() > 1; }
+
+  uint64_t bytes_copied() const { return bytes_copied_; }
 
   // Once it has ended: whether every slice ran, and the errno of one that failed.
   bool complete() const { return succeeded_ == slices(); }
@@ -57,9 +60,11 @@ class Job {
   std::vector<Piece> pieces_;
   std::vector<size_t> starts_;  // each slice's first piece, and the end of the last
   std::atomic<size_t> claimed_ = 0, from_start_ = 0, from_end_ = 0, active_ = 0, succeeded_ = 0;
+  std::atomic<uint64_t> bytes_copied_ = 0;
   bool parallel_ = true;
   std::atomic<bool> stopped_ = false;
   std::atomic<int> failure_ = 0;
+  std::optional<std::list<std::shared_ptr<Job>>::iterator> queued_at_;  // under the copier's lock
 };
 
 class Copier {
@@ -70,7 +75,7 @@ class Copier {
   // Copies one slice on the calling thread. False if no job has one left.
   bool work(bool from_the_end = false);
   // Drops a job that was stopped, and with it the memory that it holds.
-  void forget(const Job& job);
+  void forget(Job& job);
 
  private:
   void help();

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -38,10 +37,8 @@ struct Spare {
 using Spares = std::list<Spare>;
 
 struct Cache {
-  // Enough for a step's worth of weights, but never a large share of a small machine.
-  const size_t limit =
-      std::min<size_t>(2048 * MiB, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 8);
   std::mutex mutex;
+  size_t limit = 0;
   Spares by_age;
   std::multimap<size_t, Spares::iterator> by_size;  // equal sizes stand oldest first
   size_t bytes = 0;
@@ -231,6 +228,13 @@ Keeper::~Keeper() {
 }
 
 void Keeper::trim() { evict_older_than(Clock::now() - kIdleTime); }
+
+void set_limit(size_t bytes) {
+  Spares evicted;
+  std::lock_guard lock(cache.mutex);
+  cache.limit = bytes;
+  evicted = cache.evict_while([](const Spare&) { return cache.bytes > cache.limit; });
+}
 
 size_t cached_bytes() {
   std::lock_guard lock(cache.mutex);

@@ -67,6 +67,8 @@ class Keeper {
   void trim();
 };
 
+// Of the large blocks that are kept for reuse. None is, until this is called.
+void set_limit(size_t bytes);
 size_t cached_bytes();
 
 // The large block that an address lies in, or an empty allocation.

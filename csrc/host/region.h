@@ -2,12 +2,14 @@
 //
 // A torch storage's memory can be freed or moved under a live tensor. What that cannot hide is the
 // storage's own pointer and size, which any thread can read without the GIL. A Region checks them
-// before its memory is touched, and again at the end; a Reprieve covers the time in between.
+// before its memory is touched, and again at the end; a Reprieve covers the time in between. Every
+// copy asks intact() first, which needs a reprieve to be true, so none can run unprotected.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "host/storage.h"
 #include "host/strided.h"
@@ -33,36 +35,41 @@ class Region {
     storage_ = storage;
     base_ = load(storage.data);
     needed_ = reinterpret_cast<uintptr_t>(view.data) - base_ + view.bounds().second;
-    return intact();
+    return is_in_storage();
   }
 
   bool on_gpu() const { return device != kHost; }
   bool movable() const { return storage_.data != nullptr; }
 
-  bool intact() const {
-    return !movable() || (load(storage_.data) == base_ && load(storage_.size) >= needed_);
+  // Whether its memory is held, and is still the tensor's.
+  bool intact() const { return !movable() || (reprieve_ && is_in_storage()); }
+  bool intact_under(const BriefReprieve&) const {
+    if (movable()) storage_.hook();
+    return !has_moved();
   }
+  // For memory that will not be touched again.
+  bool has_moved() const { return movable() && !is_in_storage(); }
 
   // Points the view at where the storage is now. False if the storage no longer holds all of it.
   bool follow() {
     if (!movable()) return true;
     uintptr_t base = load(storage_.data);
     view.data = reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(view.data) - base_ + base);
-    base_ = base;
-    return base != 0 && intact();
+    if (std::exchange(base_, base) != base) reprieve_.reset();
+    return base != 0 && is_in_storage();
   }
 
   // Follows, and keeps that memory valid for as long as this region, or a copy of it, exists.
   bool hold() {
     if (!follow()) return false;
-    if (storage_.deleter) reprieve_ = std::make_shared<Reprieve>(storage_, base_);
+    if (movable() && !reprieve_) reprieve_ = std::make_shared<Reprieve>(storage_);
     return intact();
   }
 
   // The allocation that it lies in; empty if that is unknown. A movable region must be held.
   Allocation allocation() const {
     if (!movable()) return array_allocation;
-    Allocation whole{base_, load(storage_.size), storage_.hooked()};
+    Allocation whole{base_, load(storage_.size), storage_.is_watchable()};
     return intact() ? whole : Allocation{};
   }
 
@@ -75,6 +82,10 @@ class Region {
   template <class T>
   static T load(const T* field) {
     return __atomic_load_n(field, __ATOMIC_ACQUIRE);
+  }
+
+  bool is_in_storage() const {
+    return load(storage_.data) == base_ && load(storage_.size) >= needed_;
   }
 
   StorageFields storage_;

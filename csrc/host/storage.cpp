@@ -20,7 +20,7 @@ struct Entry {
 };
 
 struct Table {
-  Deleter plain = nullptr;
+  Deleters deleters;
   std::mutex mutex;
   std::unordered_map<void*, Entry> entries;
 };
@@ -37,9 +37,29 @@ void forget_watches_in_child() {
   table.mutex.unlock();
 }
 
-// It stays in place for good: putting the original back could race with a resize.
-void free_storage(void* memory) {
-  free_when_unused(memory, 0, [](void* memory, size_t) { table.plain(memory); });
+// False if nothing holds the memory.
+bool postpone_free(void* memory, size_t size, SizedDeleter deleter) {
+  std::lock_guard lock(table.mutex);
+  const auto found = table.entries.find(memory);
+  if (found == table.entries.end()) return false;
+  Entry& entry = found->second;
+  entry.size = size;
+  entry.deleter = deleter;
+  if (entry.watches > 0) entry.on_freed(reinterpret_cast<uintptr_t>(memory));
+  return true;
+}
+
+// These two stay in place for good: putting the original back could race with a resize.
+void free_plain(void* memory) {
+  free_when_unused(memory, 0, [](void* memory, size_t) { table.deleters.plain(memory); });
+}
+
+template <size_t kKind>
+void free_borrowed(void* context) {
+  auto free_later = [](void* context, size_t) {
+    table.deleters.call_with_gil(table.deleters.borrowed[kKind], context);
+  };
+  if (!postpone_free(context, 0, free_later)) table.deleters.borrowed[kKind](context);
 }
 
 void let_go(void* memory, size_t Entry::* count) {
@@ -58,33 +78,33 @@ void let_go(void* memory, size_t Entry::* count) {
 
 }  // namespace
 
-bool StorageFields::hooked() const { return std::atomic_ref(*deleter).load() == free_storage; }
+void StorageFields::hook() const {
+  Deleter found = std::atomic_ref(*deleter).load();
+  const Deleter hook = found == table.deleters.plain         ? free_plain
+                       : found == table.deleters.borrowed[0] ? free_borrowed<0>
+                       : found == table.deleters.borrowed[1] ? free_borrowed<1>
+                                                             : nullptr;
+  if (found && hook) std::atomic_ref(*deleter).compare_exchange_strong(found, hook);
+}
 
-void set_plain_deleter(Deleter plain) { table.plain = plain; }
+bool StorageFields::is_watchable() const { return std::atomic_ref(*deleter).load() == free_plain; }
+
+void set_deleters(const Deleters& deleters) { table.deleters = deleters; }
 
 void free_when_unused(void* memory, size_t size, SizedDeleter deleter) {
-  {
-    std::lock_guard lock(table.mutex);
-    if (auto found = table.entries.find(memory); found != table.entries.end()) {
-      Entry& entry = found->second;
-      entry.size = size;
-      entry.deleter = deleter;
-      if (entry.watches > 0) entry.on_freed(reinterpret_cast<uintptr_t>(memory));
-      return;
-    }
-  }
-  deleter(memory, size);
+  if (!postpone_free(memory, size, deleter)) deleter(memory, size);
 }
 
-Reprieve::Reprieve(const StorageFields& storage, uintptr_t memory)
-    : memory_(reinterpret_cast<void*>(memory)) {
+Reprieve::Reprieve(const StorageFields& storage)
+    : context_(__atomic_load_n(storage.context, __ATOMIC_ACQUIRE)) {
   std::lock_guard lock(table.mutex);
-  ++table.entries[memory_].reprieves;
-  Deleter expected = table.plain;
-  std::atomic_ref(*storage.deleter).compare_exchange_strong(expected, free_storage);
+  ++table.entries[context_].reprieves;
+  storage.hook();
 }
 
-Reprieve::~Reprieve() { let_go(memory_, &Entry::reprieves); }
+Reprieve::~Reprieve() { let_go(context_, &Entry::reprieves); }
+
+BriefReprieve::BriefReprieve() : lock_(table.mutex) {}
 
 Watch::Watch(uintptr_t memory, size_t size, std::function<void(uintptr_t)> on_freed)
     : memory_(reinterpret_cast<void*>(memory)), generation_(fork_generation()) {

@@ -5,13 +5,15 @@
 // exchanged for one that puts the free off while a Reprieve exists, and otherwise frees at once.
 // NumPy's allocator and the receive pool can be led through the same door.
 //
-// That is done only to memory from torch's plain CPU allocator, whose deleter takes the memory's
-// own address. Other memory cannot be resized, or goes back to a cache that keeps it mapped.
+// Only the deleters that set_deleters() names are exchanged. torch tells shared, pinned and GPU
+// memory by its deleter; the first cannot be moved, and the others go back to a cache.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <mutex>
 
 namespace tx {
 
@@ -23,26 +25,49 @@ struct StorageFields {
   const uintptr_t* data = nullptr;
   const size_t* size = nullptr;
   Deleter* deleter = nullptr;
+  void* const* context = nullptr;  // the deleter's argument
 
-  // Whether its free goes through free_when_unused().
-  bool hooked() const;
+  // Exchanges the deleter, if it is one that may be.
+  void hook() const;
+  // Whether free_when_unused() will be called with the address of its memory.
+  bool is_watchable() const;
 };
 
-// Called once, before any Reprieve is made.
-void set_plain_deleter(Deleter plain);
+// Any of these may be null.
+struct Deleters {
+  // The CPU allocator's. It takes the memory's address, and any thread may call it.
+  Deleter plain = nullptr;
+  // Those of storages over another owner's memory, such as NumPy's. They may need the GIL, so a
+  // free that was put off is handed to `call_with_gil`.
+  std::array<Deleter, 2> borrowed = {};
+  void (*call_with_gil)(Deleter, void* context) noexcept = nullptr;
+};
+
+// Called once, before any storage is hooked.
+void set_deleters(const Deleters& deleters);
 
 // Calls `deleter` now, or when the memory's last Reprieve or Watch ends.
 void free_when_unused(void* memory, size_t size, SizedDeleter deleter);
 
 class Reprieve {
  public:
-  // It is in time if the storage still has `memory` afterwards.
-  Reprieve(const StorageFields& storage, uintptr_t memory);
+  // It covers the memory that the storage has both before and after this call.
+  explicit Reprieve(const StorageFields& storage);
   Reprieve(const Reprieve&) = delete;
   ~Reprieve();
 
  private:
-  void* memory_;
+  void* const context_;
+};
+
+// A reprieve for all hooked storages at once: their frees wait for it. For a short copy to many
+// tensors it is far cheaper than one for each. Its thread must not make or end any other meanwhile.
+class BriefReprieve {
+ public:
+  BriefReprieve();
+
+ private:
+  const std::lock_guard<std::mutex> lock_;
 };
 
 // A reprieve with no end in sight. When the memory is freed, `on_freed` hears of it, on that thread

@@ -10,6 +10,7 @@ using Cause = ChunkReader::Failure::Cause;
 // either side uses up one round at most.
 constexpr unsigned kRounds = 5;
 constexpr Duration kPatienceWithPushes = 20s;
+constexpr Duration kPacedBatchTime = 200ms;
 
 bool is_running(const RequestPtr& request) { return request && !request->done(); }
 
@@ -155,9 +156,9 @@ bool ChunkReader::build(Batch& batch) {
   if (!plan_.claim_buffer(batch.staged, task_)) return false;
   batch.start = batch.end = plan_.position();
   while (next_remote_ < remote_.size() && batch.reads.size() < kMostPieces &&
-         batch.end - batch.start < connection_->batch_size && !batch.ends_staged_chunk) {
+         batch.end - batch.start < batch_size() && !batch.ends_staged_chunk) {
     const auto& [descriptor, key, ends_staged_chunk] = remote_[next_remote_];
-    const size_t room = connection_->batch_size - (batch.end - batch.start);
+    const size_t room = batch_size() - (batch.end - batch.start);
     const auto local = plan_.next(std::min(descriptor.size - piece_offset_, room), batch.staged);
     if (!local) break;
     batch.reads.push_back({local->registration, local->address, nullptr,
@@ -209,6 +210,7 @@ bool ChunkReader::attach(Batch& batch) {
 
 bool ChunkReader::post(Batch& batch) {
   batch.request.reset();
+  batch.posted_at = scheduler_.now();
   if (!pushed_) {
     batch.request = scheduler_.watch(connection_->read(std::move(batch.reads)), task_);
     return true;
@@ -256,6 +258,10 @@ void ChunkReader::ask_for_push(const Batch& batch, bool tell_launch) {
 
 void ChunkReader::on_arrived(Batch& batch) {
   arrived_ = batch.end;
+  const Duration took = scheduler_.now() - batch.posted_at;
+  size_t& paced = end_->paced_batch_size;
+  if (took > kPacedBatchTime) paced = std::max(paced / 2, kSmallestPacedBatch);
+  if (took < kPacedBatchTime / 4) paced = std::max(paced, 2 * (batch.end - batch.start));
   if (std::exchange(has_matched_push_, false)) {
     end_->matched_push_in_flight = false;
     end_->waiters.wake_all(scheduler_);
@@ -267,6 +273,19 @@ void ChunkReader::on_arrived(Batch& batch) {
   plan_.copy(batch.staged, Direction::kUnpack, task_);
 }
 
+size_t ChunkReader::batch_size() const {
+  const bool paced = !pushed_ && importer_ && importer_->link->facts.route == Route::kTcp;
+  return std::min(connection_->batch_size, paced ? end_->paced_batch_size : SIZE_MAX);
+}
+
+uint64_t ChunkReader::moved() const {
+  uint64_t moved = arrived_;
+  for (const Batch& batch : batches_) {
+    if (batch.stage == Batch::Stage::kMoving) moved += batch.request->moved;
+  }
+  return moved;
+}
+
 void ChunkReader::check_patience() {
   const auto moving = std::ranges::find(batches_, Batch::Stage::kMoving, &Batch::stage);
   const bool may_be_lost = connection_->mode == Mode::kLossyPush && moving != batches_.end();
@@ -274,7 +293,7 @@ void ChunkReader::check_patience() {
   const Duration patience = patience_.value_or(kPatienceWithPushes);
   if (round_.query) {
     if (!importer_->has_answered(round_.query, task_)) return;
-    const uint64_t arrived = arrived_ + (may_be_lost ? moving->request->moved.load() : 0);
+    const uint64_t arrived = moved();
     round_ = {
         .due = {}, .arrived = arrived, .silent = arrived == round_.arrived ? round_.silent + 1 : 0};
     if (round_.silent == kRounds && !patience_) {

@@ -49,6 +49,9 @@ class ChunkReader {
   // It may be set before the end.
   const std::optional<Failure>& failure() const { return failure_; }
 
+  // The bytes that have arrived.
+  uint64_t moved() const;
+
   // For the importer. add() is false if the pieces do not fit.
   bool add(std::vector<RemotePieces> pieces);
   void on_launched();
@@ -73,7 +76,7 @@ class ChunkReader {
     uint64_t number = 0;  // of a push
     bool owner_launched = false;
     std::optional<Time> attaching_since;
-    Time next_attempt;
+    Time next_attempt, posted_at;
   };
 
   void read();
@@ -85,6 +88,7 @@ class ChunkReader {
   Connection::Transfer receive(Batch& batch);
   void ask_for_push(const Batch& batch, bool tell_launch);
   void on_arrived(Batch& batch);
+  size_t batch_size() const;
   void check_patience();
   void fail(Failure::Cause cause, Error error, const Batch* batch = nullptr);
   bool drain();

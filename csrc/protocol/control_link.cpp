@@ -21,7 +21,10 @@ std::vector<Region> regions_of(const std::vector<Span>& spans) {
 // Unlike other requests, these two are cancelled and finished only under the engine's lock.
 struct ControlLink::Expected final : Request {
   Expected(ControlLink& link, uint64_t batch, std::vector<Region> regions)
-      : link(link), batch(batch), cursor(Cursor::Role::kSink, std::move(regions)) {}
+      : link(link),
+        batch(batch),
+        cursor(Cursor::Role::kSink, std::move(regions)),
+        size(cursor.remaining()) {}
 
   void cancel() override {
     finish(cancelled("push"));
@@ -31,6 +34,7 @@ struct ControlLink::Expected final : Request {
   ControlLink& link;
   const uint64_t batch;
   Cursor cursor;
+  const size_t size;
 };
 
 struct ControlLink::Sent final : Request {
@@ -103,9 +107,11 @@ Cursor* ControlLink::sink(uint64_t batch) {
 }
 
 void ControlLink::on_data(uint64_t batch) {
-  if (const Cursor* cursor = sink(batch); cursor && cursor->remaining() == 0) {
-    expected_.extract(batch).mapped()->finish();
-  }
+  const auto found = expected_.find(batch);
+  if (found == expected_.end()) return;
+  Expected& expected = *found->second;
+  expected.moved = expected.size - expected.cursor.remaining();
+  if (expected.moved == expected.size) expected_.extract(found).mapped()->finish();
 }
 
 void ConnectionHandle::open(RunningTransport& running, ControlLink& link, Task& task, Make make) {

@@ -17,6 +17,8 @@ struct ImportedKey {
 };
 using ImportedKeyPtr = std::shared_ptr<ImportedKey>;
 
+constexpr size_t kSmallestPacedBatch = 256 * KiB;
+
 // The reader's end of a connection.
 struct ReaderEnd {
   uint64_t number = 0;
@@ -24,6 +26,10 @@ struct ReaderEnd {
   std::optional<OpenAnswer> answer;
   ConnectionHandle connection;
   std::unordered_map<uint64_t, ImportedKeyPtr> keys;  // by serial number
+
+  // The bytes in a batch from another host. A read shows progress only at its end, so this follows
+  // the network's speed.
+  size_t paced_batch_size = kSmallestPacedBatch;
 
   bool closed = false;
   std::string owner_failure;

@@ -24,6 +24,8 @@ class OfferRead final : public StoppableTask {
     transports_.scheduler.wake(*this);
   }
 
+  uint64_t moved() const override { return moved_ + (reader_ ? reader_->moved() : 0); }
+
  private:
   using Cause = ChunkReader::Failure::Cause;
   using Tensor = Message::Offered;
@@ -117,6 +119,7 @@ class OfferRead final : public StoppableTask {
   void on_reader_ended() {
     const std::optional<ChunkReader::Failure> failure = reader_->failure();
     const std::string route = *route_;
+    if (!failure) moved_ += reader_->moved();
     reader_.reset();
     const auto& [path, group] = *groups_.rbegin();
     if (!failure) {
@@ -195,6 +198,7 @@ class OfferRead final : public StoppableTask {
 
   bool grouped_ = false, stopped_ = false;
   std::map<Path, Group> groups_;  // that are still to be read
+  uint64_t moved_ = 0;            // of the others
   std::optional<ChunkReader> reader_;
   const std::string* route_ = nullptr;  // its route
   bool gpu_in_place_ = false, gpu_read_failed_ = false;

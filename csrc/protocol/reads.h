@@ -10,6 +10,8 @@ class StoppableTask : public Task {
  public:
   // It then ends as soon as that is safe.
   virtual void stop() = 0;
+  // The bytes that have arrived.
+  virtual uint64_t moved() const { return 0; }
 };
 using StoppableTaskPtr = std::shared_ptr<StoppableTask>;
 

@@ -211,12 +211,20 @@ class RouteSelector::Selection final : public Task {
     ++next_;
   }
 
+  bool is_named(const std::string& route) const {
+    return std::ranges::count(path_ == kHostPath ? ours_.host : ours_.gpu, route) &&
+           !ours_.is_automatic(route);
+  }
+
   void conclude() {
     if (!routes_.empty() && path_ != kLinkPath) {
       std::string text = choice.end ? "by " + routes_[next_] : "by no backend";
-      for (const auto& [route, why] : choice.skipped)
+      Event::Level level = Event::kInfo;
+      for (const auto& [route, why] : choice.skipped) {
         text += concat("; not ", route, ": ", clause(why));
-      selector_.note(path_, Event::kInfo, text);
+        if (is_named(route) && (choice.end || choice.may_fall_back)) level = Event::kUserWarning;
+      }
+      selector_.note(path_, level, text);
     }
     if (!choice.end && choice.may_fall_back && path_ == kHostPath) importer_->use_link();
     // Reads from a dying owner fail before its link ends. Only one that answers is alive.

@@ -40,15 +40,17 @@ Profile profile_of(nb::handle preferences, std::string rdma_obstacle, std::strin
 void make_endpoint(Endpoint* self, const std::vector<std::string>& routes,
                    const std::vector<std::string>& outranked, const Profile& profile,
                    std::string host, uint16_t port, std::optional<nb::bytes> secret,
-                   size_t inline_bytes, uint64_t recv_budget, double partition_timeout) {
+                   size_t inline_bytes, uint64_t recv_budget, double partition_timeout,
+                   nb::handle timeout) {
   Options options{routes_named(routes), std::move(host), port,
                   std::nullopt,         recv_budget,     routes_named(outranked)};
   options.profile = profile;
   options.partition_timeout =
       std::chrono::ceil<Duration>(std::chrono::duration<double>(partition_timeout));
   if (secret) options.secret = Reader({secret->c_str(), secret->size()}).get<Secret>();
+  const std::optional<Duration> default_timeout = duration_of(timeout);
   WithoutGil released;  // the host may be a name to look up
-  std::construct_at(self, options, inline_bytes);
+  std::construct_at(self, options, inline_bytes, default_timeout);
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
@@ -77,15 +79,19 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // a daemon thread may hold an endpoint to the very end
 
   module.def("enable_torch", torch::enable, nb::arg("adapter"));
-  module.def("check_timeout", [](nb::handle timeout) { deadline_after(timeout); }, any("timeout"));
+  module.def("check_timeout", [](nb::handle timeout) { duration_of(timeout); }, any("timeout"));
+  module.def("set_pool_limit", pool::set_limit, nb::arg("bytes"));
   module.def("parse_ticket", [](std::string_view text) { return Ticket::parse(text).text(); });
 
   nb::class_<Operation>(module, "Operation")
-      .def_prop_ro("id", [](const Operation& self) { return self.transfer->id; })
+      .def_prop_ro("has_ended", [](const Operation& self) { return self.transfer->done.load(); })
       .def("wait", &Operation::wait, any("timeout"))
       .def("done", &Operation::done)
       .def("cancel", &Operation::cancel)
-      .def("watch", &Operation::watch)
+      .def("poll", &Operation::poll)
+      .def("watch", &Operation::watch, nb::arg("wake"))
+      .def("abandon", &Operation::abandon)
+      .def("drop", &Operation::drop)
       .def("peer", &Operation::peer)
       .def("routes", &Operation::routes);
 
@@ -117,7 +123,7 @@ NB_MODULE(_core, module) {
   nb::class_<Endpoint>(module, "Endpoint")
       .def("__init__", make_endpoint, nb::arg("routes"), nb::arg("outranked"), nb::arg("profile"),
            nb::arg("host"), nb::arg("port"), any("secret"), nb::arg("inline_bytes"),
-           nb::arg("recv_budget"), nb::arg("partition_timeout"))
+           nb::arg("recv_budget"), nb::arg("partition_timeout"), any("timeout"))
       .def("open", [](Endpoint& self) { self.engine().open(); })
       .def("address", &Endpoint::address)
       .def("send", &Endpoint::send, any("value"), any("to"), any("tag"), any("timeout"))
@@ -132,7 +138,7 @@ NB_MODULE(_core, module) {
       .def("describe", &Endpoint::describe, nb::arg("ticket"), any("timeout"))
       .def("publish", &Endpoint::publish, any("value"), nb::arg("copy"))
       .def("release", &Endpoint::release, nb::arg("ticket"))
-      .def("settle_unclaimed", &Endpoint::settle_unclaimed)
+      .def("start_worker", &Endpoint::start_worker, nb::arg("on_news"))
       .def("take_news", &Endpoint::take_news)
       .def("stats", &Endpoint::stats)
       .def("probe", &Endpoint::probe, any("peer"), any("timeout"))

@@ -209,6 +209,9 @@ class Flattener {
 
     nb::object parts = ask(node, "tensorxfer.containers", "split", object);
     set(node, Kind::kCustom, 0);
+    if (use_ == Use::kInto && to_utf8(parts[0]) == "tensordict") {
+      holds_.tensordicts = nb::borrow(ancestors_[0]);
+    }
     add_key(node, parts[0], depth);
     add_child(node, use_ == Use::kInto ? nb::none() : nb::object(parts[1]), depth);
     add_child(node, parts[2], depth);
@@ -290,6 +293,9 @@ class Flattener {
     if (array.ndarray && (!inlined || use_ == Use::kInto)) {
       region.array_allocation = numpy::allocation_of(array.ndarray);
     }
+    // A deleter that was first exchanged by another thread could race with the caller's resize.
+    if (region.movable() && (!inlined || use_ != Use::kSend)) array.storage.hook();
+    if (use_ == Use::kInto && !inlined) region.hold();
     payload_.regions.push_back(std::move(region));
     return index;
   }

@@ -23,6 +23,7 @@ struct Holds {
 
   std::vector<nb::object> objects;
   std::vector<Target> targets;  // of `into`, by node
+  nb::object tensordicts;       // `into` itself, if it holds any
 
   std::vector<std::pair<size_t, nb::object>> on_gpu;  // of a publication, with their indices
 };

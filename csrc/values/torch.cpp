@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "host/local_copy.h"
+#include "python/threads.h"
 #include "values/array.h"
 #include "values/dlpack.h"
 
@@ -15,8 +16,9 @@ namespace tx::torch {
 namespace {
 
 struct Adapter {
-  size_t impl, storage, keys, counter, version, data, size, deleter;  // offsets
+  size_t impl, storage, keys, counter, version, data, size, deleter, context;  // offsets
   uint64_t conj_key, neg_key;
+  bool enabled = false;
   // The rest is set only if there is a native path.
   const dlpack::ExchangeTable* table = nullptr;
   nb::handle tensor_type, parameter_type, int8, uint8;
@@ -50,6 +52,15 @@ void end_loan(dlpack::ManagedTensor* managed) {
   std::destroy_at(reinterpret_cast<Loan*>(home.get()));
 }
 
+void call_with_gil(Deleter deleter, void* context) noexcept {
+  // With no memory for this, the storage's is leaked.
+  error_of([&] {
+    auto owner = std::make_shared<std::unique_ptr<void, Deleter>>(nullptr, deleter);
+    owner->reset(context);
+    destroy_under_gil(std::move(owner));
+  });
+}
+
 }  // namespace
 
 void enable(nb::handle module) {
@@ -64,9 +75,16 @@ void enable(nb::handle module) {
   adapter.data = number("data");
   adapter.size = number("size");
   adapter.deleter = number("deleter");
+  adapter.context = number("context");
   adapter.conj_key = number("conj_key");
   adapter.neg_key = number("neg_key");
-  set_plain_deleter(reinterpret_cast<Deleter>(number("plain_deleter")));
+  adapter.enabled = true;
+  if (nb::cast<bool>(module.attr("EXCHANGES_DELETERS"))) {
+    auto deleter = [&](const char* name) { return reinterpret_cast<Deleter>(number(name)); };
+    set_deleters({deleter("plain_deleter"),
+                  {deleter("buffer_deleter"), deleter("slice_deleter")},
+                  call_with_gil});
+  }
 
   nb::object capsule = module.attr("EXCHANGE_TABLE");
   if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return;
@@ -84,10 +102,10 @@ void enable(nb::handle module) {
 }
 
 StorageFields storage_of(nb::handle tensor) {
-  void* storage = *field<void*>(impl_of(tensor), adapter.storage);
+  void* storage = adapter.enabled ? *field<void*>(impl_of(tensor), adapter.storage) : nullptr;
   if (!storage) return {};
   return {field<uintptr_t>(storage, adapter.data), field<size_t>(storage, adapter.size),
-          field<Deleter>(storage, adapter.deleter)};
+          field<Deleter>(storage, adapter.deleter), field<void*>(storage, adapter.context)};
 }
 
 bool inspect(nb::handle object, Array& array) {

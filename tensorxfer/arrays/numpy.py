@@ -93,7 +93,7 @@ def _build(description: Any) -> np.dtype[Any]:
         description = {**description, "formats": [_build(one) for one in description["formats"]]}
     elif description.startswith(_SWAPPED):
         description = _build(description.removeprefix(_SWAPPED)).newbyteorder()
-    elif description.isidentifier() and not hasattr(np, description) and description != "bool":
+    elif description.isidentifier() and description not in np.sctypeDict:
         description = getattr(importlib.import_module("ml_dtypes"), description)
     dtype: np.dtype[Any] = np.dtype(description)
     return dtype

@@ -34,3 +34,21 @@ def join(attributes: dict[str, Any], contents: Any) -> Any:
         names=attributes["names"],
         device=devices.pop() if attributes["on_device"] and len(devices) == 1 else None,
     )
+
+
+def update_if_leaf(target: Any, source: Any) -> bool:
+    """Writes a NonTensorData in place, so that a TensorDict of which it is a slice sees that too.
+    Any other target is only made ready for its leaves to be written."""
+    if type(target) is NonTensorData:
+        data = source.tolist() if type(source) is NonTensorStack else source
+        data = source.data if type(source) is NonTensorData else data
+        target.update_(NonTensorData(data=data, batch_size=target.batch_size))
+        return True
+    if type(target) is NonTensorStack:
+        # One object may stand at several positions, which now get different values.
+        seen = set()
+        for position, element in enumerate(target.tensordicts):
+            if id(element) in seen:
+                target.tensordicts[position] = element.clone()
+            seen.add(id(element))
+    return False

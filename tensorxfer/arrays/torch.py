@@ -1,7 +1,7 @@
 """torch tensors. Importing this module turns on the native path in csrc/values/torch.cpp.
 
 What stays here is the rare: subclasses, exotic dtypes, neg views, the reasons for refusing a
-tensor, and every tensor of a torch that has no DLPack exchange table.
+tensor, and every tensor of a torch that has no DLPack exchange table or an unknown layout.
 """
 
 from __future__ import annotations
@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tensorxfer import _core
+from tensorxfer import _core, log, settings
 from tensorxfer.arrays import TORCH, Allocator, Exported, GpuMemory, torch_layout
 from tensorxfer.errors import BackendUnavailable
 
 LAYOUT = torch_layout.measure()
+EXCHANGES_DELETERS = settings.exchanges_deleters()
 EXCHANGE_TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
 _NEGATE_REAL, _NEGATE_IMAGINARY = 1, 2
@@ -48,6 +49,8 @@ def export(tensor: torch.Tensor, writable: bool) -> Exported:
         raise TypeError("is a lazily negated integer or 8-bit tensor. Pass its .resolve_neg().")
     if tensor.is_conj():
         signs ^= _NEGATE_IMAGINARY
+    if LAYOUT is None:
+        _protect_by_public_calls(tensor, writable)
     name = str(tensor.dtype).removeprefix("torch.")
     if tensor.is_cpu:
         return Exported(TORCH, np.asarray(_Memory(tensor)), name, signs)
@@ -55,6 +58,18 @@ def export(tensor: torch.Tensor, writable: bool) -> Exported:
     layout = tensor.shape, [stride * itemsize for stride in tensor.stride()], itemsize
     memory = GpuMemory(tensor.get_device(), tensor.data_ptr(), *layout, tensor.untyped_storage())
     return Exported(TORCH, memory, name, signs)
+
+
+def _protect_by_public_calls(tensor: torch.Tensor, writable: bool) -> None:
+    storage = tensor.untyped_storage()
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    end = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if tensor.numel() and end > storage.nbytes():
+        raise TypeError("is a tensor whose storage has been freed or shrunk.")
+    if tensor.is_cpu:  # this makes the storage unresizable
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    if writable and not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
 
 
 def _check(tensor: torch.Tensor) -> None:
@@ -135,4 +150,12 @@ def _dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-_core.enable_torch(sys.modules[__name__])
+if LAYOUT is not None:
+    _core.enable_torch(sys.modules[__name__])
+else:
+    log.warn(
+        f"tensorxfer does not know how torch {torch.__version__} lays its tensors out, so it uses "
+        "torch's public API, which is slower. The storages of host tensors that it is given can "
+        "no longer be resized, and share_memory_() must not be called on one that is in flight or "
+        "published. Upgrade tensorxfer."
+    )

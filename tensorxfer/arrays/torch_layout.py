@@ -7,12 +7,12 @@ between builds, so each is found by looking for known values in probes, and must
 from __future__ import annotations
 
 import ctypes
+import errno
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-
-from tensorxfer.errors import TransferError
 
 _WORD = 8
 _IMPL_SIZE = 256  # at most; a search ends at its first hit
@@ -31,21 +31,34 @@ class Layout(NamedTuple):
     data: int  # in a StorageImpl: its memory
     size: int  # in a StorageImpl: its size in bytes
     deleter: int  # in a StorageImpl: the function that frees its memory
+    context: int  # in a StorageImpl: that function's argument
     plain_deleter: int  # the address of the CPU allocator's
+    buffer_deleter: int  # that of a storage over NumPy's, DLPack's or a buffer's memory
+    slice_deleter: int  # that of a slice of another storage, as torch.load(mmap=True) makes
 
 
-def measure() -> Layout:
-    # The caller's modes (a default device, fake tensors, inference) must not shape the probes.
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        torch.inference_mode(False),
-    ):
-        probes = [torch.empty(n, dtype=torch.complex64, device="cpu") for n in (1237, 7919)]
-        storages = [probe.untyped_storage() for probe in probes]
-        keys, conj_key, neg_key = _dispatch_keys(*probes)
-        counter, version = _version_counter(*probes)
+def measure() -> Layout | None:
+    """None if this torch lacks one of the fields, or of the private calls that show them."""
+    try:
+        # The caller's modes (a default device, fake tensors, inference) must not shape the probes.
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableFuncTorch(),
+            torch.inference_mode(False),
+        ):
+            return _measure()
+    except (LookupError, AttributeError, TypeError, RuntimeError):
+        return None
+
+
+def _measure() -> Layout:
+    probes = [torch.empty(n, dtype=torch.complex64, device="cpu") for n in (1237, 7919)]
+    storages = [probe.untyped_storage() for probe in probes]
+    keys, conj_key, neg_key = _dispatch_keys(*probes)
+    counter, version = _version_counter(*probes)
+    over_buffer = torch.frombuffer(bytearray(1), dtype=torch.uint8).untyped_storage()
+    sliced = storages[0][:1]
 
     # The pointer is followed by the deleter and the deleter's argument, in the C++ library's order.
     data = _find(64, [(storage._cdata, storage.data_ptr()) for storage in storages])
@@ -62,7 +75,10 @@ def measure() -> Layout:
         data=data,
         size=_find(80, [(storage._cdata, storage.nbytes()) for storage in storages]),
         deleter=deleter,
-        plain_deleter=_read(storages[0]._cdata + deleter),
+        context=data + _WORD + argument,
+        plain_deleter=_function_at(storages[0]._cdata + deleter),
+        buffer_deleter=_function_at(over_buffer._cdata + deleter),
+        slice_deleter=_function_at(sliced._cdata + deleter),
     )
 
 
@@ -81,8 +97,7 @@ def _version_counter(*probes: torch.Tensor) -> tuple[int, int]:
     return counter, _first(
         range(0, 32, 4),
         lambda at: all(
-            ctypes.c_uint32.from_address(_read(probe._cdata + counter) + at).value == probe._version
-            for probe in probes
+            _read(_read(probe._cdata + counter) + at, 4) == probe._version for probe in probes
         ),
     )
 
@@ -109,8 +124,24 @@ def _dispatch_keys(*probes: torch.Tensor) -> tuple[int, int, int]:
     return keys, conj_key, neg_key
 
 
-def _read(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
+def _function_at(address: int) -> int:
+    _read(function := _read(address))
+    return function
+
+
+def _read(address: int, size: int = _WORD) -> int:
+    """The kernel copies the bytes through a pipe, so a wrong address is an error and no crash."""
+    reader, writer = os.pipe()
+    try:
+        if address and os.write(writer, (ctypes.c_char * size).from_address(address)) == size:
+            return int.from_bytes(os.read(reader, size), "little")
+    except OSError as error:
+        if error.errno != errno.EFAULT:
+            raise
+    finally:
+        os.close(reader)
+        os.close(writer)
+    raise LookupError(f"nothing is mapped at {address:#x}")
 
 
 def _find(length: int, known: list[tuple[int, int]]) -> int:
@@ -123,7 +154,4 @@ def _find(length: int, known: list[tuple[int, int]]) -> int:
 def _first(offsets: range, fits: Callable[[int], bool]) -> int:
     for offset in filter(fits, offsets):
         return offset
-    raise TransferError(
-        f"torch {torch.__version__} lays its tensors out in a way that this tensorxfer does not "
-        "know. Upgrade tensorxfer, or send tensor.numpy()."
-    )
+    raise LookupError("no offset fits")

@@ -8,7 +8,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from tensorxfer import _core, limits
+from tensorxfer import _core, limits, settings
 from tensorxfer.backends import libnccl, rdma
 from tensorxfer.backends.interface import Backend
 from tensorxfer.errors import BackendUnavailable, TransferError
@@ -56,7 +56,6 @@ def start_transport(name: str, host: str, rdma_only: bool, device: int) -> _core
 def why_not_loadable(name: str) -> str:
     """Loads the library of one of ours, which starts no thread and no CUDA. Gives "" if it can."""
     try:
-        _cache_limit()
         _module_of(name).load()
     except Exception as error:
         return limits.reason(error)
@@ -103,11 +102,9 @@ def _why_none_was_opened() -> str:
 
 
 def _cache_limit() -> int:
-    if chosen := os.environ.get("TENSORXFER_CACHE_BYTES", "").strip():
-        if not chosen.isdecimal():
-            raise ValueError(f"TENSORXFER_CACHE_BYTES is {chosen!r}, not a number of bytes")
-        return min(int(chosen), 2**62)
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 2
+    if (chosen := settings.size_variable("CACHE_BYTES")) is not None:
+        return chosen
+    limit = settings.memory_limit() // 2
     if not rdma.obstacle() and (lockable := rdma.lockable()) is not None:
         limit = min(limit, (lockable - rdma.LEAST_LOCKABLE) // 2)
     return limit

@@ -1,20 +1,14 @@
 """Sizes as people type and read them. Every unit is a power of 1024, as in nccl-tests."""
 
-import re
-from fractions import Fraction
+from tensorxfer import settings
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])i?)?b?", text.strip().lower())
-    if not match:
-        raise ValueError(f"{text!r} is not a size. Try 80, 4k, 16M or 1.5GiB.")
-    number, prefix = match.groups()
-    size = Fraction(number) * (1 << 10 * " kmgt".index(prefix or " "))
-    if not 1 <= size < 2**63:
-        raise ValueError(f"{text!r} is {'less than a byte' if size < 1 else 'too large'}.")
-    return int(size)
+    if (size := settings.parse_size(text)) < 1:
+        raise ValueError(f"{text!r} is less than a byte.")
+    return size
 
 
 def format_size(size: int) -> str:

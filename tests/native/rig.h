@@ -22,7 +22,7 @@ class Rig {
         inbox(transports, copier, budget) {}
 
   void set_time(Time now) {
-    inbox.set_time(now);
+    ledger.now = now;
     transports.scheduler.set_time(now);
   }
 
@@ -87,6 +87,20 @@ class Rig {
     inbox.cancel(transfer, link && !transfer->match ? &link->inflow : nullptr);
   }
 
+  // For a receive that has succeeded. Both return false if it keeps its message.
+  bool put_back(Transfer& receive) {
+    if (!take_back(receive)) return false;
+    inbox.put_back(receive, receive.cancellation.emplace(Fault::kCancelled, "It was dropped."));
+    return true;
+  }
+
+  // Also for one that has failed.
+  bool match_again_if_it_overtakes(const TransferPtr& receive) {
+    if (!inbox.overtakes(*receive) || (!receive->error && !take_back(*receive))) return false;
+    inbox.match_again(receive);
+    return true;
+  }
+
   Ticket publish(const Payload& value) {
     Ticket ticket{{}, ++publications.last_id};
     ticket.owner.secret = publications.key_of(ticket.publication);
@@ -117,6 +131,7 @@ class Rig {
   // Ends all but the sends.
   void begin_closing() {
     if (std::exchange(closing, true)) return;
+    publications.closed = true;
     while (!publications.live.empty()) release(publications.live.begin()->first);
     for (auto next = links.begin(); next != links.end();) {
       Link& link = *(next++)->second;
@@ -148,6 +163,14 @@ class Rig {
 
  private:
   static Error closed() { return Error(Fault::kClosed, "The endpoint is closed."); }
+
+  // The simulated GPU's memory is the host's.
+  bool take_back(Transfer& receive) const {
+    auto download = [](const Region& from, std::byte* to) {
+      pack(from.view, 0, from.view.size, to);
+    };
+    return !closing && !error_of([&] { Inbox::take_back(receive, download); });
+  }
 
   TransferPtr open(Verb verb, const PeerPtr& peer, std::string tag, const Payload& payload) {
     auto transfer = std::make_shared<Transfer>(verb);

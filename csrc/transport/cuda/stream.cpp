@@ -148,6 +148,18 @@ void Stream::launch(std::span<const StagedPiece> pieces, Direction direction, in
   }
 }
 
+void download(const Region& from, std::byte* to) {
+  Stream stream(from.device);
+  for (size_t done = 0; done < from.view.size; done += kHostBounceSize) {
+    const StagedPiece piece{&from, done, std::min(from.view.size - done, kHostBounceSize),
+                            reinterpret_cast<uintptr_t>(to + done)};
+    stream.prepare(Stream::needs_of({&piece, 1}, true));
+    EventFence fence;
+    stream.queue(fence, [&] { stream.move({&piece, 1}, Direction::kPack, true); });
+    fence.wait();
+  }
+}
+
 bool StreamRequest::progress(Copier&) {
   if (queued_) {
     if (fence_.passed()) finish();

@@ -42,6 +42,10 @@ class Stream {
   std::optional<Owned<Address>> scratch_;
 };
 
+// Packs a tensor into host memory, and waits for that. It makes a stream each time, so it is for
+// rare copies.
+void download(const Region& from, std::byte* to);
+
 // Work on streams of ours. Once it is queued it cannot be stopped, but it waits for nothing.
 class StreamRequest : public Request {
  public:

@@ -150,7 +150,7 @@ inline std::vector<std::string> seeds() {
   add("f000", credit, "saO10", pull('1'), "E8010", pull('2'), "c1E7010");
   add("f001", credit, "w9saO01sbt0020aE8010", pull('1'), pull('2'), "F7010",
       counted(encode({{"ucx", 1}})), "E9020");
-  add("f000sat0020sbo0020F;000", counted("b"), "c1F9021", counted("no"), "E<000");
+  add("f000sat0020sbo0020F;000", counted("b"), "c1F9021", counted("no"), "E<011E:100E=000");
   add("f102f-H010O00jE2011fo0020H020o0020c2f-E3035");    // we fetch
   add("f201pO01G011-E8010", pull('1'), "u1G021-G032-");  // it fetches
   add("f000R", counted(concat(bytes_of(Frame{FrameType::kWant, 0, 1}), "a")));

@@ -52,7 +52,8 @@ class Batch {
       Storage& storage = storages_[i];
       storage = {reinterpret_cast<uintptr_t>(region.view.data), memory_of(i).size + spare,
                  dice.one_in(4) ? free_without_hook : free_plainly};
-      region.watch({&storage.data, &storage.size, &storage.deleter});
+      region.watch({&storage.data, &storage.size, &storage.deleter,
+                    reinterpret_cast<void**>(&storage.data)});
       if (device != kHost) value_.payload.fence = std::make_shared<Countdown>(dice.below(6));
     }
     value_.close(list);

@@ -18,6 +18,7 @@ struct Publication {
   Batch batch;
   Ticket ticket = {};
   bool released = false;
+  bool expired = false;  // by a call of release, and not only by its owner's close
 };
 
 // A send, a receive or a fetch.
@@ -112,6 +113,7 @@ class Judge {
   std::set<uint64_t> cut_links;
   std::set<std::pair<int, int>> cut_between;  // in both orders
   bool routes_may_run_out = false;
+  bool any_put_back = false;
 
  private:
   // Whether a message is still to come, if a receive asks for it.
@@ -153,7 +155,9 @@ class Judge {
         check(other.serial >= serial || !other.ended || !due(other), "promise 2: ", send,
               " overtakes ", other);
       }
-      const bool passed_over = other.serial < receive.serial && !other.ended &&
+      // A message that is put back goes past the receives that are busy with later ones.
+      const bool is_busy = any_put_back && (other.transfer->match || other.transfer->done);
+      const bool passed_over = other.serial < receive.serial && !other.ended && !is_busy &&
                                other.peer == send.node && other.could_take(send);
       check(!passed_over, "promise 2: ", receive, " is served before ", other);
     }
@@ -177,7 +181,7 @@ class Judge {
       case Fault::kBackendUnavailable:
         return routes_may_run_out;
       case Fault::kTicketExpired:
-        return call.publication && call.publication->released;
+        return call.publication && call.publication->expired;
       case Fault::kMismatch:
         return call.batch && could_mismatch(call) &&
                (call.batch->lost_memory || call.transfer->wrote || call.batch->untouched());
@@ -190,7 +194,9 @@ class Judge {
   bool could_mismatch(const Call& call) const {
     if (call.publication) return &call.publication->batch.form != &call.batch->form;
     return std::ranges::any_of(calls, [&](const Call& send) {
-      return call.could_take(send) && !send.received && &send.batch->form != &call.batch->form;
+      // An earlier receive may have been matched again since, and have taken it.
+      const bool was_waiting = !send.received || any_put_back;
+      return call.could_take(send) && was_waiting && &send.batch->form != &call.batch->form;
     });
   }
 };

@@ -19,7 +19,7 @@ World::World(uint64_t seed, Tally& tally, bool trace)
       weather_{dice_, longest_row_ * dice_.pick({1, 4, 64}), dice_.pick({0u, 3u, 10u}),
                dice_.pick({0u, 2u, 8u})} {
   choose_transports();
-  set_plain_deleter(Batch::free_plainly);
+  set_deleters({.plain = Batch::free_plainly});
   Batch::on_free = [this](uintptr_t address) {
     check(!fabric_.is_registered(address), "promise 3: memory is freed while it is registered");
   };
@@ -118,7 +118,9 @@ void World::choose_transports() {
 void World::run() {
   // In half of the runs the routes are open, and have carried a message, before any fault.
   if (has_transports_ && dice_.one_in(2)) warm_up();
+  put_back_odds_ = dice_.pick({0, 2, 5});
   storm();
+  put_back_odds_ = 0;
   weather_.stall_odds = fabric_.failure_odds = fabric_.slow_odds = 0;
   for (Connection& connection : connections_) {
     for (Pipe& pipe : connection.pipes) pipe.delayed = false;
@@ -283,6 +285,7 @@ void World::release(Node&) {
   Publication& publication = some_publication();
   Node& owner = nodes_[publication.owner];
   tell(owner, "releases #", publication.serial);
+  publication.expired |= !owner.rig.closing;
   owner.rig.release(publication.ticket.publication);
   take_back(publication);
 }
@@ -501,24 +504,46 @@ bool World::step_all() {
   return worked;
 }
 
+// Transfers that have ended are collected in posting order. One step may end several receives of a
+// lane, so a message may be put back when later ones have been delivered.
 void World::collect(Node& node) {
-  constexpr std::array kVerbs = {"sends", "receives", "fetches"};
-  for (const Event& event : node.rig.ledger.journal.take_news()) tell(node, "logs: ", event.text);
+  Rig& rig = node.rig;
+  for (const Event& event : rig.ledger.journal.take_news()) tell(node, "logs: ", event.text);
   judge_.routes_may_run_out =
       needs_transports_ && (fabric_.has_failed || fabric_.leases_may_expire);
-  for (uint64_t id : std::exchange(node.rig.ledger.unclaimed, {})) {
-    const auto ended = node.calls.extract(id);
-    check(bool(ended), "promise 2: a transfer ends twice");
-    Call& call = *ended.mapped();
-    const std::optional<Error>& error = call.transfer->error;
-    tell(node, call, error ? " fails: " : " succeeds", error ? error->what() : "");
-    judge_.on_end(call);
-    call.transfer->payload.clear();
-    const bool reusable = call.verb() == Verb::kSend && !error && !call.batch->lost_memory;
-    if (call.batch && !(reusable && dice_.one_in(2))) call.batch->let_go();
-    if (!call.transfer->carriage.backends.empty()) ++tally_["transfers went through a transport"];
-    ++tally_[std::string(kVerbs[size_t(call.verb())]) + (error ? " failed" : " succeeded")];
+  for (std::vector<uint64_t>& ended = rig.ledger.unclaimed; !ended.empty();) {
+    const uint64_t id = *std::ranges::min_element(ended);
+    std::erase(ended, id);
+    check(node.calls.contains(id), "promise 2: a transfer ends twice");
+    Call& call = *node.calls[id];
+    if (!call.transfer->done) continue;  // an earlier receive has taken its message
+    if (call.verb() == Verb::kReceive) {
+      if (!call.transfer->error && dice_.one_in(put_back_odds_) && rig.put_back(*call.transfer)) {
+        judge_.any_put_back = true;
+        ++tally_["messages were put back"];
+      } else if (rig.match_again_if_it_overtakes(call.transfer)) {
+        tell(node, call, " is matched again");
+        ++tally_["receives were matched again"];
+        if (!call.transfer->cancellation) continue;
+      }
+      rig.inbox.collect(*call.transfer);
+    }
+    node.calls.erase(id);
+    on_collected(node, call);
   }
+}
+
+void World::on_collected(Node& node, Call& call) {
+  constexpr std::array kVerbs = {"sends", "receives", "fetches"};
+  const std::optional<Error>& error = call.transfer->error;
+  tell(node, call, error ? " fails: " : " succeeds", error ? error->what() : "");
+  judge_.on_end(call);
+  call.transfer->payload.clear();
+  if (call.transfer->match) call.transfer->match->finish();
+  const bool reusable = call.verb() == Verb::kSend && !error && !call.batch->lost_memory;
+  if (call.batch && !(reusable && dice_.one_in(2))) call.batch->let_go();
+  if (!call.transfer->carriage.backends.empty()) ++tally_["transfers went through a transport"];
+  ++tally_[std::string(kVerbs[size_t(call.verb())]) + (error ? " failed" : " succeeded")];
 }
 
 }  // namespace tx::test

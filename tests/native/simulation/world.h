@@ -75,6 +75,7 @@ class World {
   bool step_request(Node& node);
   bool step_all();
   void collect(Node& node);
+  void on_collected(Node& node, Call& call);
 
   void choose_transports();
   void warm_up();
@@ -102,6 +103,7 @@ class World {
   Fabric fabric_{dice_};
   Preferences preferences_;
   Batch::Odds odds_;
+  uint64_t put_back_odds_ = 0;
   bool has_transports_ = false, needs_transports_ = false;
 
   Judge judge_;

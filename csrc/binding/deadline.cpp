@@ -1,0 +1,50 @@
+#include "binding/deadline.h"
+
+#include "core/error.h"
+
+namespace tx {
+namespace {
+
+// A signal usually ends a sleep at once, but not if it was delivered to another thread.
+constexpr Duration kSignalInterval = 100ms;
+constexpr double kAsGoodAsNever = 1e9;  // seconds
+
+}  // namespace
+
+std::optional<Duration> duration_of(nb::handle timeout) {
+  if (timeout.is_none()) return std::nullopt;
+  double seconds = PyFloat_AsDouble(timeout.ptr());
+  if (PyErr_Occurred()) {
+    PyErr_Clear();
+    throw Error(Fault::kBadType, "timeout is a number of seconds or None, not a ",
+                Py_TYPE(timeout.ptr())->tp_name, ".");
+  }
+  if (!(seconds >= 0))
+    throw Error(Fault::kBadValue, "timeout is ", seconds, "; it must be 0 or more.");
+  if (seconds >= kAsGoodAsNever) return std::nullopt;
+  return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+}
+
+Deadline::Deadline(nb::handle timeout, std::optional<Duration> endpoints) {
+  const auto limit = timeout.is(Py_Ellipsis) ? renewal_ = endpoints : duration_of(timeout);
+  at_ = limit ? Clock::now() + *limit : kNever;
+}
+
+void check_signals() {
+  if (PyErr_CheckSignals()) throw nb::python_error();
+}
+
+bool wait_interruptibly(const Deadline& deadline, const std::function<bool(Time)>& wait) {
+  while (true) {
+    Time looked_at;
+    {
+      WithoutGil released;
+      if (wait(std::min(deadline.at(), Clock::now() + kSignalInterval))) return true;
+      looked_at = Clock::now();  // progress may go on while this thread waits for the GIL
+    }
+    check_signals();
+    if (looked_at >= deadline.at()) return false;
+  }
+}
+
+}  // namespace tx

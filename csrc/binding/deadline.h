@@ -1,0 +1,40 @@
+// Timeouts as Python gives them, and waits that answer signals. Used under the GIL.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "core/clock.h"
+#include "values/python.h"
+
+namespace tx {
+
+// None is no limit. Throws for a negative number, or what is no number.
+std::optional<Duration> duration_of(nb::handle timeout);
+
+class Deadline {
+ public:
+  Deadline(Time at) : at_(at) {}
+  // A call's own timeout covers the whole call. `...` stands for the endpoint's, which counts from
+  // the last progress.
+  explicit Deadline(nb::handle timeout, std::optional<Duration> endpoints = {});
+
+  Time at() const { return at_; }
+  void note_progress(Time when) {
+    if (renewal_) at_ = std::max(at_, when + *renewal_);
+  }
+  void allow_at_least(Duration time) { at_ = std::max(at_, Clock::now() + time); }
+
+ private:
+  Time at_;
+  std::optional<Duration> renewal_;
+};
+
+// Runs the handlers of the signals that have come, and throws what they raise.
+void check_signals();
+
+// Calls `wait(until)` without the GIL until it returns true, or the deadline passes, and runs
+// signal handlers in between. Returns the last result. `wait` may move the deadline.
+bool wait_interruptibly(const Deadline& deadline, const std::function<bool(Time)>& wait);
+
+}  // namespace tx
