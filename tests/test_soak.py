@@ -94,6 +94,20 @@ def test_a_fault_fails_the_soak(soak, tmp_path, fault, reason):
     assert json.loads((tmp_path / "out.json").read_text())["error"] in err
 
 
+def test_a_poll_that_loses_messages_fails_the_soak(soak):
+    site = """
+from tensorxfer import transfer
+def collect_and_raise(self, error):
+    self.done() or self._operation.abandon()
+    raise error
+transfer._Receive.throw = collect_and_raise
+"""
+    process = soak(f"{PAIR} --timeout 10", site)
+    reason = process.communicate(timeout=120)[1].splitlines()[-1]
+    assert process.returncode == 1
+    assert re.match(r"tensorxfer-bench: (loss|hang): ", reason)
+
+
 def test_a_hang_fails_the_soak_and_shows_the_stacks(soak):
     process = soak(f"{PAIR} --timeout 1", FAULTY.format(fault="threading.Event().wait()"))
     *stacks, reason = process.communicate(timeout=120)[1].splitlines()

@@ -9,10 +9,12 @@ A sender's death may take any of its unfinished messages with it. Only the super
 been killed, so a loss is reported to it. Wrong bytes and a wrong order have no such excuse.
 """
 
+import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ import numpy as np
 import tensorxfer as tx
 from tensorxfer.bench.errors import BenchError
 from tensorxfer.bench.soak.plan import TAGS, Array, Message, Plan, Tensor
+from tensorxfer.bench.soak.polling import poll
 
 _ANSWER = "answer"
 
@@ -103,9 +106,11 @@ class Receiving(_Side):
         if self._plan.tag_by_tag:
             messages = sorted(messages, key=lambda message: TAGS.index(message.tag))
         receives = map(self._begin, messages)
-        for finish in receives if self._plan.receives_block else list(receives):
-            with self._noting_loss():
-                finish()
+        one_at_a_time = self._plan.receives_block or self._plan.receives_poll
+        with contextlib.closing(asyncio.new_event_loop()) as self._loop:
+            for finish in receives if one_at_a_time else list(receives):
+                with self._noting_loss():
+                    finish()
         if self._lost:
             self._take_the_rest()
         with self._noting_loss():
@@ -113,12 +118,17 @@ class Receiving(_Side):
         return self._checked
 
     def _begin(self, message: Message) -> Callable[[], None]:
-        """Posts a receive, unless they are to block. Returns what completes and checks it."""
+        """Posts a receive, unless they block or poll. Returns what completes and checks it."""
         into, memories = (None, []) if message.published else self._into(message)
-        if self._plan.receives_block:
+        irecv = partial(self._endpoint.irecv, self._peer, tag=message.tag, into=into)
+        get: Callable[[], Any]
+        if self._plan.receives_poll:
+            random = Random(f"{self._plan.number} {message.index}")
+            get = partial(self._loop.run_until_complete, poll(irecv, random))
+        elif self._plan.receives_block:
             get = partial(self._endpoint.recv, self._peer, tag=message.tag, into=into)
         else:
-            get = partial(self._endpoint.irecv(self._peer, tag=message.tag, into=into).wait)
+            get = irecv().wait
 
         def finish() -> None:
             arrived = self._accept(message.tag, get(), into, memories)

@@ -69,6 +69,7 @@ class Plan:
     sends_block: bool
     receives_block: bool
     tag_by_tag: bool  # the receiver takes them in another order than they are sent in
+    receives_poll: bool  # in an event loop, one at a time
 
 
 def make_noise(seed: int) -> bytes:
@@ -79,7 +80,8 @@ def make_plan(seed: int, number: int) -> Plan:
     random = Random(f"{seed} {number}")
     opener = Message(0, OPENER, _tensors(random))
     messages = _stream(random) if random.random() < 0.15 else _mix(random)
-    return Plan(number, opener, messages, *(random.random() < odds for odds in (0.5, 0.5, 0.25)))
+    habits = (random.random() < odds for odds in (0.5, 0.5, 0.25, 0.2))
+    return Plan(number, opener, messages, *habits)
 
 
 def _mix(random: Random) -> list[Message]:
