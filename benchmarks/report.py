@@ -23,6 +23,7 @@ BLOCK = re.compile(f"{BEGIN}.*?{END}", re.DOTALL)
 
 CROWDED = "More busy processes than cores: `tiny` on 2 cores"
 BACKEND_COSTS, POLL_COSTS, OTHER_COSTS = "Costs of the backends", "Idle peers", "Other costs"
+BACKLOG_COSTS = "Many unfinished transfers: CPU time at both ends"
 
 LABELS = LIBRARIES | {"memcpy": "memcpy"}
 PEERS = [name for name in LIBRARIES if name not in ("tensorxfer", "mpi_packed")]
@@ -91,7 +92,7 @@ def tables(results):
 def _sections(results):
     """Every table by its title, in the page's order. One with no results is empty."""
     sections = {title: _rounds(results, setting) for setting, title in SETTINGS.items()}
-    for title in BACKEND_COSTS, POLL_COSTS, CROWDED, OTHER_COSTS:
+    for title in BACKEND_COSTS, POLL_COSTS, BACKLOG_COSTS, CROWDED, OTHER_COSTS:
         costs = [["", "measured", "target"], *results.costs[title]]
         sections[title] = _crowded(results) if title == CROWDED else costs
     return {title: _markdown(rows) if rows[1:] else "" for title, rows in sections.items()}
