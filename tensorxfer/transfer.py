@@ -32,10 +32,11 @@ class Transfer:
     goes on when it is dropped.
     """
 
-    __slots__ = ("__weakref__", "_endpoint", "_operation")
+    __slots__ = ("__weakref__", "_endpoint", "_operation", "_started")
 
-    def __init__(self, endpoint: Endpoint, operation: _core.Operation) -> None:
-        self._operation = operation
+    def __init__(self, endpoint: Endpoint, started: _core.Operation | _core.DropGuard) -> None:
+        self._started = started
+        self._operation = started.operation if isinstance(started, _core.DropGuard) else started
         self._endpoint = endpoint  # which would close if nobody held it
         endpoint._try_worker()
 
@@ -109,9 +110,6 @@ class _Receive(Transfer, Coroutine[Any, None, Any]):
 
     def close(self) -> None:
         self._operation.abandon()
-
-    def __del__(self) -> None:
-        self._operation.drop()
 
 
 def _wake(future: Future[None]) -> None:

@@ -1,5 +1,6 @@
 """The promises hold, and failures are explained, whatever a backend does."""
 
+import asyncio
 import contextlib
 import gc
 import re
@@ -196,6 +197,25 @@ def test_a_receive_outlasts_the_read_of_a_withdrawn_message(a, b):
     assert not receive.done()
     b.strings.land()
     assert number_in(b, receive) == 2
+
+
+def test_a_target_is_not_filled_while_a_cancelled_receive_may_still_write_to_it(a, b):
+    async def give_up(receive):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(receive, 0)
+
+    target = b.keep(lambda _: marked(LARGE))
+    first = b.keep(lambda ep: ep.irecv(into=target))
+    b.strings.hold()
+    isend(a, b, 1, LARGE)
+    b.strings.await_read()
+    b.run(lambda _: asyncio.run(give_up(first)))
+    second = b.keep(lambda ep: ep.irecv(into=target[:10], tag="small"))
+    a.ep.send(numbered(2), b.address, tag="small")
+    flush(a, b)
+    assert not second.done()
+    b.strings.land()
+    assert number_in(b, second) == 2
 
 
 @pytest.mark.parametrize("ending", ["release", "close"])

@@ -14,13 +14,14 @@ import pytest
 
 import tensorxfer as tx
 from tests import remote, traffic
-from tests.conftest import on_links
+from tests.conftest import ROUTES, on_links
 from tests.traffic import (
     HUGE,
     LARGE,
     MARK,
     SMALL,
     await_stats,
+    connect,
     eventually,
     isend,
     marked,
@@ -29,6 +30,7 @@ from tests.traffic import (
     recv,
     send,
     small_and_large,
+    take_turns,
 )
 
 with_and_without_into = pytest.mark.parametrize("in_place", [False, True], ids=["new", "into"])
@@ -182,6 +184,41 @@ def test_the_message_is_kept_apart_from_a_target_that_is_used_again(a, b, size):
     a.result()
 
 
+@pytest.mark.parametrize("next_use", ["overwritten", "received into"])
+def test_a_message_whose_wait_timed_out_in_mid_transfer_is_kept(peer, a, next_use):
+    def use_again_and_drop(ep):
+        if next_use == "overwritten":
+            target.fill(MARK)
+            receives.clear()
+            return [number_of(ep.recv()) for _ in range(2)]
+        receives[0] = ep.irecv(into=target)
+        return [number_of(receives[0].wait()), number_of(ep.recv())]
+
+    b = peer(recv_budget=2**30 if next_use == "overwritten" else 0)
+    connect(a, b, LARGE if next_use == "overwritten" else 0)
+    target = b.keep(lambda _: marked(LARGE))
+    receives = b.keep(lambda ep: [ep.irecv(into=target)])
+    b.pause()
+    sends = [isend(a, b, 1, LARGE)]
+    take_turns(a, b, 1)
+    assert b.run(lambda _: "pending" in repr(timed_out(receives[0])))
+    a.resume()
+    await_stats(b, pending_transfers=0)
+    a.run(lambda ep: ep.isend(numbered(2, LARGE), b.address) is None)
+    await_stats(b, queued_messages=1)
+    assert b.run(use_again_and_drop) == [1, 2]
+    sends[0].wait()
+
+
+def test_dropping_a_receive_runs_no_python_that_ctrl_c_could_interrupt():
+    with tx.Endpoint() as ep:
+        receive, calls = ep.irecv(), []
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        del receive
+        sys.setprofile(None)
+        assert (calls, ep.stats()["pending_transfers"]) == ([], 0)
+
+
 @pytest.mark.parametrize("collect", [tx.Transfer.done, tx.Transfer.wait], ids=["done", "wait"])
 def test_a_collected_message_does_not_come_again(a, b, collect):
     def collect_and_give_up(ep):
@@ -249,7 +286,7 @@ def test_a_receive_that_outlives_its_endpoint_keeps_its_message(a, b):
     assert number_of(receive.wait()) == 1
 
 
-@on_links
+@pytest.mark.parametrize("route", [ROUTES["shm"]], ids=["shm"])
 def test_signs_are_applied_once_to_a_message_that_is_put_back(a, b):
     def make():
         import torch

@@ -10,6 +10,7 @@ import torch
 
 import tensorxfer as tx
 from tests import remote
+from tests.conftest import ROUTES
 from tests.traffic import eventually
 from tests.values import (
     LAYOUTS,
@@ -163,7 +164,8 @@ def batch(text, *, repeated=False):
     return TensorDict({"inner": TensorDict(entries, [2])}, [2])
 
 
-@pytest.mark.parametrize("ending", ["wait", "done", "dropped"])
+@pytest.mark.parametrize("route", [ROUTES["shm"]], ids=["shm"])
+@pytest.mark.parametrize("ending", ["wait", "done", "dropped", "dropped fetch"])
 def test_a_tensordict_gets_the_non_tensor_entries_too(a, b, ending):
     def entries(tensordict):
         inner = tensordict["inner"]
@@ -171,17 +173,21 @@ def test_a_tensordict_gets_the_non_tensor_entries_too(a, b, ending):
 
     def receive(ep):
         targets = [batch("old"), batch("old").lock_(), batch("old", repeated=True)]
-        transfer = ep.irecv(into={"batches": targets})
-        if ending == "dropped":
+        into, is_dropped = {"batches": targets}, ending.startswith("dropped")
+        transfer = ep.ifetch(ticket, into=into) if "fetch" in ending else ep.irecv(into=into)
+        if is_dropped:
             del transfer
         else:
-            assert eventually(getattr(transfer, ending))
+            assert eventually(lambda: getattr(transfer, ending)() is not False)
         expected = [entries(batch("newer"))] * 3
-        assert eventually(
-            lambda: list(map(entries, targets)) == expected, 30 * (ending == "dropped")
-        )
+        assert eventually(lambda: list(map(entries, targets)) == expected, 30 * is_dropped)
 
-    a.run(lambda ep: ep.send({"batches": [batch("newer") for _ in range(3)]}, b.address))
+    def offer(ep):
+        value = {"batches": [batch("newer") for _ in range(3)]}
+        ep.send(value, b.address)
+        return ep.publish(value)
+
+    ticket = a.run(offer)
     b.run(receive)
 
 

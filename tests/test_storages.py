@@ -103,6 +103,21 @@ def test_memory_that_a_storage_borrows_is_held_too(wrap):
         assert eventually(lambda: owner() is None)
 
 
+def test_a_storage_is_freed_when_its_slices_were_freed_under_a_transfer():
+    owner = weakref.ref(array := np.zeros(3 * MiB, np.uint8))
+    whole = torch.from_numpy(array).untyped_storage()
+    parts = [
+        torch.empty(0, dtype=torch.uint8).set_(whole[n * MiB : (n + 1) * MiB]) for n in range(3)
+    ]
+    with tx.Endpoint(timeout=30) as ep:
+        receive = ep.irecv(into=parts.pop(), tag="last")
+        while parts:
+            ep.fetch(ep.publish(filled(MiB, 7)), into=parts.pop())
+        receive.cancel()
+    del array, whole, receive
+    assert eventually(lambda: owner() is None)
+
+
 def test_storages_are_freed_on_several_threads_while_they_are_fetched():
     def publish_and_free(ep):
         for _ in range(50):

@@ -215,7 +215,7 @@ def test_a_send_that_cannot_be_stopped_times_out_with_its_live_transfer(a, b):
         remote.kept.live = caught.value.transfer
         return remote.kept.live is not None
 
-    # If the timeout ends before the receiver's turn, the send is withdrawn, and the next has longer.
+    # A timeout that ends before the receiver's turn withdraws the send. The next one has longer.
     for number in itertools.count(1):
         b.pause()
         a.start(send_impatiently, number)

@@ -32,7 +32,7 @@ bool Operation::collect() {
 // Only the caller's own thread can tell that the replacement has not happened yet.
 void Operation::check_targets() {
   if (!wrote_) return;
-  for (const auto& [node, tensor, storage] : holds.targets) {
+  for (const auto& [node, tensor, storage, data] : holds.targets) {
     if (!storage || storage == torch::storage_of(tensor).data) continue;
     spoiled_ = Error(Fault::kOther, "into", transfer->payload.manifest.path_to(node),
                      " was given another storage (by set_ or .data) during the transfer, and the "
@@ -70,7 +70,7 @@ bool Operation::put_back(Error why) {
 void Operation::mark_written() {
   if (!std::exchange(transfer->wrote, false)) return;
   wrote_ = true;
-  for (const auto& [node, tensor, storage] : holds.targets) {
+  for (const auto& [node, tensor, storage, data] : holds.targets) {
     if (storage) torch::mark_written(tensor);
   }
 }
@@ -101,6 +101,7 @@ void Operation::wake_watchers() {
 void Operation::let_go() {
   // Dropping a reference can run any Python code, so take them out first and drop them last.
   const OperationPtr alive = unregister();
+  set_in_doubt(false);
   transfer->payload.regions.clear();
   transfer->payload.fence.reset();
   if (transfer->match) transfer->match->finish();
@@ -156,7 +157,7 @@ nb::object Operation::result() {
   }
   if (result_) return result_;
   nb::object value = nb::none();
-  if (is_receive() || transfer->verb == Verb::kFetch) value = rebuilt();
+  if (is_receive() || transfer->verb == Verb::kFetch) value = rebuilt_or_raise();
   // The interpreter would handle a signal next, with the value on its stack.
   if (!transfer->detached) check_signals();
   if (!result_) result_ = std::move(value);  // another thread may have been quicker
@@ -166,23 +167,30 @@ nb::object Operation::result() {
   return result_;
 }
 
-// A TensorDict's non-tensor entries are written as the value is rebuilt.
+// A TensorDict's non-tensor entries are written as the value is rebuilt. If that fails, a wait
+// tries again and raises.
 void Operation::complete_into() try {
-  if (holds.tensordicts && !transfer->error && !spoiled_) result();
+  if (!holds.tensordicts || transfer->error || spoiled_ || result_) return;
+  nb::object value = rebuilt();
+  if (!result_) result_ = std::move(value);
 } catch (const nb::python_error& error) {
-  if (!error.matches(PyExc_Exception)) throw;  // any other is raised again by a wait
+  if (!error.matches(PyExc_Exception)) throw;
 }
 
 nb::object Operation::rebuilt() {
+  const IncomingPtr message = transfer->match;
+  nb::object value =
+      message ? rebuild(*message, holds) : rebuild(transfer->payload.manifest, holds);
+  if (holds.tensordicts) {
+    call_python("tensorxfer.containers", "update_non_tensors",
+                nb::make_tuple(holds.tensordicts, value));
+  }
+  return value;
+}
+
+nb::object Operation::rebuilt_or_raise() {
   try {
-    const IncomingPtr message = transfer->match;
-    nb::object value =
-        message ? rebuild(*message, holds) : rebuild(transfer->payload.manifest, holds);
-    if (holds.tensordicts) {
-      call_python("tensorxfer.containers", "update_non_tensors",
-                  nb::make_tuple(holds.tensordicts, value));
-    }
-    return value;
+    return rebuilt();
   } catch (const std::exception& cause) {
     auto* raised = dynamic_cast<const nb::python_error*>(&cause);
     if (raised && !raised->matches(PyExc_Exception)) throw;

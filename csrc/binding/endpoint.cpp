@@ -247,18 +247,18 @@ OperationPtr Endpoint::isend(nb::handle value, nb::handle to, nb::handle tag) {
   return send;
 }
 
-OperationPtr Endpoint::irecv(nb::handle source, nb::handle tag, nb::handle into,
-                             nb::handle destination) {
+DropGuard Endpoint::irecv(nb::handle source, nb::handle tag, nb::handle into,
+                          nb::handle destination) {
   OperationPtr receive = receiving(tag, into, destination);
   receive->launch(source_in(source));
-  return receive;
+  return DropGuard(std::move(receive));
 }
 
-OperationPtr Endpoint::ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
-                              nb::handle destination) {
+DropGuard Endpoint::ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
+                           nb::handle destination) {
   OperationPtr fetch = fetching(ticket, selection, into, destination);
   fetch->launch(std::nullopt);
-  return fetch;
+  return DropGuard(std::move(fetch));
 }
 
 std::string Endpoint::publish(nb::handle value, bool copy) {

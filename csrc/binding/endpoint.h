@@ -25,9 +25,9 @@ class Endpoint {
   nb::object fetch(std::string_view ticket, nb::handle selection, nb::handle into,
                    nb::handle destination, nb::handle timeout);
   OperationPtr isend(nb::handle value, nb::handle to, nb::handle tag);
-  OperationPtr irecv(nb::handle source, nb::handle tag, nb::handle into, nb::handle destination);
-  OperationPtr ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
-                      nb::handle destination);
+  DropGuard irecv(nb::handle source, nb::handle tag, nb::handle into, nb::handle destination);
+  DropGuard ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
+                   nb::handle destination);
 
   nb::object describe(std::string_view ticket, nb::handle timeout);
 

@@ -13,6 +13,17 @@ namespace {
 constexpr Duration kCancelGrace = 250ms;
 constexpr Duration kLocalStep = 20ms;  // is enough to make GPU tensors and queue a copy
 
+class EndOf final : public Fence {
+ public:
+  EndOf(TransferPtr transfer, FencePtr also)
+      : transfer_(std::move(transfer)), also_(std::move(also)) {}
+  bool passed() const override { return transfer_->done && (!also_ || also_->passed()); }
+
+ private:
+  const TransferPtr transfer_;
+  const FencePtr also_;
+};
+
 }  // namespace
 
 Session::Session(const Options& options, std::optional<Duration> timeout)
@@ -38,6 +49,7 @@ nb::object to_exception(const Error& error) {
 }
 
 Operation::~Operation() {
+  set_in_doubt(false);
   const MayRunPython allowed;
   shared_holds_.reset();
   if (!transfer->done && transfer->id != 0) return;  // it belongs to a fork's parent
@@ -48,13 +60,46 @@ Operation::~Operation() {
 
 // ---- Starting and waiting ----
 
+void Operation::start(std::optional<std::string_view> peer, bool detached) {
+  Engine& engine = session_->usable();
+  if (!session_->in_doubt.empty()) take_over_targets();
+  engine.start(transfer, peer, detached);
+}
+
+// `t = irecv(into=x)` in a loop starts the next receive before it drops the last. So a receive in
+// doubt is abandoned when its target is used again, and has to end before that is written.
+void Operation::take_over_targets() {
+  std::vector<OperationPtr> earlier;
+  for (const Holds::Target& target : holds.targets) {
+    for (auto next = session_->in_doubt.lower_bound({target.data, nullptr});
+         next != session_->in_doubt.end() && next->first == target.data; ++next) {
+      if (!std::ranges::count(earlier, next->second, &OperationPtr::get)) {
+        earlier.push_back(next->second->shared_from_this());
+      }
+    }
+  }
+  for (const OperationPtr& receive : earlier) {
+    receive->abandon();
+    if (receive->transfer->done) continue;
+    transfer->payload.fence = std::make_shared<EndOf>(receive->transfer, transfer->payload.fence);
+  }
+}
+
+void Operation::set_in_doubt(bool in_doubt) {
+  if (!is_receive() || std::exchange(in_doubt_, in_doubt) == in_doubt) return;
+  for (const Holds::Target& target : holds.targets) {
+    if (!in_doubt) session_->in_doubt.erase({target.data, this});
+    if (in_doubt && target.data) session_->in_doubt.emplace(target.data, this);
+  }
+}
+
 void Operation::launch(std::optional<std::string_view> peer) {
-  session_->usable().start(transfer, peer, true);
+  start(peer, true);
   transfer->done ? settle() : register_unsettled();
 }
 
 nb::object Operation::run(std::optional<std::string_view> peer, Deadline deadline) {
-  session_->usable().start(transfer, peer, false);
+  start(peer, false);
   try {
     return finish(deadline);
   } catch (nb::python_error& error) {
@@ -99,11 +144,12 @@ bool Operation::wait_to_collect(Deadline deadline) {
 bool Operation::wait_until(Deadline& deadline) {
   struct StopsWaiting {
     ~StopsWaiting() {
-      if (!transfer.done && !engine.inherited()) engine.stop_waiting(transfer);
+      if (self.transfer->done || self.session_->engine->inherited()) return;
+      self.session_->engine->stop_waiting(*self.transfer);
+      error_of([&] { self.set_in_doubt(true); });
     }
-    Engine& engine;
-    Transfer& transfer;
-  } at_return{*session_->engine, *transfer};
+    Operation& self;
+  } at_return{*this};
 
   while (!transfer->done) {
     std::shared_ptr<Outputs> outputs;
@@ -124,8 +170,16 @@ bool Operation::wait_for(Duration time) {
   return wait_until(deadline);
 }
 
+// It runs no signal handler, since a drop could not raise what that throws.
 void Operation::finish_local_copy() {
-  while (session_->engine->is_placing(*transfer)) wait_for(kLocalStep);
+  Engine& engine = *session_->engine;
+  while (engine.is_placing(*transfer)) {
+    WithoutGil released;
+    Time ignored;
+    if (auto outputs = engine.wait(*transfer, Clock::now() + kLocalStep, ignored)) {
+      engine.delegate(std::move(outputs));
+    }
+  }
 }
 
 // A caller that polls with a timeout shorter than the copy into its tensors would put the message
@@ -179,15 +233,23 @@ void Operation::abandon() {
   if (!is_receive() || claim_ != Claim::kOpen) return;
   claim_ = Claim::kAbandoned;
   register_unsettled();
+  if (!transfer->done) set_in_doubt(true);
   finish_local_copy();  // the next receive must find the message
   settle();
 }
 
-void Operation::drop() {
+void Operation::drop() noexcept {
   if (claim_ != Claim::kOpen || session_->engine->inherited()) return;
-  if (waited_ || !transfer->has_into()) return abandon();
-  claim_ = Claim::kForgotten;
-  settle();
+  const nb::error_scope being_raised;
+  try {
+    if (is_receive() && (waited_ || !transfer->has_into())) return abandon();
+    claim_ = Claim::kForgotten;
+    settle();
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("dropping a transfer");
+  } catch (const std::exception&) {
+    // Out of memory. It stays registered, and closing the endpoint settles it.
+  }
 }
 
 // Cancels, and sees to it that the memory is held for as long as the transfer goes on.

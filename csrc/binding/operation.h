@@ -6,6 +6,7 @@
 // a message that was put back away from it, so `done` is final only once it has been collected.
 #pragma once
 
+#include <set>
 #include <unordered_map>
 
 #include "binding/deadline.h"
@@ -30,6 +31,8 @@ struct Session {
   std::shared_ptr<Engine> engine;
   const std::optional<Duration> timeout;
   std::unordered_map<uint64_t, OperationPtr> unsettled;
+  // The receives that were given up or timed out, and still have `into`, by each target's address.
+  std::set<std::pair<const void*, Operation*>> in_doubt;
 };
 
 // Makes the Python exception for an Error.
@@ -55,8 +58,8 @@ class Operation : public std::enable_shared_from_this<Operation> {
   void cancel();
   // Cancels it. A receive that has not been collected puts its message back.
   void abandon();
-  // Says that nobody can collect a receive any more.
-  void drop();
+  // Says that nobody can collect it any more.
+  void drop() noexcept;
 
   // Wakes those who watch it. If it has ended, tells autograd and lets go of what it can.
   void settle();
@@ -82,6 +85,9 @@ class Operation : public std::enable_shared_from_this<Operation> {
 
   static Error was_cancelled() { return Error(Fault::kCancelled, "The transfer was cancelled."); }
   bool is_receive() const { return transfer->verb == Verb::kReceive; }
+  void start(std::optional<std::string_view> peer, bool detached);
+  void take_over_targets();
+  void set_in_doubt(bool in_doubt);
   void register_unsettled();
   OperationPtr unregister();
   bool wait_until(Deadline& deadline);
@@ -103,6 +109,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   void wake_watchers();
   nb::object result();
   nb::object rebuilt();
+  nb::object rebuilt_or_raise();
   void complete_into();
   Error failure() const;
   Error timed_out(const char* outcome) const;
@@ -114,9 +121,26 @@ class Operation : public std::enable_shared_from_this<Operation> {
   Claim claim_ = Claim::kOpen;
   bool registered_ = false;
   bool waited_ = false;
+  bool in_doubt_ = false;
   bool wrote_ = false;
   std::optional<Error> spoiled_;  // why `into` lacks the bytes that were written
   nb::object result_;
+};
+
+// Held by whoever may collect a receive or a fetch. A finalizer in Python would not do: Ctrl-C
+// could interrupt it, and leave the receive posted.
+class DropGuard {
+ public:
+  explicit DropGuard(OperationPtr launched) : operation_(std::move(launched)) {}
+  DropGuard(DropGuard&&) = default;
+  ~DropGuard() {
+    if (operation_) operation_->drop();
+  }
+
+  OperationPtr operation() const { return operation_; }
+
+ private:
+  OperationPtr operation_;
 };
 
 }  // namespace tx

@@ -367,7 +367,9 @@ void Inbox::advance(IncomingPtr message) {
   } else if (taker) {
     try {
       if (!is_prepared(message)) return;
-      if (should_keep_copy(*message)) error_of([&] { land(message, false); });
+      if (message->stage == Stage::kOffered && should_keep_copy(*message)) {
+        error_of([&] { land(message, false); });
+      }
       if (message->stage == Stage::kOffered) land(message);
       if (message->stage == Stage::kLanded) place(message);
     } catch (const Error& error) {
@@ -403,9 +405,8 @@ bool Inbox::is_prepared(const IncomingPtr& message) {
 // A caller that has given up on a receive may reuse `into` before it drops that receive.
 bool Inbox::should_keep_copy(const Incoming& message) const {
   const Transfer& taker = *message.taker;
-  return message.stage == Stage::kOffered && taker.in_doubt && !taker.watched &&
-         !ledger_.has_caller(taker) && !message.fetched && !message.from_gpu &&
-         budget_.fits(message);
+  return taker.in_doubt && !taker.watched && !ledger_.has_caller(taker) && !message.fetched &&
+         !message.from_gpu && budget_.fits(message);
 }
 
 void Inbox::land(const IncomingPtr& message, bool may_land_in_place) {
@@ -493,6 +494,7 @@ void Inbox::pull(const IncomingPtr& message, bool after_direct_copy) {
 void Inbox::place(const IncomingPtr& message) {
   std::vector<Placement> placements = message->place();
   message->taker->wrote = true;
+  if (should_keep_copy(*message)) error_of([&] { message->keep_copies(placements); });
   if (placements.empty()) return upload(message);
   start(message, Stage::kPlacing, std::make_shared<LocalCopy>(std::move(placements)));
 }

@@ -162,6 +162,15 @@ void Message::forget_landing() {
   }
 }
 
+void Message::keep_copies(std::vector<Placement>& placements) {
+  for (size_t i = 0; i < places_.size(); ++i) {
+    if (places_[i] == kPlaceInline || blocks[i] || landing_[i].on_gpu()) continue;
+    pool::Block copy = pool::allocate(landing_[i].view.size);
+    placements.push_back({landing_[i], {{Region({copy.get(), landing_[i].view.size}), {}}}});
+    blocks[i] = std::move(copy);
+  }
+}
+
 void Message::take_back(const Download& download) {
   std::vector<pool::Block> copies(places_.size());
   for (size_t i = 0; i < places_.size(); ++i) {

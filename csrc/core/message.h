@@ -82,6 +82,8 @@ class Message {
   // Once all has landed: copies the inline tensors, and returns the copies that are left to do.
   // Throws kMismatch or kLimitExceeded before it writes to `into`.
   std::vector<Placement> place();
+  // Adds copies to blocks of what has landed in `into` on the host, for take_back().
+  void keep_copies(std::vector<Placement>& placements);
   // And those to GPUs, which come after them.
   Uploads take_uploads() { return std::exchange(uploads_, {}); }
   // Whether the placements change what has landed, so that they cannot be run a second time.

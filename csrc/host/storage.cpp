@@ -17,6 +17,7 @@ struct Entry {
   size_t size = 0;
   std::function<void(uintptr_t)> on_freed;
   SizedDeleter deleter = nullptr;  // set once the memory has been freed
+  size_t frees = 0;                // the slices of one storage share a context, and each frees it
 };
 
 struct Table {
@@ -45,6 +46,7 @@ bool postpone_free(void* memory, size_t size, SizedDeleter deleter) {
   Entry& entry = found->second;
   entry.size = size;
   entry.deleter = deleter;
+  ++entry.frees;
   if (entry.watches > 0) entry.on_freed(reinterpret_cast<uintptr_t>(memory));
   return true;
 }
@@ -70,7 +72,7 @@ void let_go(void* memory, size_t Entry::* count) {
   const Entry entry = std::move(found->second);
   table.entries.erase(found);
   lock.unlock();
-  if (entry.deleter) entry.deleter(memory, entry.size);
+  for (size_t left = entry.frees; left > 0; --left) entry.deleter(memory, entry.size);
 }
 
 [[maybe_unused]] const int fork_hooks = pthread_atfork(

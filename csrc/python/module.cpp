@@ -91,9 +91,10 @@ NB_MODULE(_core, module) {
       .def("poll", &Operation::poll)
       .def("watch", &Operation::watch, nb::arg("wake"))
       .def("abandon", &Operation::abandon)
-      .def("drop", &Operation::drop)
       .def("peer", &Operation::peer)
       .def("routes", &Operation::routes);
+
+  nb::class_<DropGuard>(module, "DropGuard").def_prop_ro("operation", &DropGuard::operation);
 
   nb::class_<Profile>(module, "Profile")
       .def(nb::new_(&profile_of), nb::arg("preferences"), nb::arg("rdma_obstacle"),

@@ -272,7 +272,8 @@ class Flattener {
       refuse(Fault::kBadValue, node,
              "is expanded: several of its elements share memory. Pass a contiguous copy.");
     }
-    holds_.targets.push_back({node, nb::borrow(object), array.storage.data});
+    holds_.targets.push_back(
+        {node, nb::borrow(object), array.storage.data, view.size ? view.data : nullptr});
   }
 
   size_t add_tensor(const Array& array, Region region) {

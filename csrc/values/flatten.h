@@ -19,6 +19,7 @@ struct Holds {
     uint32_t node;
     nb::object tensor;
     const void* storage;  // of a torch tensor, to tell it from another; else null
+    const void* data;     // null if it is empty
   };
 
   std::vector<nb::object> objects;

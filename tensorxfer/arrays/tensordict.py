@@ -37,7 +37,7 @@ def join(attributes: dict[str, Any], contents: Any) -> Any:
 
 
 def update_if_leaf(target: Any, source: Any) -> bool:
-    """Writes a NonTensorData in place, so that a TensorDict of which it is a slice sees that too.
+    """Writes a NonTensorData in place, so that a TensorDict that shares it sees that too.
     Any other target is only made ready for its leaves to be written."""
     if type(target) is NonTensorData:
         data = source.tolist() if type(source) is NonTensorStack else source

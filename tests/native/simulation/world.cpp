@@ -256,6 +256,7 @@ void World::post_receive(Node& node, int source, const std::string& tag, bool wi
   if (peer && !node.rig.inbox.has_message(tag, *peer)) reach(node, peer);
   Call& call = new_call(node, source, with_into);
   started(call, node.rig.receive(peer, tag, with_into ? call.batch->payload() : Payload{}));
+  call.transfer->in_doubt = put_back_odds_ && dice_.one_in(2);
 }
 
 void World::publish(Node& node) {
