@@ -192,6 +192,7 @@ def route_between(sender, receiver):
         (["not-installed", "tcp"], "auto", "tcp"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The backend 'not-installed' is skipped")
 def test_the_route_is_the_senders_first_choice_that_both_allow(ours, theirs, expected):
     with tx.Endpoint(ours) as a, tx.Endpoint(theirs) as b:
         assert route_between(a, b) == expected

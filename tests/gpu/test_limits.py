@@ -93,17 +93,36 @@ def test_a_full_gpu_and_no_lockable_memory(a, b, route, side):
     transfer()
 
 
-@on_routes("auto")
-def test_a_receive_that_ends_at_the_moment_of_ctrl_c_gives_its_transfer(a):
-    def receive(ep):
-        def let_it_arrive():
-            ep.send(kit.numbered(1, LARGE), ep.address)
-            assert eventually(pending(ep, 0))
+def interrupt_as_it_ends(ep, then=lambda: None):
+    """Gives the KeyboardInterrupt of a receive whose message arrived at that very moment."""
 
-        kit.numbered(0)
-        with ctrl_c(pending(ep, 1), let_it_arrive) as caught:
-            ep.recv()
-        return kit.describe(caught.value.transfer.wait())
+    def let_it_arrive():
+        ep.send(kit.numbered(1, LARGE), ep.address)
+        assert eventually(pending(ep, 0))
+        then()
+
+    kit.numbered(0)
+    with ctrl_c(pending(ep, 1), let_it_arrive) as caught:
+        ep.recv()
+    return caught.value
+
+
+@on_routes("auto")
+def test_a_receive_that_ends_at_the_moment_of_ctrl_c_leaves_its_message(a):
+    def receive(ep):
+        assert not hasattr(interrupt_as_it_ends(ep), "transfer")
+        return kit.describe(ep.recv())
+
+    assert a.run(receive) == (kit.CUPY, 1)
+
+
+@on_stand_in
+@on_routes("auto")
+def test_an_interrupted_receive_that_cannot_put_its_message_back_gives_its_transfer(a):
+    def receive(ep):
+        interrupt = interrupt_as_it_ends(ep, lambda: cuda.refuse("cuMemcpyAsync", OUT_OF_MEMORY))
+        assert not ep.irecv().done()
+        return kit.describe(interrupt.transfer.wait())
 
     assert a.run(receive) == (kit.CUPY, 1)
 
