@@ -162,8 +162,10 @@ nb::object Operation::result() {
   if (!transfer->detached) check_signals();
   if (!result_) result_ = std::move(value);  // another thread may have been quicker
   let_go();
-  const MayRunPython allowed;
-  std::exchange(transfer->match, nullptr);
+  if (transfer->match) {
+    const MayRunPython allowed;
+    std::exchange(transfer->match, nullptr);
+  }
   return result_;
 }
 

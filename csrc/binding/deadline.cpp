@@ -5,8 +5,6 @@
 namespace tx {
 namespace {
 
-// A signal usually ends a sleep at once, but not if it was delivered to another thread.
-constexpr Duration kSignalInterval = 100ms;
 constexpr double kAsGoodAsNever = 1e9;  // seconds
 
 }  // namespace
@@ -32,19 +30,6 @@ Deadline::Deadline(nb::handle timeout, std::optional<Duration> endpoints) {
 
 void check_signals() {
   if (PyErr_CheckSignals()) throw nb::python_error();
-}
-
-bool wait_interruptibly(const Deadline& deadline, const std::function<bool(Time)>& wait) {
-  while (true) {
-    Time looked_at;
-    {
-      WithoutGil released;
-      if (wait(std::min(deadline.at(), Clock::now() + kSignalInterval))) return true;
-      looked_at = Clock::now();  // progress may go on while this thread waits for the GIL
-    }
-    check_signals();
-    if (looked_at >= deadline.at()) return false;
-  }
 }
 
 }  // namespace tx

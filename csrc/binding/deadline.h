@@ -1,7 +1,8 @@
 // Timeouts as Python gives them, and waits that answer signals. Used under the GIL.
 #pragma once
 
-#include <functional>
+#include <algorithm>
+#include <concepts>
 #include <optional>
 
 #include "core/clock.h"
@@ -35,6 +36,19 @@ void check_signals();
 
 // Calls `wait(until)` without the GIL until it returns true, or the deadline passes, and runs
 // signal handlers in between. Returns the last result. `wait` may move the deadline.
-bool wait_interruptibly(const Deadline& deadline, const std::function<bool(Time)>& wait);
+bool wait_interruptibly(const Deadline& deadline, std::predicate<Time> auto wait) {
+  // A signal usually ends a sleep at once, but not if it was delivered to another thread.
+  constexpr Duration kSignalInterval = 100ms;
+  while (true) {
+    Time looked_at;
+    {
+      WithoutGil released;
+      if (wait(std::min(deadline.at(), Clock::now() + kSignalInterval))) return true;
+      looked_at = Clock::now();  // progress may go on while this thread waits for the GIL
+    }
+    check_signals();
+    if (looked_at >= deadline.at()) return false;
+  }
+}
 
 }  // namespace tx
