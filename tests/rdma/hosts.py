@@ -67,9 +67,13 @@ def packets():
 @contextlib.contextmanager
 def read_by_the_device(size):
     """Fails unless this many bytes cross the device meanwhile, and as reads, not as messages."""
-    before = packets() - _counter("rdma_recvs")
+    # UCX sends messages of its own at any time. In this order, a message is subtracted only if its
+    # packet is counted.
+    before = packets()
+    messages_before = _counter("rdma_recvs")
     yield
-    assert packets() - _counter("rdma_recvs") - before >= size // PACKET_BYTES
+    messages = _counter("rdma_recvs") - messages_before
+    assert packets() - before - messages >= size // PACKET_BYTES
 
 
 def _counter(name):

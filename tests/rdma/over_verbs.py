@@ -38,10 +38,10 @@ def _prepare_the_guest():
     if not Path("/dev/.io").is_dir():
         pytest.exit("These tests change the machine that they run on. Use `make test-rdma`.", 2)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin
-    # Tests give up root, and go on importing.
+    # Tests give up root, but not its group, and go on importing.
     for folder in PACKAGES, ROOT, Path(os.__file__).parent:
         for parent in folder.resolve().parents:
-            parent.chmod(parent.stat().st_mode | stat.S_IXOTH)
+            parent.chmod(parent.stat().st_mode | stat.S_IRGRP | stat.S_IXGRP | stat.S_IXOTH)
 
 
 @pytest.fixture(scope="session")
