@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.cu')
-PTX := csrc/kernels/gather.ptx.inc
+PTX := csrc/transport/common/cuda/gather.ptx.inc
 NATIVE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 
 # The tests start hundreds of processes, so bytecode is cached. pip would compile far more than is used.
@@ -46,7 +46,7 @@ lint: build .venv/dev
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS)
 	$(BIN)/python -m nanobind.stubgen -q -m tensorxfer._core -o build/_core.pyi
 	diff tensorxfer/_core.pyi build/_core.pyi  # if they differ, run `make stubs`
-	$(BIN)/python csrc/kernels/to_ptx.py | diff -q $(PTX) -  # and here, `make ptx`
+	$(BIN)/python csrc/transport/common/cuda/to_ptx.py | diff -q $(PTX) -  # and here, `make ptx`
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only
@@ -57,7 +57,7 @@ stubs: build
 	$(BIN)/python -m nanobind.stubgen -q -m tensorxfer._core -o tensorxfer/_core.pyi
 
 ptx: .venv/dev
-	$(BIN)/python csrc/kernels/to_ptx.py >$(PTX)
+	$(BIN)/python csrc/transport/common/cuda/to_ptx.py >$(PTX)
 
 build: .venv/built
 

@@ -8,14 +8,14 @@ import sys
 import sysconfig
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
-from os.path import getmtime
+from functools import partial
 from pathlib import Path
 
 import nanobind
 import numpy
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
 NANOBIND = Path(nanobind.__file__).parent
 THEIR_HEADERS = [NANOBIND / "include", NANOBIND / "ext/robin_map/include", numpy.get_include()]
@@ -41,46 +41,64 @@ def link_time_optimisation():
     return ["-flto=auto"] if re.search(r"\bg\+\+", compiler) and unless_chosen("-O3") else []
 
 
+def write_if_changed(path, text):
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return str(path)
+
+
 class BuildExtension(build_ext):
-    """Compiles each top folder as one unit, so that the standard headers are read only once for it.
-    The units are compiled side by side, and only if they have changed."""
+    """Compiles the sources in parallel, skips those that are up to date, and links the objects.
+
+    An in-place or editable build compiles each file by itself, so a change recompiles only the
+    files that it affects. Any other build is a unity build, with one translation unit for each top
+    folder of csrc, which takes half the time.
+    """
+
+    def finalize_options(self):
+        super().finalize_options()
+        self.unity = not self.inplace
+        if self.inplace:
+            self.build_temp = "build/objects"  # pip's own folder is deleted after each build
 
     def build_extension(self, extension):
-        folders = defaultdict(list)
-        for source in map(Path, extension.sources):
-            folders[source.parts[1]].append(source)
-        units = {self.unit(name, files): files for name, files in folders.items()}
+        sources = self.unity_sources(extension.sources) if self.unity else extension.sources
         # nanobind's own source is not in the sdist, so it cannot be among the declared sources.
-        units[str(NANOBIND / "src/nb_combined.cpp")] = []
-        extension = copy.copy(extension)
-        extension.sources = list(units)
-        extension.depends = [*extension.depends, *map(str, chain(*units.values()))]
-        headers = [path for path in extension.depends if not path.endswith(".cpp")]
-        compile_files = self.compiler.compile
+        sources = [str(NANOBIND / "src/nb_combined.cpp"), *sources]
+        command = [
+            *self.compiler.compiler_so_cxx,
+            *self.include_dirs,
+            *extension.extra_compile_args,
+        ]
+        flags_file = write_if_changed(Path(self.build_temp, "flags"), " ".join(command))
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            objects = list(pool.map(partial(self.object_for, extension, flags_file), sources))
+        link_only = copy.copy(extension)
+        link_only.sources, link_only.extra_objects, link_only.depends = [], objects, objects
+        super().build_extension(link_only)
 
-        def compile_one(unit, options):
-            (target,) = self.compiler.object_filenames([unit], output_dir=options["output_dir"])
-            inputs = [unit, __file__, *units[unit], *(headers if units[unit] else [])]
-            stale = not os.path.exists(target) or max(map(getmtime, inputs)) > getmtime(target)
-            if self.force or stale:
-                compile_files([unit], **options)
-            return target
+    def object_for(self, extension, flags_file, source):
+        (target,) = self.compiler.object_filenames([source], output_dir=self.build_temp)
+        rule = Path(target).with_suffix(".d")  # -MMD writes "target: source headers..." there
+        inputs = rule.read_text().replace("\\\n", "").split()[1:] if rule.exists() else [str(rule)]
+        if self.force or newer_group([flags_file, *inputs], target, missing="newer"):
+            self.compiler.compile(
+                [source],
+                output_dir=self.build_temp,
+                include_dirs=extension.include_dirs,
+                extra_postargs=[*extension.extra_compile_args, "-MMD"],
+            )
+        return target
 
-        def compile_all(_, **options):
-            longest_first = sorted(units, key=lambda unit: -len(units[unit]))
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-                return list(pool.map(lambda unit: compile_one(unit, options), longest_first))
-
-        self.compiler.compile = compile_all
-        super().build_extension(extension)
-
-    def unit(self, name, files):
-        path = Path(self.build_temp, f"{name}.cpp")
-        text = "".join(f'#include "{file.relative_to("csrc")}"\n' for file in files)
-        if not path.exists() or path.read_text() != text:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-        return str(path)
+    def unity_sources(self, sources):
+        includes = defaultdict(str)
+        for source in map(Path, sources):
+            includes[source.parts[1]] += f'#include "{source.relative_to("csrc")}"\n'
+        return [
+            write_if_changed(Path(self.build_temp, f"{folder}.cpp"), includes[folder])
+            for folder in sorted(includes, key=lambda folder: -len(includes[folder]))
+        ]
 
 
 core = Extension(

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import report
-from tests.sandbox import SandboxUnavailable, enter_private_network
+from tests.support.sandbox import SandboxUnavailable, enter_private_network
 
 RESULTS = pytest.StashKey[report.Results]()
 

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.conftest import RESULTS
 from benchmarks.libraries import PASSES
 from benchmarks.report import duration
-from tests import cluster
+from tests.support import cluster
 
 WAYS = {
     "tensorxfer": "tensorxfer",

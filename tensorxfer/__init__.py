@@ -1,8 +1,9 @@
 """Move tensors between processes, as they are, by the fastest route there is."""
 
+from tensorxfer._values.containers import register_type
+from tensorxfer._values.pins import pin_state
 from tensorxfer.address import Address, Ticket
 from tensorxfer.backends import Backend
-from tensorxfer.containers import register_type
 from tensorxfer.endpoint import Endpoint
 from tensorxfer.errors import (
     BackendUnavailable,
@@ -16,7 +17,6 @@ from tensorxfer.errors import (
     TransferTimeout,
     Unauthorized,
 )
-from tensorxfer.pins import pin_state
 from tensorxfer.selection import TensorInfo
 from tensorxfer.transfer import Transfer
 

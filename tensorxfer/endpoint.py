@@ -14,7 +14,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from tensorxfer import _core, gpu, log, routes, selection, settings
+from tensorxfer import _core, selection
+from tensorxfer import _routes as routes
+from tensorxfer._system import log, settings
+from tensorxfer._values import gpu
 from tensorxfer.address import Address, Ticket, redact, text_of
 from tensorxfer.errors import BackendUnavailable, Closed, LimitExceeded, TransferError
 from tensorxfer.transfer import Timeout, Transfer, _Receive
@@ -75,7 +78,7 @@ class Endpoint:
         host = _host_in(_setting(host, "HOST", "127.0.0.1"))
         self._core = _core.Endpoint(
             preferences.links(),
-            preferences.outranked(),
+            preferences.backend_preferred_to(),
             routes.profile(preferences),
             host,
             _port(port),
@@ -87,7 +90,7 @@ class Endpoint:
         )
         self._address = Address(self._core.address())
         _open[self._core] = events = log.Log(self._core)
-        self._on_news = events.on_news
+        self._on_events = events.on_events
         self._close_quietly = weakref.finalize(self, _close_quietly, self._core)
         self._close_quietly.atexit = False
         try:
@@ -136,7 +139,7 @@ class Endpoint:
         them, and the message's plain leaves. `device` is where new tensors go, such as "cpu" or
         "cuda:1". Left out, host tensors stay on the host, and GPU tensors go to the current device.
         """
-        to = None if device is None and into is not None else gpu.destination(device)
+        to = None if device is None and into is not None else gpu.output_device(device)
         try:
             return self._core.recv(source, tag, into, to, timeout)
         except BaseException as error:
@@ -198,7 +201,7 @@ class Endpoint:
         self, source: str | None = None, *, tag: int | str = 0, into: Any = None, device: Any = None
     ) -> Transfer:
         """Starts a `recv`, and returns at once."""
-        return _Receive(self, self._core.irecv(source, tag, into, gpu.destination(device)))
+        return _Receive(self, self._core.irecv(source, tag, into, gpu.output_device(device)))
 
     def ifetch(
         self, ticket: Ticket | str, *, select: Any = None, into: Any = None, device: Any = None
@@ -246,7 +249,7 @@ class Endpoint:
         raise TypeError("An Endpoint stays in its process. Pass its .address, or open a new one.")
 
     def _require_worker(self) -> None:
-        self._core.start_worker(self._on_news)
+        self._core.start_worker(self._on_events)
 
     def _try_worker(self) -> None:
         """Without that thread, a dropped transfer keeps its tensors until `close`."""
@@ -265,7 +268,7 @@ def _fetching(
     ticket: Ticket | str, select: Any, into: Any, device: Any
 ) -> tuple[str, object, object, object]:
     part = None if select is None else selection.encode(select)
-    return text_of(ticket), part, into, gpu.destination(device)
+    return text_of(ticket), part, into, gpu.output_device(device)
 
 
 def _close(core: _core.Endpoint, timeout: Timeout) -> None:
@@ -292,7 +295,7 @@ def _close_all() -> None:
 def _rest_before_fork() -> None:
     """A child cannot use a UCX that was running, and often comes before the first peer does."""
     for core in _open.copy():
-        core.rest(_RESTING_SECONDS)
+        core.stop_unused_transports(_RESTING_SECONDS)
 
 
 os.register_at_fork(before=_rest_before_fork, after_in_child=_open.clear)

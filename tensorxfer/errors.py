@@ -59,8 +59,8 @@ class UnknownBackend(BackendUnavailable, ValueError):
     """There is no backend of that name: it is either misspelt or not installed."""
 
 
-# In the order of Fault, in csrc/core/error.h.
-_BY_FAULT: tuple[type[Exception], ...] = (
+# In the order of ErrorCode, in csrc/base/error.h.
+_BY_CODE: tuple[type[Exception], ...] = (
     TransferError,
     TransferTimeout,
     PeerLost,
@@ -76,10 +76,10 @@ _BY_FAULT: tuple[type[Exception], ...] = (
 )
 
 
-def from_fault(fault: int, message: str) -> Exception:
-    return _BY_FAULT[fault - 1](message)
+def from_code(code: int, message: str) -> Exception:
+    return _BY_CODE[code - 1](message)
 
 
-def fault_of(error: BaseException) -> int:
+def code_of(error: BaseException) -> int:
     kind = type(error) if type(error) in (BackendUnavailable, LimitExceeded) else TransferError
-    return 1 + _BY_FAULT.index(kind)
+    return 1 + _BY_CODE.index(kind)

@@ -1,4 +1,4 @@
-"""`select` and `describe`, as Python sees them. The owner's half is in csrc/core/selection.h."""
+"""`select` and `describe`, as Python sees them. The owner's half is in csrc/protocol/selection.h."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorxfer.gpu import HOST
+from tensorxfer._values.gpu import HOST
 
 _SUBSCRIPT = struct.Struct("<4q")
 _ELLIPSIS, _NEW_AXIS, _INTEGER, _SLICE = range(4)

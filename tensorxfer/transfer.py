@@ -78,7 +78,7 @@ class Transfer:
             while not self._operation.poll():
                 self._endpoint._require_worker()
                 future = asyncio.get_running_loop().create_future()
-                self._operation.watch(functools.partial(_wake, future))
+                self._operation.add_done_callback(functools.partial(_wake, future))
                 yield from future
         except GeneratorExit:
             raise

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import sandbox
+from tests.support import sandbox
 
 settings.register_profile(
     "seeded",
@@ -102,7 +102,7 @@ def _idle_processes():
 @pytest.fixture
 def spawn(_idle_processes):
     """Gives a process with no endpoint yet. Ask for a `fresh` one to change it for good."""
-    from tests.remote import Remote  # imports NumPy
+    from tests.support.remote import Remote  # imports NumPy
 
     reusable, disposable = [], []
 
@@ -149,7 +149,7 @@ def b(peer):
 @pytest.fixture(scope="session")
 def cuda_environment():
     """Variables under which a process has the stand-in driver."""
-    from tests.cuda import build  # imports NumPy
+    from tests.support.cuda import build  # imports NumPy
 
     try:
         return build.environment()

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from benchmarks.pair import Pair, Side
-from tests.sandbox import forbid_direct_copy
+from tests.support.sandbox import forbid_direct_copy
 
 LIBRARIES = {
     "tensorxfer": "tensorxfer",

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "host/fd.h"
+#include "base/fd.h"
 
 namespace tx {
 namespace {

@@ -9,8 +9,8 @@
 #include <optional>
 #include <vector>
 
-#include "core/clock.h"
-#include "core/error.h"
+#include "base/clock.h"
+#include "base/error.h"
 
 namespace tx {
 
@@ -71,7 +71,7 @@ using RequestPtr = std::shared_ptr<Request>;
 
 Error out_of_memory();
 inline Error cancelled(const char* work) {
-  return Error(Fault::kCancelled, "the ", work, " was cancelled");
+  return Error(ErrorCode::kCancelled, "the ", work, " was cancelled");
 }
 
 // The pause between two polls of something that has shown no progress for this long. It is a small

@@ -15,17 +15,17 @@ void Scheduler::wake(Task& task) {
   task.ready_ = true;
 }
 
-RequestPtr Scheduler::watch(RequestPtr request, Task& task) {
+RequestPtr Scheduler::track(RequestPtr request, Task& task) {
   if (request->is_polled()) {
     request->due_ = now_;
-    polled_.emplace(now_, Watch{request, task.shared_from_this(), now_ + request->expected});
+    polled_.emplace(now_, Tracked{request, task.shared_from_this(), now_ + request->expected});
     return request;
   }
   std::lock_guard lock(request->mutex_);
   if (request->done()) {
     wake(task);
   } else {
-    watched_.emplace(++last_token_, Watch{request, task.shared_from_this()});
+    tracked_.emplace(++last_token_, Tracked{request, task.shared_from_this()});
     request->token_ = last_token_;
     request->queue_ = completions;
   }
@@ -45,18 +45,18 @@ void Scheduler::cancel(const RequestPtr& request) {
 }
 
 void Scheduler::after_poll(Polled::node_type node, bool worked) {
-  Watch& watch = node.mapped();
-  const bool done = watch.request->done();
-  if (done && !error_of([&] { wake(*watch.task); })) return;
-  if (worked) watch.busy_until = std::max(watch.busy_until, now_);
-  node.key() = watch.request->due_ = now_ + pause_after(now_ - watch.busy_until);
+  Tracked& track = node.mapped();
+  const bool done = track.request->done();
+  if (done && !error_of([&] { wake(*track.task); })) return;
+  if (worked) track.busy_until = std::max(track.busy_until, now_);
+  node.key() = track.request->due_ = now_ + pause_after(now_ - track.busy_until);
   polled_.insert(std::move(node));
 }
 
 bool Scheduler::run() {
   if (!completions->empty()) {
-    ready_.reserve(ready_.size() + watched_.size());
-    for (uint64_t token : completions->take()) wake(*watched_.extract(token).mapped().task);
+    ready_.reserve(ready_.size() + tracked_.size());
+    for (uint64_t token : completions->take()) wake(*tracked_.extract(token).mapped().task);
   }
   for (; !timers_.empty() && timers_.begin()->first <= now_; timers_.erase(timers_.begin())) {
     if (auto task = timers_.begin()->second.lock()) wake(*task);

@@ -33,7 +33,7 @@ class Scheduler {
   // A timer does not keep its task alive.
   void wake_at(Time when, Task& task) { timers_.emplace(when, task.weak_from_this()); }
   // Polls the request if it needs that, and wakes the task at its end. Both live until then.
-  RequestPtr watch(RequestPtr request, Task& task);
+  RequestPtr track(RequestPtr request, Task& task);
   // The request may be null, or done.
   void cancel(const RequestPtr& request);
 
@@ -46,26 +46,26 @@ class Scheduler {
   bool has_ready_tasks() const { return !ready_.empty() || !completions->empty(); }
   bool is_polling() const { return !polled_.empty() && polled_.begin()->first <= now_; }
   // Whether other threads are working for it, and may need a core.
-  bool waits_for_threads() const { return !watched_.empty(); }
-  bool idle() const { return ready_.empty() && watched_.empty() && polled_.empty() && !polling_; }
+  bool waits_for_threads() const { return !tracked_.empty(); }
+  bool idle() const { return ready_.empty() && tracked_.empty() && polled_.empty() && !polling_; }
   Time next_timer() const;
 
   const std::shared_ptr<CompletionQueue> completions = std::make_shared<CompletionQueue>();
 
  private:
-  struct Watch {
+  struct Tracked {
     RequestPtr request;
     std::shared_ptr<Task> task;
     Time busy_until = {};  // its last progress, or the time at which it was expected to end
   };
-  using Polled = std::multimap<Time, Watch>;
+  using Polled = std::multimap<Time, Tracked>;
 
   void after_poll(Polled::node_type node, bool worked);
 
   Time now_;
   std::vector<std::shared_ptr<Task>> ready_;
   std::multimap<Time, std::weak_ptr<Task>> timers_;
-  std::unordered_map<uint64_t, Watch> watched_;  // by token
+  std::unordered_map<uint64_t, Tracked> tracked_;  // by token
   uint64_t last_token_ = 0;
   Polled polled_;
   size_t polling_ = 0;  // requests that a thread has taken out of polled_

@@ -1,6 +1,6 @@
 #include "base/service.h"
 
-#include "host/thread.h"
+#include "base/thread.h"
 
 namespace tx {
 

@@ -4,7 +4,7 @@
 
 #include <dlfcn.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace tx {
 
@@ -16,13 +16,13 @@ class SharedLibrary {
       : path_(std::move(path)),
         need_(std::move(need)),
         handle_(dlopen(path_.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-    if (!handle_) throw Error(Fault::kBackendUnavailable, dlerror());
+    if (!handle_) throw Error(ErrorCode::kBackendUnavailable, dlerror());
   }
 
   template <class Function>
   Function find(const char* name) const {
     if (void* symbol = dlsym(handle_, name)) return reinterpret_cast<Function>(symbol);
-    throw Error(Fault::kBackendUnavailable, path_, " has no ", name, "; ", need_, " has");
+    throw Error(ErrorCode::kBackendUnavailable, path_, " has no ", name, "; ", need_, " has");
   }
 
  private:

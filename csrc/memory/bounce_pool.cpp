@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/bytes.h"
+#include "base/bytes.h"
 #include "memory/mappings.h"
 
 namespace tx {
@@ -92,7 +92,7 @@ void BouncePool::relieve_shortage() {
     const Holder* own = waiting_.front()->holder_;
     auto oldest = std::ranges::find_if(
         served_, [&](const Claim* claim) { return claim->holder_ && claim->holder_ != own; });
-    if (oldest != served_.end()) (*oldest)->holder_->recall();
+    if (oldest != served_.end()) (*oldest)->holder_->reclaim();
     last_served_ = now;
   }
   const bool large = size() * buffer_size >= kUsualBytes;
@@ -112,7 +112,7 @@ void BouncePool::shrink() {
 }
 
 void BouncePool::start(std::function<void()> slow_call) {
-  call_ = scheduler_.watch(registrar_->service->call(std::move(slow_call)), *this);
+  call_ = scheduler_.track(registrar_->service->call(std::move(slow_call)), *this);
 }
 
 void BouncePool::set_timer(Time when) {

@@ -29,7 +29,7 @@ class BouncePool final : public Task {
   class Holder {
    public:
     // Drops its claims as soon as it can, whatever becomes of its transfers.
-    virtual void recall() = 0;
+    virtual void reclaim() = 0;
 
    protected:
     ~Holder() = default;

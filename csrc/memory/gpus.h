@@ -1,11 +1,11 @@
-// What the protocol needs of GPUs. transport/cuda implements it, and so does the simulation.
+// What the protocol needs of GPUs. transport/common/cuda implements it, and so does the simulation.
 // Thread-safe.
 #pragma once
 
 #include <span>
 
 #include "base/service.h"
-#include "host/region.h"
+#include "memory/region.h"
 
 namespace tx {
 

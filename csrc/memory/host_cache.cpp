@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "host/pool.h"
+#include "memory/pool.h"
 
 namespace tx {
 namespace {
@@ -29,7 +29,7 @@ Allocation HostCache::range_for(const Region& region, size_t total) {
   Allocation whole = pool::allocation_at(region.view.data);
   if (whole.size == 0) whole = region.allocation();
   const bool inside = whole.start <= own.start && own.start + own.size <= whole.start + whole.size;
-  return inside && (whole.watchable || total * kWorthwhilePart >= whole.size) ? whole : own;
+  return inside && (whole.hookable || total * kWorthwhilePart >= whole.size) ? whole : own;
 }
 
 RegistrationPtr HostCache::find(const Registrar& registrar, uintptr_t address, size_t size) {
@@ -54,7 +54,7 @@ Coverage HostCache::acquire(Registrar& registrar, uintptr_t address, size_t size
     const size_t growth = entry->end - entry->start - entry->counted_bytes();
     if (growth && used_bytes_ + growth > limit_) return Staging::kOverLimit;
     take(entry);
-    if (growth) make_room(0, 0);
+    if (growth) evict_for(0, 0);
   } else if (Coverage refusal = add(registrar, range, entry); refusal.staging) {
     return refusal;
   }
@@ -111,14 +111,14 @@ Coverage HostCache::add(Registrar& registrar, const Allocation& range, Entries::
   auto after = by_start_.lower_bound(range.start + range.size);
   if (after != by_start_.begin() && (--after)->second->end > range.start) return Staging::kOverlap;
   const bool first_sight = registrar.rdma_devices > 1;
-  if (first_sight && !range.watchable) return Staging::kSeenOnce;
-  if (!make_room(first_sight ? 0 : range.size, 1)) return Staging::kOverLimit;
+  if (first_sight && !range.hookable) return Staging::kSeenOnce;
+  if (!evict_for(first_sight ? 0 : range.size, 1)) return Staging::kOverLimit;
 
   Entries fresh{Entry{range.start, range.start + range.size, nullptr, &registrar}};
   added = fresh.begin();
-  if (range.watchable) {
+  if (range.hookable) {
     // The hook runs under a lock that this cache takes too, so it leaves the work to a thread.
-    added->hook = std::make_shared<Watch>(
+    added->hook = std::make_shared<FreeHook>(
         range.start, range.size, [this, service = registrar.service](uintptr_t address) {
           error_of([&] { service->post([this, address] { on_freed(address); }); });
         });
@@ -130,7 +130,7 @@ Coverage HostCache::add(Registrar& registrar, const Allocation& range, Entries::
   return {};
 }
 
-bool HostCache::make_room(size_t bytes, size_t entries) {
+bool HostCache::evict_for(size_t bytes, size_t entries) {
   if (used_bytes_ + bytes > limit_ || used_.size() + entries > most_entries_) return false;
   while (bytes_ + bytes > limit_ || by_start_.size() + entries > most_entries_) {
     for (const auto& [whose, registration] : idle_.front().registrations)

@@ -59,7 +59,7 @@ class HostCache {
 
   std::optional<Entries::iterator> covering(uintptr_t address, size_t size) const;
   Coverage add(Registrar& registrar, const Allocation& range, Entries::iterator& added);
-  bool make_room(size_t bytes, size_t entries);
+  bool evict_for(size_t bytes, size_t entries);
   void take(Entries::iterator entry);
   RegistrationPtr share(Entries::iterator entry, const Registration* registration);
   void release(Entries::iterator entry);

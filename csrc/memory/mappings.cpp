@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <fstream>
 
-#include "host/fd.h"
+#include "base/fd.h"
 
 namespace tx {
 namespace {

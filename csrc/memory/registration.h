@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/service.h"
-#include "host/region.h"
+#include "memory/region.h"
 
 namespace tx {
 

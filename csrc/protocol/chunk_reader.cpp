@@ -9,7 +9,7 @@ using Cause = ChunkReader::Failure::Cause;
 // Patience is counted in rounds, each of which ends with an answer of the owner's. So a stall of
 // either side uses up one round at most.
 constexpr unsigned kRounds = 5;
-constexpr Duration kPatienceWithPushes = 20s;
+constexpr Duration kPushStallTimeout = 20s;
 constexpr Duration kPacedBatchTime = 200ms;
 
 bool is_running(const RequestPtr& request) { return request && !request->done(); }
@@ -69,7 +69,7 @@ void ChunkReader::on_released(std::string_view why_void) {
   require(released_, "a lease is confirmed before its release");
   confirmed_ = true;
   if (!why_void.empty() && !failure_) {
-    failure_ = {Cause::kConnection, Error(Fault::kOther, "at the peer, ", why_void), 0,
+    failure_ = {Cause::kConnection, Error(ErrorCode::kOther, "at the peer, ", why_void), 0,
                 plan_.size()};
     importer_->close(*end_);
   }
@@ -78,7 +78,7 @@ void ChunkReader::on_released(std::string_view why_void) {
 
 void ChunkReader::stop() {
   if (stage_ >= Stage::kClosing) return;
-  fail(Cause::kStopped, Error(Fault::kCancelled, "the read was stopped"));
+  fail(Cause::kStopped, Error(ErrorCode::kCancelled, "the read was stopped"));
   drain();
 }
 
@@ -93,7 +93,7 @@ bool ChunkReader::advance() {
     stage_ = Stage::kClosing;
   }
   if (stage_ == Stage::kConfirming && !confirmed_ && !importer_->link->is_open()) {
-    failure_ = {Cause::kAnotherRead, Error(Fault::kPeerLost, "the link has ended")};
+    failure_ = {Cause::kAnotherRead, Error(ErrorCode::kPeerLost, "the link has ended")};
   }
   if (stage_ == Stage::kConfirming && (confirmed_ || failure_)) stage_ = Stage::kClosing;
   if (stage_ == Stage::kClosing) {
@@ -107,7 +107,7 @@ void ChunkReader::read() {
   if (end_->closed && !released_) {
     const bool by_owner = !end_->owner_failure.empty();
     return fail(by_owner ? Cause::kConnection : Cause::kAnotherRead,
-                Error(Fault::kOther,
+                Error(ErrorCode::kOther,
                       by_owner ? end_->owner_failure : "another read has broken the connection"));
   }
   if (const auto error = error_of([&] { plan_.prepare(task_); })) {
@@ -135,7 +135,7 @@ void ChunkReader::read() {
     ++in_flight;
   }
   if (stage_ != Stage::kReading) return;
-  if (arrived_ < plan_.size()) return check_patience();
+  if (arrived_ < plan_.size()) return check_stall();
   const bool confirm = lease_ && lease_->second != kGrantedLease;
   release(confirm);
   if (batches_.empty()) stage_ = confirm ? Stage::kConfirming : Stage::kClosing;
@@ -183,7 +183,7 @@ bool ChunkReader::attach(Batch& batch) {
   std::vector<ImportedKeyPtr> missing;
   for (size_t i = 0; i < batch.keys.size(); ++i) {
     const ImportedKeyPtr& key = batch.keys[i];
-    if (!key) throw Error(Fault::kOther, "the peer has sent no key");
+    if (!key) throw Error(ErrorCode::kOther, "the peer has sent no key");
     key->is_attached ? void(batch.reads[i].remote = key->attached.get()) : missing.push_back(key);
   }
   if (missing.empty()) return true;
@@ -204,7 +204,7 @@ bool ChunkReader::attach(Batch& batch) {
       key->is_attached = true;
     }
   };
-  batch.request = scheduler_.watch(service->call(std::move(attach_all)), task_);
+  batch.request = scheduler_.track(service->call(std::move(attach_all)), task_);
   return false;
 }
 
@@ -212,7 +212,7 @@ bool ChunkReader::post(Batch& batch) {
   batch.request.reset();
   batch.posted_at = scheduler_.now();
   if (!pushed_) {
-    batch.request = scheduler_.watch(connection_->read(std::move(batch.reads)), task_);
+    batch.request = scheduler_.track(connection_->read(std::move(batch.reads)), task_);
     return true;
   }
   if (matched_ && end_->matched_push_in_flight) return end_->waiters.add(task_), false;
@@ -222,7 +222,7 @@ bool ChunkReader::post(Batch& batch) {
   if (matched_ && Peering::between(importer_->owner(task_)->process, process).launches_first) {
     ask_for_push(batch, true);
   } else if ((batch.launched = receive(batch).launched)) {
-    scheduler_.watch(batch.launched, task_);
+    scheduler_.track(batch.launched, task_);
   } else {
     ask_for_push(batch, false);
   }
@@ -243,7 +243,7 @@ Connection::Transfer ChunkReader::receive(Batch& batch) {
   std::vector<Span> spans;
   for (const Read& read : batch.reads) spans.push_back({read.to, read.size});
   const Connection::Transfer transfer = connection_->receive(batch.number, std::move(spans));
-  batch.request = scheduler_.watch(transfer.ended, task_);
+  batch.request = scheduler_.track(transfer.ended, task_);
   return transfer;
 }
 
@@ -286,23 +286,24 @@ uint64_t ChunkReader::moved() const {
   return moved;
 }
 
-void ChunkReader::check_patience() {
+void ChunkReader::check_stall() {
   const auto moving = std::ranges::find(batches_, Batch::Stage::kMoving, &Batch::stage);
   const bool may_be_lost = connection_->mode == Mode::kLossyPush && moving != batches_.end();
-  if (!patience_ && !may_be_lost) return void(round_.silent = 0);
-  const Duration patience = patience_.value_or(kPatienceWithPushes);
+  if (!stall_timeout_ && !may_be_lost) return void(round_.silent = 0);
+  const Duration stall_timeout = stall_timeout_.value_or(kPushStallTimeout);
   if (round_.query) {
     if (!importer_->has_answered(round_.query, task_)) return;
     const uint64_t arrived = moved();
     round_ = {
         .due = {}, .arrived = arrived, .silent = arrived == round_.arrived ? round_.silent + 1 : 0};
-    if (round_.silent == kRounds && !patience_) {
-      throw Error(Fault::kOther, "the peer answers, but what it has pushed does not arrive");
+    if (round_.silent == kRounds && !stall_timeout_) {
+      throw Error(ErrorCode::kOther, "the peer answers, but what it has pushed does not arrive");
     }
     if (round_.silent == kRounds)
-      throw Error(Fault::kTimeout, "no end within ", patience / 1s, " s");
+      throw Error(ErrorCode::kTimeout, "no end within ", stall_timeout / 1s, " s");
   }
-  if (!round_.due) scheduler_.wake_at(*(round_.due = scheduler_.now() + patience / kRounds), task_);
+  if (!round_.due)
+    scheduler_.wake_at(*(round_.due = scheduler_.now() + stall_timeout / kRounds), task_);
   if (scheduler_.now() >= *round_.due)
     importer_->has_answered(round_.query = importer_->query(), task_);
 }

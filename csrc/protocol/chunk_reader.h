@@ -42,7 +42,7 @@ class ChunkReader {
   // Takes the lease that was granted, if that is the right one, and otherwise asks for one.
   void take_lease(uint64_t offer, std::string_view detail);
   // It fails once the owner has been running for this long and nothing has arrived.
-  void set_patience(Duration patience) { patience_ = patience; }
+  void set_stall_timeout(Duration stall_timeout) { stall_timeout_ = stall_timeout; }
   void stop();
   // True once it has ended, and touches no destination again.
   bool advance();
@@ -89,7 +89,7 @@ class ChunkReader {
   void ask_for_push(const Batch& batch, bool tell_launch);
   void on_arrived(Batch& batch);
   size_t batch_size() const;
-  void check_patience();
+  void check_stall();
   void fail(Failure::Cause cause, Error error, const Batch* batch = nullptr);
   bool drain();
   void release(bool confirm);
@@ -117,7 +117,7 @@ class ChunkReader {
   size_t piece_offset_ = 0;
   std::list<Batch> batches_;
 
-  std::optional<Duration> patience_;
+  std::optional<Duration> stall_timeout_;
   struct {
     std::optional<Time> due;
     uint64_t query = 0, arrived = 0;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/route.h"
+#include "protocol/route.h"
 
 namespace tx {
 namespace {

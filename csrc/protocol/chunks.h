@@ -1,4 +1,4 @@
-// How tensors cross a transport, and the bodies of the frames for it. core/wire.h has the rest.
+// How tensors cross a transport, and the bodies of the frames for it. protocol/wire.h has the rest.
 //
 // The reader takes a lease on some tensors of an offer. Both sides see them as one stream of bytes,
 // and each stages the parts that it cannot move in place, whatever the other does.
@@ -28,7 +28,7 @@
 #include <array>
 #include <span>
 
-#include "core/bytes.h"
+#include "base/bytes.h"
 
 namespace tx {
 

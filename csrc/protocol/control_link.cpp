@@ -1,7 +1,7 @@
 #include "protocol/control_link.h"
 
-#include "core/sender.h"
-#include "memory/job_request.h"
+#include "base/job_request.h"
+#include "protocol/sender.h"
 
 namespace tx {
 namespace {
@@ -94,7 +94,7 @@ void ControlLink::post(FrameType type, uint64_t id, uint64_t arg, std::string_vi
 }
 
 void ControlLink::note(Event::Level level, std::string_view text) {
-  if (framer_) transports.ledger.note(facts.history.get(), level, text);
+  if (framer_) transports.transfers.note(facts.history.get(), level, text);
 }
 
 std::unique_ptr<Connection> ControlLink::make_connection() {
@@ -123,7 +123,7 @@ void ConnectionHandle::open(RunningTransport& running, ControlLink& link, Task& 
     connection_ =
         destroyed_on(service_, std::shared_ptr<Connection>(make(*transport).release(), drop));
   };
-  call_ = link.transports.scheduler.watch(service_->call(std::move(work)), task);
+  call_ = link.transports.scheduler.track(service_->call(std::move(work)), task);
 }
 
 void ConnectionHandle::disconnect() noexcept {

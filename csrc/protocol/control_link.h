@@ -2,7 +2,7 @@
 // impossible to stop. No I/O. Used under the engine's lock.
 #pragma once
 
-#include "core/framer.h"
+#include "protocol/framer.h"
 #include "protocol/transports.h"
 
 namespace tx {
@@ -13,7 +13,7 @@ class ControlLink {
  public:
   struct Facts {
     Route route;
-    HistoryPtr history;
+    PeerHistoryPtr history;
     bool peer_has_only_a_ticket;
     pid_t process;
     bool direct_copy;

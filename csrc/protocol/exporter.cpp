@@ -76,13 +76,13 @@ void OwnerEnd::close() {
   exporter_->wake_leases_on(*this);
 }
 
-void OwnerEnd::recall() {
-  recalled = true;
+void OwnerEnd::reclaim() {
+  reclaimed = true;
   fail("the read kept others waiting for a staging buffer, and no more can be made");
   exporter_->wake_leases_on(*this);
 }
 
-void Exporter::handle(const Frame& frame, std::string_view body, const Parcel* offer) {
+void Exporter::handle(const Frame& frame, std::string_view body, const OutgoingMessage* offer) {
   Transports& transports = link->transports;
   const LeaseId id{frame.id, frame.arg};
   if (frame.type == FrameType::kQuery) {
@@ -103,7 +103,7 @@ void Exporter::handle(const Frame& frame, std::string_view body, const Parcel* o
 }
 
 TransportSpec Exporter::check(const OpenRequest& request) const {
-  auto refusal = [](const auto&... why) { return Error(Fault::kBackendUnavailable, why...); };
+  auto refusal = [](const auto&... why) { return Error(ErrorCode::kBackendUnavailable, why...); };
   const Profile& profile = link->transports.profile;
   const Preferences& preferences = profile.preferences;
   const std::string& route = request.route;
@@ -134,7 +134,7 @@ TransportSpec Exporter::check(const OpenRequest& request) const {
   return {route, request.rdma_only || wary};
 }
 
-void Exporter::on_lease(LeaseId id, std::string_view body, const Parcel* offer) {
+void Exporter::on_lease(LeaseId id, std::string_view body, const OutgoingMessage* offer) {
   Reader in(body);
   const auto request = in.get<LeaseRequest>();
   const auto end = ends_.find(request.connection);
@@ -150,7 +150,7 @@ void Exporter::on_lease(LeaseId id, std::string_view body, const Parcel* offer) 
     tensors = {{Region({bytes->data(), bytes->size()})}, bytes, nullptr};
   } else {
     const bool whole = request.flags & LeaseRequest::kWhole;
-    tensors = {whole ? offer->offered() : offer->offered(in.rest()), offer->keeper(),
+    tensors = {whole ? offer->offered() : offer->offered(in.rest()), offer->keep_alive(),
                offer->fence()};
     require(!tensors.regions.empty(), "an empty lease");
     if (const auto device = common_device(tensors.regions)) {
@@ -164,10 +164,10 @@ void Exporter::on_lease(LeaseId id, std::string_view body, const Parcel* offer) 
   link->transports.scheduler.wake(*(leases_[id] = lease));
 }
 
-bool Exporter::grant(uint64_t id, const Parcel& offer) {
+bool Exporter::grant(uint64_t id, const OutgoingMessage& offer) {
   const LeaseId lease_id{id, kGrantedLease};
   if (last_used_.empty() || leases_.contains(lease_id)) return false;
-  Lease::Tensors tensors{offer.offered(), offer.keeper(), offer.fence()};
+  Lease::Tensors tensors{offer.offered(), offer.keep_alive(), offer.fence()};
   const auto device = common_device(tensors.regions);
   const auto last = device ? last_used_.find(*device) : last_used_.end();
   const std::shared_ptr<OwnerEnd> end = last == last_used_.end() ? nullptr : last->second.lock();

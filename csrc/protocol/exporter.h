@@ -22,13 +22,13 @@ class OwnerEnd final : public Task, public BouncePool::Holder {
   // Tells the reader, and stops the leases. Their bytes are void.
   void fail(const std::string& why);
   void close();
-  void recall() override;
+  void reclaim() override;
 
   const uint64_t number;
   RunningTransportPtr running;
   ConnectionHandle connection;
   std::string failure;
-  bool recalled = false;
+  bool reclaimed = false;
 
  private:
   void advance() override;
@@ -46,9 +46,9 @@ class Exporter : public std::enable_shared_from_this<Exporter> {
   explicit Exporter(ControlLinkPtr link) : link(std::move(link)) {}
 
   // `offer` is that of a Lease frame, unless it has been withdrawn.
-  void handle(const Frame& frame, std::string_view body, const Parcel* offer);
+  void handle(const Frame& frame, std::string_view body, const OutgoingMessage* offer);
   // Grants a lease on a warm offer, ahead of its head. False if it has posted no frame.
-  bool grant(uint64_t id, const Parcel& offer);
+  bool grant(uint64_t id, const OutgoingMessage& offer);
   // Its leases stop reading its memory, but keep it in place for the reads that are in flight.
   void withdraw(uint64_t offer);
   void hang_up();
@@ -61,7 +61,7 @@ class Exporter : public std::enable_shared_from_this<Exporter> {
 
   // The transport that the reader may have, or else an Error that says why not.
   TransportSpec check(const OpenRequest& request) const;
-  void on_lease(LeaseId id, std::string_view body, const Parcel* offer);
+  void on_lease(LeaseId id, std::string_view body, const OutgoingMessage* offer);
   void wake_leases_on(const OwnerEnd& end);
 
   std::map<uint64_t, std::shared_ptr<OwnerEnd>> ends_;

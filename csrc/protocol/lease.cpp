@@ -80,7 +80,7 @@ void Lease::advance() {
   if (linger_until_ == Time())
     scheduler_.wake_at(linger_until_ = scheduler_.now() + kLinger, *this);
   if (stage_ == Stage::kStopped) {
-    if (stop() && end_->recalled) {
+    if (stop() && end_->reclaimed) {
       while (!chunks_.empty()) drop(chunks_.begin());
     }
     if (scheduler_.now() >= linger_until_ || link_.transports.closing()) stage_ = Stage::kClosing;
@@ -106,7 +106,7 @@ void Lease::serve() {
 }
 
 bool Lease::has_passed_fence() {
-  if (tensors_.fence) fence_wait_ = scheduler_.watch(wait_for(std::move(tensors_.fence)), *this);
+  if (tensors_.fence) fence_wait_ = scheduler_.track(wait_for(std::move(tensors_.fence)), *this);
   if (fence_wait_ && fence_wait_->done() && fence_wait_->error()) throw *fence_wait_->error();
   return !fence_wait_ || fence_wait_->done();
 }
@@ -164,8 +164,8 @@ void Lease::on_push(std::string_view body) {
     const Connection::Transfer transfer =
         end_->connection->send(request.batch, std::move(spans), std::string(in.rest()));
     pushes_.push_back({transfer, request.tell_launch && transfer.launched});
-    scheduler_.watch(transfer.ended, *this);
-    if (pushes_.back().tell_launch) scheduler_.watch(transfer.launched, *this);
+    scheduler_.track(transfer.ended, *this);
+    if (pushes_.back().tell_launch) scheduler_.track(transfer.launched, *this);
   });
   if (error) end_->fail(error->what());
 }

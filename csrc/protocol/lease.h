@@ -21,7 +21,7 @@ class Lease final : public Task {
  public:
   struct Tensors {
     std::vector<Region> regions;
-    std::shared_ptr<void> keeper;
+    std::shared_ptr<void> keep_alive;
     FencePtr fence;
   };
 

@@ -11,7 +11,7 @@ constexpr size_t kFewestPinnedBytes = 4 * MiB;
 
 class OfferRead final : public StoppableTask {
  public:
-  OfferRead(ImporterPtr importer, uint64_t offer, const Message& message, OnRead on_read)
+  OfferRead(ImporterPtr importer, uint64_t offer, const IncomingMessage& message, OnRead on_read)
       : importer_(std::move(importer)),
         offer_(offer),
         message_(message),
@@ -28,7 +28,7 @@ class OfferRead final : public StoppableTask {
 
  private:
   using Cause = ChunkReader::Failure::Cause;
-  using Tensor = Message::Offered;
+  using Tensor = IncomingMessage::Offered;
   using Group = std::vector<uint32_t>;  // positions in `tensors_`, in rising order
 
   void advance() override {
@@ -145,9 +145,9 @@ class OfferRead final : public StoppableTask {
   }
 
   void add_share(const std::string& route, const Group& group) {
-    Shares& shares = outcome_.shares;
-    auto share = std::ranges::find(shares, route, &Shares::value_type::first);
-    if (share == shares.end()) share = shares.emplace(share, route, 0);
+    BytesByBackend& bytes_by_backend = outcome_.bytes_by_backend;
+    auto share = std::ranges::find(bytes_by_backend, route, &BytesByBackend::value_type::first);
+    if (share == bytes_by_backend.end()) share = bytes_by_backend.emplace(share, route, 0);
     for (uint32_t i : group) share->second += tensors_[i].destination->view.size;
   }
 
@@ -163,7 +163,7 @@ class OfferRead final : public StoppableTask {
       for (const auto& [route, why] : choice.skipped)
         text += concat(" ", route, ": ", clause(why), ".");
       selector_.start_afresh(path);
-      throw Error(Fault::kBackendUnavailable, text);
+      throw Error(ErrorCode::kBackendUnavailable, text);
     }
     if (path == kHostPath) {
       outcome_.all = false;
@@ -192,7 +192,7 @@ class OfferRead final : public StoppableTask {
   Transports& transports_ = importer_->link->transports;
   RouteSelector& selector_ = importer_->routes();
   const uint64_t offer_;
-  const Message& message_;
+  const IncomingMessage& message_;
   const std::vector<Tensor> tensors_;
   OnRead on_read_;
 
@@ -208,7 +208,7 @@ class OfferRead final : public StoppableTask {
 
 }  // namespace
 
-StoppableTaskPtr read_offer(ImporterPtr importer, uint64_t offer, const Message& message,
+StoppableTaskPtr read_offer(ImporterPtr importer, uint64_t offer, const IncomingMessage& message,
                             OnRead on_read) {
   Scheduler& scheduler = importer->link->transports.scheduler;
   auto read = std::make_shared<OfferRead>(std::move(importer), offer, message, std::move(on_read));

@@ -1,8 +1,8 @@
 // A receive's new GPU tensors. They come from their library's allocator, which takes Python.
 #pragma once
 
-#include "core/manifest.h"
 #include "memory/gpus.h"
+#include "protocol/manifest.h"
 
 namespace tx {
 
@@ -15,14 +15,14 @@ struct OutputSpec {
 
 // Whoever makes them fills in the results, and then finishes it.
 struct Outputs final : Request {
-  Outputs(std::vector<OutputSpec> specs, std::shared_ptr<void> destination)
-      : specs(std::move(specs)), destination(std::move(destination)) {}
+  Outputs(std::vector<OutputSpec> specs, std::shared_ptr<void> output_device)
+      : specs(std::move(specs)), output_device(std::move(output_device)) {}
 
   // Nothing has been written, so there is nothing to wait for.
-  void cancel() override { finish(Error(Fault::kCancelled, "The receive was cancelled.")); }
+  void cancel() override { finish(Error(ErrorCode::kCancelled, "The receive was cancelled.")); }
 
   const std::vector<OutputSpec> specs;
-  const std::shared_ptr<void> destination;  // as in Transfer
+  const std::shared_ptr<void> output_device;  // as in Transfer
 
   bool postponed = false;  // their stream is capturing a graph, so ask again later
   std::vector<Region> regions;

@@ -1,6 +1,6 @@
 #include "protocol/plan.h"
 
-#include "memory/job_request.h"
+#include "base/job_request.h"
 
 namespace tx {
 namespace {
@@ -109,7 +109,7 @@ bool Plan::prepare(Task& task) {
     count_hits();
     if (!complete) {
       Service& service = *domain_.transport->service;
-      call_ = transports_.scheduler.watch(service.call([this] { register_the_rest(); }), task);
+      call_ = transports_.scheduler.track(service.call([this] { register_the_rest(); }), task);
     }
   }
   if (call_ && !call_->done()) return false;
@@ -155,7 +155,7 @@ void Plan::finish_preparing() {
     const Region& region = *regions_[i];
     if (bounce_device != kHost &&
         (region.on_gpu() ? region.device != bounce_device : !region.view.contiguous())) {
-      throw Error(Fault::kOther, "a tensor is out of its GPU's reach");
+      throw Error(ErrorCode::kOther, "a tensor is out of its GPU's reach");
     }
     if (!coverage_[i].staging) continue;
     staged[size_t(*coverage_[i].staging)] += region.view.size;
@@ -174,7 +174,7 @@ bool Plan::close(Task& task) {
     return one.registration && one.registration->transient;
   });
   coverage_.clear();
-  if (transient) call_ = transports_.scheduler.watch(domain_.transport->service->call([] {}), task);
+  if (transient) call_ = transports_.scheduler.track(domain_.transport->service->call([] {}), task);
   return !transient;
 }
 
@@ -234,11 +234,11 @@ void Plan::copy(StagedBytes& staged, Direction direction, Task& task) {
   Scheduler& scheduler = transports_.scheduler;
   if (!by_gpus.empty()) {
     staged.copies[1] =
-        scheduler.watch(domain_.gpu_copier->copy(std::move(by_gpus), direction, device), task);
+        scheduler.track(domain_.gpu_copier->copy(std::move(by_gpus), direction, device), task);
   }
   if (!by_host.empty()) {
     auto job = std::make_shared<StagingJob>(std::move(by_host), direction);
-    staged.copies[0] = scheduler.watch(std::make_shared<JobRequest>(std::move(job)), task);
+    staged.copies[0] = scheduler.track(std::make_shared<JobRequest>(std::move(job)), task);
   }
 }
 

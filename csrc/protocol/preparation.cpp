@@ -58,14 +58,14 @@ class Preparation final : public StoppableTask {
 
   // A caller that waits makes them itself, which spares two threads a wake-up.
   void ask_for_outputs() {
-    outputs_ = std::make_shared<Outputs>(specs_, receive_->destination);
-    request_ = scheduler_.watch(outputs_, *this);
-    if (!transports_.ledger.has_caller(*receive_))
+    outputs_ = std::make_shared<Outputs>(specs_, receive_->output_device);
+    request_ = scheduler_.track(outputs_, *this);
+    if (!transports_.transfers.has_caller(*receive_))
       return transports_.platform.make_outputs(outputs_);
     receive_->outputs_wanted = outputs_;
     receive_->needs_caller = true;
     delegate_at_ = scheduler_.now() + kPatienceWithCallers;
-    if (!std::ranges::count(transports_.ledger.awaited, receive_.get())) {
+    if (!std::ranges::count(transports_.transfers.blocked_on, receive_.get())) {
       scheduler_.wake_at(delegate_at_, *this);
     }
   }
@@ -73,7 +73,7 @@ class Preparation final : public StoppableTask {
   bool has_passed_fences() {
     for (const FencePtr& fence : {receive_->payload.fence, outputs_ ? outputs_->fence : nullptr}) {
       if (!fence || std::ranges::count(passed_, fence.get())) continue;
-      if (awaited_ != fence.get()) request_ = scheduler_.watch(wait_for(fence), *this);
+      if (awaited_ != fence.get()) request_ = scheduler_.track(wait_for(fence), *this);
       awaited_ = fence.get();
       if (!request_->done()) return false;
       if (request_->error()) throw *request_->error();

@@ -16,7 +16,7 @@ class StoppableTask : public Task {
 using StoppableTaskPtr = std::shared_ptr<StoppableTask>;
 
 struct ReadOutcome {
-  Shares shares = {};
+  BytesByBackend bytes_by_backend = {};
   bool all = false;  // or it has left the link those tensors that involve no GPU
   std::optional<Error> error = {};
   bool blames_receive = false;  // another receive might succeed
@@ -27,7 +27,7 @@ using OnRead = std::function<void(ReadOutcome)>;
 
 // Reads each tensor of an offer by its route. A read that fails is tried again on a new connection,
 // and then by the next route.
-StoppableTaskPtr read_offer(ImporterPtr importer, uint64_t offer, const Message& message,
+StoppableTaskPtr read_offer(ImporterPtr importer, uint64_t offer, const IncomingMessage& message,
                             OnRead on_read);
 
 // Copies tensors from where they have landed on the host to GPUs.

@@ -14,7 +14,7 @@ constexpr Duration kShortestGpuPause = 1s, kLongestGpuPause = 600s;
 
 template <class... Parts>
 Error unavailable(const Parts&... why) {
-  return Error(Fault::kBackendUnavailable, why...);
+  return Error(ErrorCode::kBackendUnavailable, why...);
 }
 
 }  // namespace
@@ -27,12 +27,12 @@ std::string_view clause(std::string_view text) {
 // may never end.
 class RouteSelector::Trial final : public Task {
  public:
-  Trial(ImporterPtr importer, ReaderEndPtr end, Duration patience, Task& parent)
+  Trial(ImporterPtr importer, ReaderEndPtr end, Duration stall_timeout, Task& parent)
       : importer_(std::move(importer)),
         reader_(*this, importer_->link->transports, importer_.get(), std::move(end), {&region_},
                 LeaseRequest::kTrial) {
     parent_.add(parent);
-    reader_.set_patience(patience);
+    reader_.set_stall_timeout(stall_timeout);
     reader_.take_lease(0, bytes_of(pattern_));
   }
 
@@ -45,7 +45,7 @@ class RouteSelector::Trial final : public Task {
     if (has_verdict || !(ended || reader_.failure())) return;
     if (reader_.failure()) problem = reader_.failure()->error;
     if (!problem && bytes_ != trial_bytes(pattern_))
-      problem = Error(Fault::kOther, "wrong bytes arrived");
+      problem = Error(ErrorCode::kOther, "wrong bytes arrived");
     has_verdict = true;
     parent_.wake_all(importer_->link->transports.scheduler);
   }
@@ -193,7 +193,7 @@ class RouteSelector::Selection final : public Task {
     selector_.note(path_, Event::kWarning,
                    concat("the first read over ", route, " failed: ", problem.what()));
     // A read that never ends would only do so again.
-    trials_ = std::max(trials_ + 1, problem.fault() == Fault::kTimeout ? kTrialReads : 0);
+    trials_ = std::max(trials_ + 1, problem.code() == ErrorCode::kTimeout ? kTrialReads : 0);
     if (trials_ >= kTrialReads + could_push_)
       throw unavailable("its first read failed: ", problem.what());
     importer_->close(*std::exchange(attempt_, {}).end);

@@ -21,7 +21,7 @@ void RunningTransport::revoke_ended_keys() {
 void RunningTransport::advance() {
   if (stage_ == Stage::kQueued && may_start()) {
     const auto error = error_of([&] { start_ = transports_.platform.start(spec); });
-    error ? void(failure_ = error->what()) : void(transports_.scheduler.watch(start_, *this));
+    error ? void(failure_ = error->what()) : void(transports_.scheduler.track(start_, *this));
     stage_ = Stage::kStarting;
   }
   if (stage_ == Stage::kStarting && start_ && start_->done()) {
@@ -69,7 +69,7 @@ void RunningTransport::allocate() {
                                             transport->bounce_device, transport->bounce_size),
                destroyed_on<GpuCopier>(service, platform.gpus().make_copier(service))};
   }
-  call_ = transports_.scheduler.watch(service->call([this, device = transport->bounce_device] {
+  call_ = transports_.scheduler.track(service->call([this, device = transport->bounce_device] {
     for (MemoryDomain* domain : {&source, &destination}) {
       // Loading the kernel waits for the GPU, on which one of NCCL's may later wait for this
       // thread.
@@ -94,7 +94,7 @@ void RunningTransport::stop() {
   transport->ended->set_wakeup(nullptr);
   // The registrations end first, then the transport, and only then does their memory go.
   transport.reset();
-  call_ = transports_.scheduler.watch(service->call([memory = std::move(memory_)] {}), *this);
+  call_ = transports_.scheduler.track(service->call([memory = std::move(memory_)] {}), *this);
   stage_ = Stage::kStopping;
 }
 
@@ -110,7 +110,7 @@ RunningTransportPtr Transports::start(const TransportSpec& spec) {
 bool Transports::run() {
   for (const auto& [spec, running] : running_) running->revoke_ended_keys();
   const bool worked = scheduler.run();
-  if (closing_) rest();
+  if (closing_) stop_unused_transports();
   return worked;
 }
 
@@ -120,7 +120,7 @@ void Transports::remove_lingering(Task& lease, std::shared_ptr<void> memory) {
   for (const auto& [spec, running] : running_) running->memory_.push_back(memory);
 }
 
-void Transports::rest() {
+void Transports::stop_unused_transports() {
   if (users > 0 || !lingering_.empty() || !scheduler.idle()) return;
   for (const auto& [spec, running] : running_) {
     if (running->stage_ == RunningTransport::Stage::kRunning) running->stop();

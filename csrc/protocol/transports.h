@@ -4,11 +4,11 @@
 
 #include <set>
 
-#include "core/transfer.h"
 #include "memory/bounce_pool.h"
 #include "memory/gpu_cache.h"
 #include "memory/host_cache.h"
 #include "protocol/chunks.h"
+#include "protocol/transfer.h"
 #include "transport/transport.h"
 
 namespace tx {
@@ -102,8 +102,8 @@ using RunningTransportPtr = std::shared_ptr<RunningTransport>;
 
 class Transports {
  public:
-  Transports(Profile profile, Platform& platform, Ledger& ledger)
-      : profile(std::move(profile)), platform(platform), ledger(ledger) {}
+  Transports(Profile profile, Platform& platform, TransferTable& transfers)
+      : profile(std::move(profile)), platform(platform), transfers(transfers) {}
 
   // Starts it, unless it runs already. One that has failed is started afresh.
   RunningTransportPtr start(const TransportSpec& spec);
@@ -116,7 +116,7 @@ class Transports {
   void remove_lingering(Task& lease, std::shared_ptr<void> memory);
 
   // Stops the transports, unless a link has used them. They start again when they are needed.
-  void rest();
+  void stop_unused_transports();
   // For an endpoint whose links have all ended. The transports stop once their requests have ended.
   void close();
   bool closing() const { return closing_; }
@@ -124,7 +124,7 @@ class Transports {
 
   const Profile profile;
   Platform& platform;
-  Ledger& ledger;
+  TransferTable& transfers;
   Scheduler scheduler;
   size_t users = 0;  // links
 

@@ -1,5 +1,5 @@
-#include "host/local_copy.h"
-#include "memory/job_request.h"
+#include "base/job_request.h"
+#include "memory/local_copy.h"
 #include "protocol/chunk_reader.h"
 #include "protocol/reads.h"
 
@@ -55,7 +55,7 @@ class Upload final : public StoppableTask {
   }
 
   void start() {
-    if (const auto& why = end_->running->failure()) throw Error(Fault::kLimitExceeded, *why);
+    if (const auto& why = end_->running->failure()) throw Error(ErrorCode::kLimitExceeded, *why);
     std::vector<const Region*> destinations;
     std::vector<RemotePieces> sources;
     for (size_t i = 0; i < uploads_.to.size(); ++i) {

@@ -114,7 +114,7 @@ class BackendConnection final : public Connection {
   }
 
   std::unique_ptr<RemoteKey> attach(std::string_view key) override {
-    if (disconnected_) throw Error(Fault::kOther, "the connection was closed");
+    if (disconnected_) throw Error(ErrorCode::kOther, "the connection was closed");
     return in_python([&] {
       return std::make_unique<BackendKey>(backend_->call("attach", handle_->get(), to_bytes(key)));
     });

@@ -1,8 +1,8 @@
 // A third party's tensorxfer.Backend as a Transport. The backend service makes all of its calls.
 #pragma once
 
+#include "python/interpreter.h"
 #include "transport/transport.h"
-#include "values/python.h"
 
 namespace tx {
 

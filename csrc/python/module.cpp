@@ -7,9 +7,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "binding/endpoint.h"
+#include "python/array.h"
+#include "python/endpoint.h"
 #include "python/transports.h"
-#include "values/array.h"
 
 namespace tx {
 namespace {
@@ -18,13 +18,14 @@ std::vector<Route> routes_named(const std::vector<std::string>& names) {
   std::vector<Route> routes;
   for (const std::string& name : names) {
     auto found = std::ranges::find(kRouteNames, name);
-    if (found == kRouteNames.end()) throw Error(Fault::kBadValue, "There is no route ", name, ".");
+    if (found == kRouteNames.end())
+      throw Error(ErrorCode::kBadValue, "There is no route ", name, ".");
     routes.push_back(Route(found - kRouteNames.begin()));
   }
   return routes;
 }
 
-// Of a tensorxfer.routes.Preferences.
+// Of a tensorxfer._routes.Preferences.
 Profile profile_of(nb::handle preferences, std::string rdma_obstacle, std::string machine,
                    std::string process) {
   auto names = [&](const char* field) {
@@ -38,12 +39,12 @@ Profile profile_of(nb::handle preferences, std::string rdma_obstacle, std::strin
 }
 
 void make_endpoint(Endpoint* self, const std::vector<std::string>& routes,
-                   const std::vector<std::string>& outranked, const Profile& profile,
+                   const std::vector<std::string>& backend_preferred_to, const Profile& profile,
                    std::string host, uint16_t port, std::optional<nb::bytes> secret,
                    size_t inline_bytes, uint64_t recv_budget, double partition_timeout,
                    nb::handle timeout) {
   Options options{routes_named(routes), std::move(host), port,
-                  std::nullopt,         recv_budget,     routes_named(outranked)};
+                  std::nullopt,         recv_budget,     routes_named(backend_preferred_to)};
   options.profile = profile;
   options.partition_timeout =
       std::chrono::ceil<Duration>(std::chrono::duration<double>(partition_timeout));
@@ -89,7 +90,7 @@ NB_MODULE(_core, module) {
       .def("done", &Operation::done)
       .def("cancel", &Operation::cancel)
       .def("poll", &Operation::poll)
-      .def("watch", &Operation::watch, nb::arg("wake"))
+      .def("add_done_callback", &Operation::add_done_callback, nb::arg("wake"))
       .def("abandon", &Operation::abandon)
       .def("peer", &Operation::peer)
       .def("routes", &Operation::routes);
@@ -107,7 +108,7 @@ NB_MODULE(_core, module) {
   nb::class_<RouteReport>(module, "RouteReport")
       .def_ro("source", &RouteReport::source)
       .def_ro("destination", &RouteReport::destination)
-      .def_ro("stranded", &RouteReport::stranded)
+      .def_ro("unroutable", &RouteReport::unroutable)
       .def_prop_ro("skipped",
                    [](const RouteReport& self) {
                      nb::typed<nb::dict, nb::str, nb::str> skipped;
@@ -122,29 +123,30 @@ NB_MODULE(_core, module) {
       .def_prop_ro("why_gpu_is_staged", text(&RouteReport::why_gpu_is_staged));
 
   nb::class_<Endpoint>(module, "Endpoint")
-      .def("__init__", make_endpoint, nb::arg("routes"), nb::arg("outranked"), nb::arg("profile"),
-           nb::arg("host"), nb::arg("port"), any("secret"), nb::arg("inline_bytes"),
-           nb::arg("recv_budget"), nb::arg("partition_timeout"), any("timeout"))
+      .def("__init__", make_endpoint, nb::arg("routes"), nb::arg("backend_preferred_to"),
+           nb::arg("profile"), nb::arg("host"), nb::arg("port"), any("secret"),
+           nb::arg("inline_bytes"), nb::arg("recv_budget"), nb::arg("partition_timeout"),
+           any("timeout"))
       .def("open", [](Endpoint& self) { self.engine().open(); })
       .def("address", &Endpoint::address)
       .def("send", &Endpoint::send, any("value"), any("to"), any("tag"), any("timeout"))
-      .def("recv", &Endpoint::recv, any("source"), any("tag"), any("into"), any("destination"),
+      .def("recv", &Endpoint::recv, any("source"), any("tag"), any("into"), any("output_device"),
            any("timeout"))
       .def("fetch", &Endpoint::fetch, nb::arg("ticket"), any("selection"), any("into"),
-           any("destination"), any("timeout"))
+           any("output_device"), any("timeout"))
       .def("isend", &Endpoint::isend, any("value"), any("to"), any("tag"))
-      .def("irecv", &Endpoint::irecv, any("source"), any("tag"), any("into"), any("destination"))
+      .def("irecv", &Endpoint::irecv, any("source"), any("tag"), any("into"), any("output_device"))
       .def("ifetch", &Endpoint::ifetch, nb::arg("ticket"), any("selection"), any("into"),
-           any("destination"))
+           any("output_device"))
       .def("describe", &Endpoint::describe, nb::arg("ticket"), any("timeout"))
       .def("publish", &Endpoint::publish, any("value"), nb::arg("copy"))
       .def("release", &Endpoint::release, nb::arg("ticket"))
-      .def("start_worker", &Endpoint::start_worker, nb::arg("on_news"))
-      .def("take_news", &Endpoint::take_news)
+      .def("start_worker", &Endpoint::start_worker, nb::arg("on_events"))
+      .def("take_new_events", &Endpoint::take_new_events)
       .def("stats", &Endpoint::stats)
       .def("probe", &Endpoint::probe, any("peer"), any("timeout"))
       .def("start_backend", &Endpoint::start_backend, nb::arg("route"), any("timeout"))
-      .def("rest", &Endpoint::rest, any("timeout"))
+      .def("stop_unused_transports", &Endpoint::stop_unused_transports, any("timeout"))
       .def("close", &Endpoint::close, any("timeout"));
 
   bind_transports(module);

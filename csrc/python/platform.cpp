@@ -5,11 +5,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "host/fd.h"
+#include "base/fd.h"
 #include "memory/mappings.h"
 #include "python/threads.h"
-#include "transport/cuda/context.h"
-#include "transport/cuda/gpus.h"
+#include "transport/common/cuda/context.h"
+#include "transport/common/cuda/gpus.h"
 #include "transport/cuda_ipc/transport.h"
 
 namespace tx {
@@ -20,7 +20,7 @@ std::optional<Staging> inspect(const Allocation& range) {
   if (cuda::pinned(range.start, range.size, getpagesize()) == cuda::Pinned::kPartial) {
     return Staging::kPartlyPinned;
   }
-  if (!range.watchable && is_private_file_mapping(range.start, range.size))
+  if (!range.hookable && is_private_file_mapping(range.start, range.size))
     return Staging::kFileMapping;
   return std::nullopt;
 }
@@ -30,15 +30,15 @@ nb::tuple arguments_for(const Outputs& outputs) {
   for (const auto& [library, dtype, shape, size] : outputs.specs) {
     specs.append(nb::make_tuple(int(library), to_str(dtype), shape, size));
   }
-  const auto* destination = static_cast<const nb::object*>(outputs.destination.get());
-  return nb::make_tuple(specs, destination ? *destination : nb::none());
+  const auto* output_device = static_cast<const nb::object*>(outputs.output_device.get());
+  return nb::make_tuple(specs, output_device ? *output_device : nb::none());
 }
 
 // Used under the GIL. It throws only what is no Exception, such as KeyboardInterrupt.
 void make(Outputs& outputs, const nb::tuple& arguments) {
   using Places = std::vector<std::pair<uintptr_t, int>>;  // an address or a stream, and its device
   try {
-    const nb::object made = call_python("tensorxfer.gpu", "make", arguments);
+    const nb::object made = call_python("tensorxfer._values.gpu", "make", arguments);
     if ((outputs.postponed = made.is_none())) return outputs.finish();
     outputs.tensors = share_with_core(nb::object(made[0]));
     for (auto [address, device] : nb::cast<Places>(made[1])) {
@@ -55,9 +55,9 @@ void make(Outputs& outputs, const nb::tuple& arguments) {
     outputs.finish();
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    const nb::object fault =
-        call_python("tensorxfer.errors", "fault_of", nb::make_tuple(error.value()));
-    outputs.finish(Error(Fault(nb::cast<int>(fault)), text_of(error)));
+    const nb::object code =
+        call_python("tensorxfer.errors", "code_of", nb::make_tuple(error.value()));
+    outputs.finish(Error(ErrorCode(nb::cast<int>(code)), text_of(error)));
   }
 }
 
@@ -92,7 +92,7 @@ class ProcessPlatform final : public Platform {
       run_on(*service, [service, spec, host = host_] {
         return in_python([&] {
           const nb::object started = call_python(
-              "tensorxfer.backends.registry", "start_transport",
+              "tensorxfer.backends._registry", "start_transport",
               nb::make_tuple(to_str(spec.route), to_str(host), spec.rdma_only, spec.device));
           return std::move(nb::cast<StartedTransport&>(started).transport);
         });
@@ -145,7 +145,7 @@ HostCache& process_host_cache() {
 
 bool make_outputs_here(Outputs& outputs) {
   const nb::tuple arguments = arguments_for(outputs);
-  if (!call_python("tensorxfer.gpu", "can_make_here", arguments).is(Py_True)) return false;
+  if (!call_python("tensorxfer._values.gpu", "can_make_here", arguments).is(Py_True)) return false;
   try {
     make(outputs, arguments);
   } catch (const Error& error) {

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "protocol/transports.h"
-#include "values/python.h"
+#include "python/interpreter.h"
 
 namespace tx {
 
-// What tensorxfer.backends.registry.start_transport() returns.
+// What tensorxfer.backends._registry.start_transport() returns.
 struct StartedTransport {
   TransportPtr transport;
 };

@@ -1,7 +1,7 @@
 #include "python/threads.h"
 
-#include "host/fd.h"
-#include "host/room.h"
+#include "base/fd.h"
+#include "base/preflight.h"
 
 namespace tx {
 namespace {

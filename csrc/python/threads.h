@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/service.h"
-#include "values/python.h"
+#include "python/interpreter.h"
 
 namespace tx {
 
@@ -36,9 +36,9 @@ auto in_python(Work work) {
   try {
     return work();
   } catch (const nb::python_error& error) {
-    throw Error(Fault::kOther, text_of(error));
+    throw Error(ErrorCode::kOther, text_of(error));
   } catch (const nb::cast_error&) {
-    throw Error(Fault::kOther, "it returned a value of the wrong type");
+    throw Error(ErrorCode::kOther, "it returned a value of the wrong type");
   }
 }
 

@@ -7,16 +7,16 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/copier.h"
 #include "base/environment.h"
-#include "host/copier.h"
-#include "host/room.h"
-#include "host/socket.h"
+#include "base/preflight.h"
 #include "python/backend_adapter.h"
 #include "python/platform.h"
-#include "transport/cuda/context.h"
+#include "transport/common/cuda/context.h"
+#include "transport/common/socket.h"
+#include "transport/common/ucx_log.h"
 #include "transport/nccl/transport.h"
 #include "transport/nixl/transport.h"
-#include "transport/ucx/log.h"
 #include "transport/ucx/transport.h"
 
 namespace tx {
@@ -24,7 +24,7 @@ namespace {
 
 using Settings = std::map<std::string, std::string>;
 
-void require_room(std::string_view action, size_t threads, size_t descriptors, size_t memory) {
+void preflight(std::string_view action, size_t threads, size_t descriptors, size_t memory) {
   require_descriptors(action, descriptors);
   require_memory(action, memory);
   require_threads(action, threads);
@@ -50,8 +50,9 @@ void bind_starting(nb::module_& module, nb::class_<StartedTransport>& transport)
 #ifdef TX_HAS_UCX
   module.def(
       "start_ucx",
-      [](const std::string& library, const Settings& settings, size_t workers, uint8_t means) {
-        return StartedTransport{ucx::start(library, settings, workers, means)};
+      [](const std::string& library, const Settings& settings, size_t workers,
+         uint8_t read_methods) {
+        return StartedTransport{ucx::start(library, settings, workers, read_methods)};
       },
       Unlocked());
 #endif
@@ -61,8 +62,8 @@ void bind_starting(nb::module_& module, nb::class_<StartedTransport>& transport)
       .def(
           "start",
           [](const nixl::Library& self, const std::string& plugin, const Settings& parameters,
-             size_t workers, uint8_t means) {
-            return StartedTransport{nixl::start(self, plugin, parameters, workers, means)};
+             size_t workers, uint8_t read_methods) {
+            return StartedTransport{nixl::start(self, plugin, parameters, workers, read_methods)};
           },
           Unlocked());
   nb::class_<nccl::Library>(module, "Nccl")
@@ -78,8 +79,8 @@ void bind_starting(nb::module_& module, nb::class_<StartedTransport>& transport)
   nb::class_<TemporaryEnvironment>(module, "TemporaryEnvironment")
       .def(nb::init<const Settings&>())
       .def("restore", &TemporaryEnvironment::restore);
-  module.def("require_room", require_room, nb::arg("action"), nb::arg("threads"),
-             nb::arg("descriptors"), nb::arg("memory"), Unlocked());
+  module.def("preflight", preflight, nb::arg("action"), nb::arg("threads"), nb::arg("descriptors"),
+             nb::arg("memory"), Unlocked());
   module.def("interface_of", interface_of, Unlocked());
   module.def("hook_ucx_log", ucx::hook_log);
   module.def("check_ucx_not_inherited", ucx::WorkerTransport::check_not_inherited);

@@ -2,7 +2,7 @@
 // transport directly for the conformance suite.
 #pragma once
 
-#include "values/python.h"
+#include "python/interpreter.h"
 
 namespace tx {
 

@@ -10,7 +10,7 @@
 
 #include <sys/types.h>
 
-#include "core/bytes.h"
+#include "base/bytes.h"
 #include "memory/registration.h"
 
 namespace tx {
@@ -83,7 +83,7 @@ class Connection {
   std::string why_not_rdma;       // though the transport has a device
 
  private:
-  static Error unsupported() { return Error(Fault::kOther, "the route cannot do that"); }
+  static Error unsupported() { return Error(ErrorCode::kOther, "the route cannot do that"); }
 };
 
 struct Peering {

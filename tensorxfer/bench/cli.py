@@ -6,12 +6,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from tensorxfer.bench.doctor import doctor
-from tensorxfer.bench.errors import EXPECTED, Interrupted, describe, exit_code
-from tensorxfer.bench.listen import listen
-from tensorxfer.bench.options import parse
-from tensorxfer.bench.run import run
-from tensorxfer.bench.soak.command import soak
+from tensorxfer.bench._doctor import doctor
+from tensorxfer.bench._errors import EXPECTED, Interrupted, describe, exit_code
+from tensorxfer.bench._listen import listen
+from tensorxfer.bench._options import parse
+from tensorxfer.bench._run import run
+from tensorxfer.bench._soak.command import soak
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -24,9 +24,9 @@ from ray.experimental import (
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 import tensorxfer as tx
-from tensorxfer.integrations import ray_inline
-from tensorxfer.integrations.ray_hooks import NAME
-from tensorxfer.integrations.ray_settings import Settings, settings
+from tensorxfer.integrations import _ray_inline as ray_inline
+from tensorxfer.integrations._ray_hooks import NAME
+from tensorxfer.integrations._ray_settings import Settings, settings
 
 _REMEMBERED_ABORTS = 4096  # each has to last only while its receive waits in Ray's queue
 

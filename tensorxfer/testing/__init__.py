@@ -1,5 +1,5 @@
 """The conformance suite, for our backends and other people's."""
 
-from tensorxfer.testing.conformance import BackendConformance
+from tensorxfer.testing._conformance import BackendConformance
 
 __all__ = ["BackendConformance"]

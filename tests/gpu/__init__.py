@@ -1,4 +1,4 @@
-"""GPU tensors, on the stand-ins in tests/cuda or, with TX_TEST_GPU=1, on a real GPU."""
+"""GPU tensors, on the stand-ins in tests/support/cuda or, with TX_TEST_GPU=1, on a real GPU."""
 
 import os
 

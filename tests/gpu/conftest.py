@@ -8,9 +8,9 @@ from collections import defaultdict
 import pytest
 
 from tests import conftest
-from tests.cuda import arrays, build
-from tests.cuda.arrays import runtime
 from tests.gpu import REAL
+from tests.support.cuda import arrays, build
+from tests.support.cuda.arrays import runtime
 
 on_stand_in = pytest.mark.skipif(REAL, reason="needs the stand-in's controls, or its two devices")
 
@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 def why_absent(backend):
     """Empty if this machine has the backend."""
     from tensorxfer import _core  # imports NumPy
-    from tensorxfer.backends import libucp
+    from tensorxfer._system import libucp
 
     if backend in ("ucx", "nixl") and not libucp.nixl_package():
         return "NIXL, whose package has the UCX that knows of GPUs, is not installed"
@@ -101,7 +101,7 @@ def _idle_processes():
 def spawn(environment, _idle_processes):
     """Gives a process with no endpoint yet. Afterwards each must have left the driver tidy."""
     from tests.gpu import kit  # imports NumPy
-    from tests.remote import Remote
+    from tests.support.remote import Remote
 
     spawned = []
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from tests import remote
 from tests.gpu.kit import describe
+from tests.support import remote
 
 WAYS = ("posted", "early", "fetch")
 """A receive that waits for its message, a message that waits for its receive, and a ticket."""

@@ -13,10 +13,10 @@ import weakref
 
 import numpy as np
 
-from tests import cuda, traffic
-from tests.cuda.arrays import runtime
 from tests.gpu import REAL
-from tests.traffic import SMALL, MiB, eventually
+from tests.support import cuda, traffic
+from tests.support.cuda.arrays import runtime
+from tests.support.traffic import SMALL, MiB, eventually
 
 NUMPY, CUPY, TORCH, TORCH_HOST = "numpy", "cupy:0", "torch:0", "torch:cpu"
 SEVERAL_SLOTS = 36 * MiB + 8  # of any staging buffer, and a ragged end

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 import tensorxfer as tx
-from tests.backends import SITE
-from tests.backends.gpu import InPlace
 from tests.gpu.kit import CUPY, describe, numbered
-from tests.traffic import LARGE, eventually
+from tests.support.backends import SITE
+from tests.support.backends.gpu import InPlace
+from tests.support.traffic import LARGE, eventually
 
 
 @pytest.fixture

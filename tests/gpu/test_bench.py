@@ -7,8 +7,8 @@ import re
 import pytest
 
 from tests.gpu.conftest import on_stand_in
-from tests.test_bench import ONCE, SMALL, finish, invitation, results
-from tests.test_bench import start as start_on_host  # noqa: F401
+from tests.tools.test_bench import ONCE, SMALL, finish, invitation, results
+from tests.tools.test_bench import start as start_on_host  # noqa: F401
 
 CUPY = "--library cupy"  # torch takes seconds to import
 SWEEP = f"-b 81 -e 1M -f 100 {ONCE} --json -"

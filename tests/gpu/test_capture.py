@@ -4,11 +4,11 @@ import ctypes
 
 import pytest
 
-from tests.cuda.arrays import runtime
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes
 from tests.gpu.kit import CUPY, describe, marked, numbered, side_stream
-from tests.traffic import LARGE, SMALL
+from tests.support.cuda.arrays import runtime
+from tests.support.traffic import LARGE, SMALL
 
 pytestmark = on_routes("auto", "nccl", "tcp", "ucx", "nixl")
 

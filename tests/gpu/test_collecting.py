@@ -1,6 +1,6 @@
 """A message that has landed on a GPU is put back like any other."""
 
-from tests import test_collecting
+from tests.api import test_collecting
 from tests.gpu import kit
 
 

@@ -3,12 +3,12 @@
 import pytest
 
 import tensorxfer as tx
-from tests import cuda
-from tests.cuda.arrays import runtime
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.delivery import WAYS, deliver, each_way
 from tests.gpu.kit import NUMPY, describe, marked, numbered
-from tests.traffic import LARGE, SMALL, MiB
+from tests.support import cuda
+from tests.support.cuda.arrays import runtime
+from tests.support.traffic import LARGE, SMALL, MiB
 
 pytestmark = on_stand_in
 on_each_kind_of_route = on_routes("auto", "nccl", "tcp")

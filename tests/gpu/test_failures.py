@@ -3,12 +3,12 @@
 import pytest
 
 import tensorxfer as tx
-from tests.flights import SIZE, Flight
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes
 from tests.gpu.delivery import deliver
 from tests.gpu.kit import CUPY, number_of, numbered
-from tests.traffic import LARGE, MARK, SMALL, MiB, await_stats, hand_over, succeeded
+from tests.support.flights import SIZE, Flight
+from tests.support.traffic import LARGE, MARK, SMALL, MiB, await_stats, hand_over, succeeded
 
 pytestmark = on_routes("auto", "nccl", "shm", "ucx")
 

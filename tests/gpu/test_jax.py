@@ -5,12 +5,12 @@ import importlib.util
 import numpy as np
 import pytest
 
-from tests import traffic
 from tests.gpu import REAL, kit
 from tests.gpu.conftest import on_routes
 from tests.gpu.delivery import deliver, each_way
 from tests.gpu.kit import CUPY, TORCH
-from tests.traffic import LARGE
+from tests.support import traffic
+from tests.support.traffic import LARGE
 
 pytestmark = [
     pytest.mark.skipif(not REAL, reason="needs a GPU"),

@@ -4,7 +4,7 @@ import pytest
 
 from tests.gpu import kit
 from tests.gpu.kit import CUPY, TORCH, marked, numbered
-from tests.traffic import LARGE
+from tests.support.traffic import LARGE
 
 pytestmark = pytest.mark.parametrize("place", [CUPY, TORCH])
 

@@ -7,13 +7,13 @@ import threading
 import pytest
 
 import tensorxfer as tx
-from tests import cuda
+from tests.faults.test_endings import ctrl_c, pending, resume_during_shutdown
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes, on_stand_in
-from tests.remote import PATIENCE
-from tests.shortage import DESCRIPTORS, THREADS, each_side, messages, settle
-from tests.test_endings import ctrl_c, pending, resume_during_shutdown
-from tests.traffic import LARGE, connect, eventually
+from tests.support import cuda
+from tests.support.remote import PATIENCE
+from tests.support.shortage import DESCRIPTORS, THREADS, each_side, messages, settle
+from tests.support.traffic import LARGE, connect, eventually
 
 OUT_OF_MEMORY = 2  # as a CUresult
 

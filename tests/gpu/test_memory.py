@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests import cuda, remote, traffic
 from tests.gpu import REAL, kit
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.delivery import deliver
 from tests.gpu.kit import CUPY, NUMPY, marked, number_of, numbered
-from tests.traffic import HUGE, LARGE, SMALL, KiB, MiB, await_stats, eventually
+from tests.support import cuda, remote, traffic
+from tests.support.traffic import HUGE, LARGE, SMALL, KiB, MiB, await_stats, eventually
 
 # A real GPU is measured as a whole, so this has to stand out beside a process's context.
 CONSPICUOUS = 2**32 if REAL else HUGE

@@ -1,4 +1,4 @@
-"""tests/test_faults.py and tests/test_races.py, for GPU tensors; and a peer that is only busy."""
+"""The tests of dead peers and of races, for GPU tensors; and a peer that is only busy."""
 
 import contextlib
 import ctypes
@@ -6,13 +6,13 @@ import ctypes
 import pytest
 
 import tensorxfer as tx
-from tests import test_races
-from tests.flights import SIZE, Flight, exchange
+from tests.faults import test_races
 from tests.gpu import kit
 from tests.gpu.conftest import as_another_host, on_routes, why_absent
 from tests.gpu.kit import CUPY, NUMPY, describe, number_of, numbered
-from tests.remote import Remote
-from tests.traffic import LARGE, await_stats, succeeded, take_turns
+from tests.support.flights import SIZE, Flight, exchange
+from tests.support.remote import Remote
+from tests.support.traffic import LARGE, await_stats, succeeded, take_turns
 
 
 @on_routes("auto", "nccl", "tcp")

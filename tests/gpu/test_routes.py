@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import tensorxfer as tx
-from tests import cuda, traffic
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.delivery import deliver, each_way_and
 from tests.gpu.kit import CUPY, NUMPY, SEVERAL_SLOTS, describe, marked, number_of, numbered
-from tests.traffic import LARGE, MARK, SMALL, KiB, MiB, await_stats
+from tests.support import cuda, traffic
+from tests.support.traffic import LARGE, MARK, SMALL, KiB, MiB, await_stats
 
 NOT_SUPPORTED = 801  # of CUDA's errors
 SYSTEM_ERROR = 2  # of NCCL's

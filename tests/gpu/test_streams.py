@@ -5,12 +5,12 @@ A slow kernel holds that work back, so a missing wait gives the wrong bytes.
 
 import pytest
 
-from tests import remote, traffic
-from tests.cuda.arrays import runtime
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.kit import CUPY, NUMPY, TORCH, marked, number_of, numbered, side_stream
-from tests.traffic import LARGE, SMALL
+from tests.support import remote, traffic
+from tests.support.cuda.arrays import runtime
+from tests.support.traffic import LARGE, SMALL
 
 # The routes differ in who waits, and the libraries only in how they name their stream.
 CASES = [*((name, CUPY) for name in ("auto", "nccl", "tcp", "ucx")), ("auto", TORCH)]

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import tensorxfer as tx
-from tests import cuda, remote, traffic
-from tests.cuda.arrays import runtime
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.delivery import WAYS, deliver, each_way, each_way_and
 from tests.gpu.kit import NUMPY, SEVERAL_SLOTS, TORCH, TORCH_HOST, marked, numbered
-from tests.traffic import LARGE, SMALL, MiB
-from tests.values import assert_same, complex_counting, counting, model
+from tests.support import cuda, remote, traffic
+from tests.support.cuda.arrays import runtime
+from tests.support.traffic import LARGE, SMALL, MiB
+from tests.support.values import assert_same, complex_counting, counting, model
 
 on_auto = on_routes("auto")
 on_each_kind_of_route = each_way_and("nccl", "tcp")
@@ -184,7 +184,7 @@ def test_running_out_of_memory_leaves_the_message_receivable(a, b):
 )
 def test_a_target_that_loses_its_storage_during_the_write_fails_the_receive(a, b, work, call):
     def fetch(ep):
-        from tensorxfer.arrays.torch import LAYOUT
+        from tensorxfer._values.arrays.torch import LAYOUT
 
         target = ep.fetch(ticket)
         before = cuda.calls()[call]

@@ -1,4 +1,4 @@
-"""The layouts, dtypes and containers of tests/values.py, in GPU memory."""
+"""The layouts, dtypes and containers of tests/support/values.py, in GPU memory."""
 
 import dataclasses
 import itertools
@@ -9,12 +9,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import remote, values
 from tests.gpu import kit
 from tests.gpu.conftest import on_routes
 from tests.gpu.delivery import WAYS, deliver, each_way_and
 from tests.gpu.kit import CUPY, NUMPY, TORCH, TORCH_HOST
-from tests.values import LAYOUTS, WRITABLE_LAYOUTS, Layout, Rollout, Step, assert_bytes, assert_same
+from tests.support import remote, values
+from tests.support.values import (
+    LAYOUTS,
+    WRITABLE_LAYOUTS,
+    Layout,
+    Rollout,
+    Step,
+    assert_bytes,
+    assert_same,
+)
 
 on_each_route = each_way_and("nccl", "shm", "tcp", "ucx")
 SHAPES = [(2, 3, 5, 7), (2, 3, 72, 88)]
@@ -23,7 +31,7 @@ COMMON_DTYPES = ["bool", "uint8", "int16", "float16", "float32", "int64", "compl
 
 @dataclasses.dataclass(frozen=True)
 class Array:
-    """A recipe of tests/values.py, and the place in which to build it."""
+    """A recipe of tests/support/values.py, and the place in which to build it."""
 
     place: str
     dtype: str

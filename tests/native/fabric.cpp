@@ -14,7 +14,7 @@ constexpr size_t kMostCacheEntries = 16;  // so that short runs evict
 constexpr uint64_t kSlowness = 100;
 
 void* at(uintptr_t address) { return reinterpret_cast<void*>(address); }
-Error failure(const char* what) { return Error(Fault::kOther, what); }
+Error failure(const char* what) { return Error(ErrorCode::kOther, what); }
 
 }  // namespace
 

@@ -79,7 +79,7 @@ class FakePlatform final : public Platform, Gpus {
 
   std::shared_ptr<Start> start(const TransportSpec& spec) override;
   void make_outputs(std::shared_ptr<Outputs> outputs) override {
-    outputs->finish(Error(Fault::kBadValue, "No library can make a GPU tensor."));
+    outputs->finish(Error(ErrorCode::kBadValue, "No library can make a GPU tensor."));
   }
   HostCache& host_cache() override { return fabric_.host_cache; }
   Gpus& gpus() override { return *this; }

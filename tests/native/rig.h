@@ -2,8 +2,8 @@
 // of the Engine and the Switchboard, only what they do to those. The test gives it its channels.
 #pragma once
 
-#include "core/link.h"
 #include "fabric.h"
+#include "protocol/link.h"
 
 namespace tx::test {
 
@@ -18,11 +18,11 @@ class Rig {
   Rig(uint64_t id, uint64_t budget, Fabric& fabric, Preferences preferences)
       : platform(fabric),
         transports({std::move(preferences), "machine", concat("process ", id), {}}, platform,
-                   ledger),
-        inbox(transports, copier, budget) {}
+                   transfers),
+        receiver(transports, copier, budget) {}
 
   void set_time(Time now) {
-    ledger.now = now;
+    transfers.now = now;
     transports.scheduler.set_time(now);
   }
 
@@ -41,16 +41,16 @@ class Rig {
     Link::Opening opening{};
     opening.id = link_id;
     opening.prefers_backend = wiring.prefers_backend;
-    opening.history = ledger.journal.history_of(concat("process ", process));
+    opening.history = transfers.event_log.history_of(concat("process ", process));
     opening.peer = peer;
     opening.route = wiring.route;
     opening.channel = std::move(channel);
     opening.process = process;
     opening.why_not_direct = wiring.direct && wiring.route == Route::kShm ? "" : "it is off";
     auto& link = links[link_id];
-    link = std::make_unique<Link>(std::move(opening), inbox, transports, publications);
+    link = std::make_unique<Link>(std::move(opening), receiver, transports, publications);
     if (!peer) return *link;
-    if (peer->role == Peer::Role::kMember) inbox.open(link->inflow);
+    if (peer->role == Peer::Role::kMember) receiver.open(link->receive_state);
     peer->links.push_back(link.get());
     peer->lost.reset();
     return *link;
@@ -58,8 +58,8 @@ class Rig {
 
   // A send and a fetch need a peer that has a link.
   TransferPtr send(const PeerPtr& peer, std::string tag, const Payload& value) {
-    TransferPtr send = open(Verb::kSend, peer, std::move(tag), value);
-    send->parcel.fill(send->payload, false);
+    TransferPtr send = open(TransferKind::kSend, peer, std::move(tag), value);
+    send->message.fill(send->payload, false);
     Sender& sender = (send->link = peer->links.front())->sender;
     if (sender.epoch == 0) sender.epoch = ++last_epoch_;
     sender.send(send);
@@ -67,37 +67,39 @@ class Rig {
   }
 
   TransferPtr receive(const PeerPtr& peer, std::string tag, const Payload& into) {
-    TransferPtr receive = open(Verb::kReceive, peer, std::move(tag), into);
-    inbox.receive(receive);
+    TransferPtr receive = open(TransferKind::kReceive, peer, std::move(tag), into);
+    receiver.receive(receive);
     return receive;
   }
 
   TransferPtr fetch(const PeerPtr& owner, const Ticket& ticket, const Payload& into) {
-    TransferPtr fetch = open(Verb::kFetch, owner, "", into);
+    TransferPtr fetch = open(TransferKind::kFetch, owner, "", into);
     fetch->ticket = ticket;
-    inbox.fetch(fetch, (fetch->link = owner->links.front())->inflow);
+    receiver.fetch(fetch, (fetch->link = owner->links.front())->receive_state);
     return fetch;
   }
 
-  void cancel(const TransferPtr& transfer, Fault why) {
+  void cancel(const TransferPtr& transfer, ErrorCode why) {
     if (transfer->done || transfer->cancellation) return;
     transfer->cancellation = Error(why, "It was given up.");
     Link* link = transfer->link;
-    if (transfer->verb == Verb::kSend) return link->sender.cancel(*transfer);
-    inbox.cancel(transfer, link && !transfer->match ? &link->inflow : nullptr);
+    if (transfer->kind == TransferKind::kSend) return link->sender.cancel(*transfer);
+    receiver.cancel(transfer, link && !transfer->match ? &link->receive_state : nullptr);
   }
 
   // For a receive that has succeeded. Both return false if it keeps its message.
   bool put_back(Transfer& receive) {
-    if (!take_back(receive)) return false;
-    inbox.put_back(receive, receive.cancellation.emplace(Fault::kCancelled, "It was dropped."));
+    if (!copy_to_blocks(receive)) return false;
+    receiver.put_back(receive,
+                      receive.cancellation.emplace(ErrorCode::kCancelled, "It was dropped."));
     return true;
   }
 
   // Also for one that has failed.
   bool match_again_if_it_overtakes(const TransferPtr& receive) {
-    if (!inbox.overtakes(*receive) || (!receive->error && !take_back(*receive))) return false;
-    inbox.match_again(receive);
+    if (!receiver.overtakes(*receive) || (!receive->error && !copy_to_blocks(*receive)))
+      return false;
+    receiver.match_again(receive);
     return true;
   }
 
@@ -111,13 +113,13 @@ class Rig {
   void release(uint64_t publication) {
     if (!publications.live.erase(publication)) return;
     for (const auto& [id, link] : links) {
-      if (!link->inflow.peer) link->sender.withdraw(publication);
+      if (!link->receive_state.peer) link->sender.withdraw(publication);
     }
   }
 
   void drop(Link& link, const Error& error) {
     const auto alive = links.extract(link.id);
-    const PeerPtr peer = link.inflow.peer;
+    const PeerPtr peer = link.receive_state.peer;
     if (peer) std::erase(peer->links, &link);
     link.close(error);
     if (peer && peer->links.empty()) lose(peer, error);
@@ -125,7 +127,7 @@ class Rig {
 
   void lose(const PeerPtr& peer, const Error& error) {
     peer->lost = error;
-    inbox.on_lost(peer);
+    receiver.on_lost(peer);
   }
 
   // Ends all but the sends.
@@ -135,9 +137,10 @@ class Rig {
     while (!publications.live.empty()) release(publications.live.begin()->first);
     for (auto next = links.begin(); next != links.end();) {
       Link& link = *(next++)->second;
-      if (link.inflow.peer && link.inflow.peer->role == Peer::Role::kOwner) drop(link, closed());
+      if (link.receive_state.peer && link.receive_state.peer->role == Peer::Role::kOwner)
+        drop(link, closed());
     }
-    inbox.shut(closed());
+    receiver.shut(closed());
   }
 
   void hang_up() {
@@ -147,42 +150,45 @@ class Rig {
   }
 
   void check_empty() const {
-    check(ledger.pending == 0 && ledger.pending_sends == 0, "a transfer never ends");
-    check(inbox.queued_messages() == 0 && inbox.queued_bytes() == 0, "the inbox keeps something");
-    check(!inbox.pulling() && !inbox.copying() && !inbox.reading(), "the inbox stays busy");
+    check(transfers.pending == 0 && transfers.pending_sends == 0, "a transfer never ends");
+    check(receiver.queued_messages() == 0 && receiver.queued_bytes() == 0,
+          "the inbox keeps something");
+    check(!receiver.pulling() && !receiver.copying() && !receiver.reading(),
+          "the inbox stays busy");
   }
 
   FakePlatform platform;
-  Ledger ledger;  // its `unclaimed` lists every transfer, in the order of their ends
+  TransferTable transfers;  // its `unclaimed` lists every transfer, in the order of their ends
   Publications publications;
   Copier copier;
   Transports transports;
-  Inbox inbox;
+  Receiver receiver;
   std::map<uint64_t, std::unique_ptr<Link>> links;
   bool closing = false;
 
  private:
-  static Error closed() { return Error(Fault::kClosed, "The endpoint is closed."); }
+  static Error closed() { return Error(ErrorCode::kClosed, "The endpoint is closed."); }
 
   // The simulated GPU's memory is the host's.
-  bool take_back(Transfer& receive) const {
+  bool copy_to_blocks(Transfer& receive) const {
     auto download = [](const Region& from, std::byte* to) {
       pack(from.view, 0, from.view.size, to);
     };
-    return !closing && !error_of([&] { Inbox::take_back(receive, download); });
+    return !closing && !error_of([&] { Receiver::copy_to_blocks(receive, download); });
   }
 
-  TransferPtr open(Verb verb, const PeerPtr& peer, std::string tag, const Payload& payload) {
-    auto transfer = std::make_shared<Transfer>(verb);
+  TransferPtr open(TransferKind kind, const PeerPtr& peer, std::string tag,
+                   const Payload& payload) {
+    auto transfer = std::make_shared<Transfer>(kind);
     transfer->peer = peer;
     transfer->tag = std::move(tag);
     transfer->payload = payload;
     transfer->detached = true;
-    transfer->where = Where::kHost;
-    if (verb != Verb::kFetch && transfer->has_into()) {
-      transfer->parcel.describe(payload, transfer->tag);
+    transfer->where = OutputLocation::kHost;
+    if (kind != TransferKind::kFetch && transfer->has_into()) {
+      transfer->message.describe(payload, transfer->tag);
     }
-    ledger.open(*transfer);
+    transfers.open(*transfer);
     return transfer;
   }
 

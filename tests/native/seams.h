@@ -14,8 +14,8 @@ namespace tx::test {
 extern std::function<int(pid_t process, const iovec& to, const iovec& from)> on_direct_copy;
 
 template <class... Parts>
-void check(bool holds, const Parts&... complaint) {
-  if (holds) return;
+void check(bool references, const Parts&... complaint) {
+  if (references) return;
   ((std::cerr << "FAILED: ") << ... << complaint) << std::endl;
   std::abort();
 }

@@ -36,11 +36,10 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all \
     -fno-sanitize=alignment,function,null,object-size,pointer-overflow,vptr
 COMPILE = $(CLANG) -std=c++20 -Icsrc -Itests/native -g1 -fno-omit-frame-pointer -Wall -Wextra \
     -D_GLIBCXX_ASSERTIONS -MMD -MP -c -o $@
-# A folder is one unit, as in setup.py. rig.h and seams.cpp take the place of some of the core.
-REPLACED := $(patsubst %,csrc/core/%.cpp,connector engine progress switchboard)
-UNIT = printf '\#include "%s"\n' $(filter-out $(REPLACED),$(sort $(wildcard $</*.cpp)))
+# Each folder is one translation unit. The tests replace csrc/engine and the transports.
+UNIT = printf '\#include "%s"\n' $(sort $(wildcard $</*.cpp))
 SEAMS := $(patsubst %,-Xlinker --wrap=%,getrandom process_vm_readv sched_getaffinity)
-CORE := $(patsubst %,$(OUT)/%.o,base core host memory protocol)
+CORE := $(patsubst %,$(OUT)/%.o,base memory protocol)
 FAKES := $(OUT)/fabric.o $(OUT)/seams.o
 
 $(OUT)/fuzz $(OUT)/simulation: $(OUT)/%: $(CORE) $(FAKES) $(OUT)/%.o

@@ -1,8 +1,8 @@
 // A value as flattening gives it, built with no Python, and the memory of its tensors.
 #pragma once
 
-#include "core/payload.h"
-#include "core/wire.h"
+#include "protocol/payload.h"
+#include "protocol/wire.h"
 
 namespace tx::test {
 
@@ -58,7 +58,8 @@ class Value {
                                 .device = decltype(TensorSpec::device)(form.device)});
     manifest.extents.insert(manifest.extents.end(), form.shape.begin(), form.shape.end());
     payload.regions.emplace_back(view).device = form.device;
-    payload.places.push_back(form.inlined || view.size == 0 ? kPlaceInline : kPlaceOffered);
+    payload.locations.push_back(form.inlined || view.size == 0 ? kLocationInline
+                                                               : kLocationOffered);
   }
 
   Payload payload;

@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.remote import Remote
+from tests.support.remote import Remote
 
 COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
 PACKET_BYTES = 4096

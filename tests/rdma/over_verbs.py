@@ -21,10 +21,10 @@ import pytest
 
 import tensorxfer as tx
 from tensorxfer import _core
-from tensorxfer.backends import libucp, rdma
+from tensorxfer._system import libucp, rdma
 from tests.rdma.hosts import Host, packets, read_by_the_device
-from tests.remote import ROOT
-from tests.traffic import MiB, eventually, isend, number_of, numbered, port_of, recv
+from tests.support.remote import ROOT
+from tests.support.traffic import MiB, eventually, isend, number_of, numbered, port_of, recv
 
 PACKAGES = Path(sysconfig.get_path("platlib"))
 WHEELS_UCX = str(PACKAGES / "libucx/lib/libucp.so.0")

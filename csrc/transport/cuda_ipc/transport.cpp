@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "transport/cuda/stream.h"
+#include "transport/common/cuda/stream.h"
 
 namespace tx::cuda_ipc {
 namespace {
@@ -68,7 +68,7 @@ class CopyRequest final : public cuda::StreamRequest {
       const auto& mapping = static_cast<const Mapping&>(*read.remote);
       const uint64_t offset = read.from - mapping.key.start;
       if (offset > mapping.key.size || read.size > mapping.key.size - offset) {
-        throw Error(Fault::kOther, "a piece lies outside its allocation");
+        throw Error(ErrorCode::kOther, "a piece lies outside its allocation");
       }
       read.from = mapping.memory.get() + offset;
     }

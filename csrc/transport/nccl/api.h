@@ -1,5 +1,5 @@
 // The part of NCCL's API that we call, declared here so that a build needs no header of NCCL's.
-// tests/test_declarations.py checks it against nccl.h.
+// tests/transports/test_declarations.py checks it against nccl.h.
 #pragma once
 
 #include <climits>

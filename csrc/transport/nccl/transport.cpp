@@ -4,13 +4,14 @@
 #include <thread>
 
 #include "base/shared_library.h"
-#include "transport/cuda/context.h"
-#include "transport/nccl/launch_lock.h"
+#include "transport/common/cuda/context.h"
+#include "transport/common/cuda/launch_lock.h"
 
 namespace tx::nccl {
 namespace {
 
 using cuda::Context;
+using cuda::LaunchLock;
 
 constexpr Duration kPatienceWithAborts = 5s;  // at the end, since the process may be about to exit
 
@@ -57,7 +58,7 @@ class Communicator {
   std::atomic<bool> aborting = false;
 
  private:
-  static Error aborted() { return Error(Fault::kOther, "the communicator was aborted"); }
+  static Error aborted() { return Error(ErrorCode::kOther, "the communicator was aborted"); }
 
   void move(const std::vector<Span>& spans, Request& launched) {
     if (aborting) throw aborted();
@@ -99,11 +100,11 @@ class Communicator {
   template <class Condition>
   void wait_until(Condition condition) {
     for (const Time began = Clock::now();;) {
-      const bool holds = condition();
+      const bool references = condition();
       Result state;
       library_.check("ncclCommGetAsyncError", api_.ncclCommGetAsyncError(handle_, &state));
       library_.check("NCCL", state);
-      if (holds && state == kSuccess) return;
+      if (references && state == kSuccess) return;
       if (aborting) throw aborted();
       const Duration pause = pause_after(Clock::now() - began);
       pause == 0s ? std::this_thread::yield() : std::this_thread::sleep_for(pause);
@@ -207,14 +208,14 @@ Library::Library(const std::string& path) {
   TX_NCCL_CALLS(TX_IMPORT)
 #undef TX_IMPORT
   if (api.ncclGetVersion(&version) || version < kOldestVersion) {
-    throw Error(Fault::kBackendUnavailable, path, " is older than NCCL 2.14");
+    throw Error(ErrorCode::kBackendUnavailable, path, " is older than NCCL 2.14");
   }
 }
 
 void Library::check(const char* call, Result result) const {
   if (result == kSuccess || result == kInProgress) return;
   const char* detail = api.ncclGetLastError(nullptr);
-  throw Error(Fault::kOther, call, ": ", api.ncclGetErrorString(result),
+  throw Error(ErrorCode::kOther, call, ": ", api.ncclGetErrorString(result),
               detail && *detail ? concat(" (", detail, ")") : "");
 }
 

@@ -1,5 +1,5 @@
 // The part of NIXL's C library that we call, declared here since its wheel has no header.
-// tensorxfer/backends/nixl.py checks the wheel's version, as AgentConfig carries none.
+// tensorxfer/_system/nixl.py checks the wheel's version, as AgentConfig carries none.
 #pragma once
 
 #include <cstddef>

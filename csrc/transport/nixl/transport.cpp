@@ -1,16 +1,17 @@
 #include "transport/nixl/transport.h"
 
+#include <algorithm>
 #include <list>
 #include <set>
 
+#include "base/secret.h"
 #include "base/shared_library.h"
-#include "core/secret.h"
-#include "transport/ucx/log.h"
+#include "transport/common/ucx_log.h"
 
 namespace tx::nixl {
 namespace {
 
-using ucx::Label;
+using ucx::PushHeader;
 using Owned = std::unique_ptr<void, Status (*)(Handle)>;
 
 constexpr size_t kNameSize = 16;
@@ -23,7 +24,7 @@ constexpr size_t kMostIdleRequests = 32, kMostKeptDescriptors = 16;
 void check(const char* doing, Status status) {
   if (status == kSuccess || status == kInProgress) return;
   const std::string log = ucx::take_log();
-  throw Error(Fault::kOther, doing, ": ",
+  throw Error(ErrorCode::kOther, doing, ": ",
               !log.empty() ? log
               : status == kNotFound
                   ? "the plug-in, the peer or its memory is unknown to it"
@@ -113,8 +114,9 @@ struct Agent {
 class NixlTransport final : public ucx::WorkerTransport {
  public:
   NixlTransport(const Library& library, const std::string& plugin,
-                const std::map<std::string, std::string>& parameters, size_t workers, uint8_t means)
-      : WorkerTransport(workers, means), api(library.api), plugin_(plugin) {
+                const std::map<std::string, std::string>& parameters, size_t workers,
+                uint8_t read_methods)
+      : WorkerTransport(workers, read_methods), api(library.api), plugin_(plugin) {
     const std::string doing = "starting its plug-in " + plugin;
     const Owned list = make(doing.c_str(), api.destroy_params, api.create_params);
     for (const auto& [key, value] : parameters)
@@ -299,7 +301,7 @@ class NixlPeer final : public ucx::Peer {
     return posted;
   }
 
-  void push(const Label& label, Span bytes) override {
+  void push(const PushHeader& label, Span bytes) override {
     std::string message(bytes_of(label));
     message.append(reinterpret_cast<const char*>(bytes.address), bytes.size);
     std::lock_guard lock(transport_->locks[0]);
@@ -321,7 +323,7 @@ class NixlPeer final : public ucx::Peer {
  private:
   // Connects, and loads the key if there is one. The agent may have had to forget either.
   void load(Agent& agent, const NixlKey* key) {
-    if (closed_) throw Error(Fault::kOther, "the connection was closed");
+    if (closed_) throw Error(ErrorCode::kOther, "the connection was closed");
     if (agent.name == name_) return;  // an agent knows its own memory, and refuses to be told
     RemoteAgent& remote = agent.remotes.at(name_);
     auto load_metadata = [&](const std::string& bytes) {
@@ -353,7 +355,7 @@ class NixlPeer final : public ucx::Peer {
 std::unique_ptr<Registration> NixlTransport::register_memory(uintptr_t address, size_t size,
                                                              int device) {
   if (device != kHost && plugin_ != "UCX") {
-    throw Error(Fault::kOther, "GPU memory is registered only with UCX, not with ", plugin_);
+    throw Error(ErrorCode::kOther, "GPU memory is registered only with UCX, not with ", plugin_);
   }
   constexpr const char* kDoing = "registering memory";
   const Range range{++last_number_, uint64_t(device == kHost ? kHostMemory : kGpuMemory)};
@@ -396,10 +398,11 @@ bool NixlTransport::collect_pushes() {
     for (size_t index = 0; index < count; ++index) {
       const void* bytes;
       size_t size;
-      if (api.notif_map_get_notif(map.get(), name, index, &bytes, &size) || size < sizeof(Label))
+      if (api.notif_map_get_notif(map.get(), name, index, &bytes, &size) ||
+          size < sizeof(PushHeader))
         continue;
       Reader in({static_cast<const char*>(bytes), size});
-      const auto label = in.get<Label>();
+      const auto label = in.get<PushHeader>();
       deliver(label, in.rest());
     }
   }
@@ -431,9 +434,9 @@ std::vector<std::string> Library::plugins() const {
 
 TransportPtr start(const Library& library, const std::string& plugin,
                    const std::map<std::string, std::string>& parameters, size_t workers,
-                   uint8_t means) {
+                   uint8_t read_methods) {
   const ucx::LogCapture capture;
-  return std::make_shared<NixlTransport>(library, plugin, parameters, workers, means);
+  return std::make_shared<NixlTransport>(library, plugin, parameters, workers, read_methods);
 }
 
 }  // namespace tx::nixl

@@ -3,8 +3,8 @@
 // A failure throws kOther, with what was being done and what UCX logged.
 #pragma once
 
+#include "transport/common/ucx_workers.h"
 #include "transport/nixl/api.h"
-#include "transport/ucx/workers.h"
 
 namespace tx::nixl {
 
@@ -21,6 +21,6 @@ struct Library {
 // A slow call.
 TransportPtr start(const Library& library, const std::string& plugin,
                    const std::map<std::string, std::string>& parameters, size_t workers,
-                   uint8_t means);
+                   uint8_t read_methods);
 
 }  // namespace tx::nixl

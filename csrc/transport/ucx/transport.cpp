@@ -8,8 +8,8 @@
 #include <climits>
 
 #include "base/shared_library.h"
-#include "transport/cuda/context.h"
-#include "transport/ucx/log.h"
+#include "transport/common/cuda/context.h"
+#include "transport/common/ucx_log.h"
 
 namespace tx::ucx {
 namespace {
@@ -28,7 +28,7 @@ struct Api {
   void check(const char* call, ucs_status_t status) const {
     if (status == UCS_OK) return;
     std::string log = take_log();
-    throw Error(Fault::kOther, call, ": ", ucs_status_string(status),
+    throw Error(ErrorCode::kOther, call, ": ", ucs_status_string(status),
                 log.empty() ? "" : " (" + log + ")");
   }
 
@@ -70,7 +70,7 @@ struct Api {
 class UcxTransport final : public WorkerTransport {
  public:
   UcxTransport(const std::string& library, const std::map<std::string, std::string>& settings,
-               size_t worker_count, uint8_t means);
+               size_t worker_count, uint8_t read_methods);
   ~UcxTransport() override;
 
   std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size,
@@ -188,13 +188,13 @@ class UcxPeer final : public Peer {
     return gets;
   }
 
-  void push(const Label& label, Span bytes) override {
-    struct Message {
+  void push(const PushHeader& label, Span bytes) override {
+    struct IncomingMessage {
       void (*free_request)(void*);
-      Label label;
+      PushHeader label;
       std::string bytes;
     };
-    auto message = std::make_unique<Message>(Message{
+    auto message = std::make_unique<IncomingMessage>(IncomingMessage{
         api_.ucp_request_free, label, {reinterpret_cast<const char*>(bytes.address), bytes.size}});
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE |
@@ -203,7 +203,7 @@ class UcxPeer final : public Peer {
     params.memory_type = UCS_MEMORY_TYPE_HOST;
     params.user_data = message.get();
     params.cb.send = [](void* request, ucs_status_t, void* sent) {
-      std::unique_ptr<Message>(static_cast<Message*>(sent))->free_request(request);
+      std::unique_ptr<IncomingMessage>(static_cast<IncomingMessage*>(sent))->free_request(request);
     };
     std::lock_guard lock(transport_->locks[0]);
     const ucp_ep_h to = endpoint(0);
@@ -267,13 +267,13 @@ class UcxPeer final : public Peer {
 
 UcxTransport::UcxTransport(const std::string& library,
                            const std::map<std::string, std::string>& settings, size_t worker_count,
-                           uint8_t means)
-    : WorkerTransport(worker_count, means), api(library) {
+                           uint8_t read_methods)
+    : WorkerTransport(worker_count, read_methods), api(library) {
   unsigned major, release;
   api.ucp_get_version(&major, &minor_version_, &release);
   if (major > 1) minor_version_ = UINT_MAX;
   if (minor_version_ < kOldestMinor) {
-    throw Error(Fault::kOther, "it is UCX 1.", minor_version_, "; install 1.", kOldestMinor,
+    throw Error(ErrorCode::kOther, "it is UCX 1.", minor_version_, "; install 1.", kOldestMinor,
                 " or later");
   }
   start_context(settings);
@@ -293,7 +293,7 @@ UcxTransport::UcxTransport(const std::string& library,
   params.arg = this;
   params.cb = [](void* self, const void* header, size_t header_size, void* bytes, size_t size,
                  const ucp_am_recv_param_t* how) {
-    Label label;
+    PushHeader label;
     if (header_size != sizeof label || (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)) return UCS_OK;
     std::memcpy(&label, header, sizeof label);
     static_cast<UcxTransport*>(self)->deliver(label, {static_cast<const char*>(bytes), size});
@@ -369,14 +369,14 @@ void UcxTransport::run_thread() {
 
 void UcxTransport::check_reaches_gpus() const {
   if (minor_version_ < kOldestMinorForGpus) {
-    throw Error(Fault::kOther, "GPU memory needs UCX 1.", kOldestMinorForGpus, " or later");
+    throw Error(ErrorCode::kOther, "GPU memory needs UCX 1.", kOldestMinorForGpus, " or later");
   }
   // It would accept the range all the same, and later read it as the host's.
   ucp_context_attr_t abilities{};
   abilities.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
   api.check("ucp_context_query", api.ucp_context_query(context.get(), &abilities));
   if (!(abilities.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA))) {
-    throw Error(Fault::kOther, "this UCX has no CUDA support");
+    throw Error(ErrorCode::kOther, "this UCX has no CUDA support");
   }
 }
 
@@ -412,9 +412,9 @@ std::unique_ptr<Peer> UcxTransport::make_peer(std::string_view address) {
 }  // namespace
 
 TransportPtr start(const std::string& library, const std::map<std::string, std::string>& settings,
-                   size_t workers, uint8_t means) {
+                   size_t workers, uint8_t read_methods) {
   const LogCapture capture;
-  return std::make_shared<UcxTransport>(library, settings, workers, means);
+  return std::make_shared<UcxTransport>(library, settings, workers, read_methods);
 }
 
 }  // namespace tx::ucx

@@ -43,11 +43,11 @@ class Script {
     }
     rig_.hang_up();
     const Time start = now_;
-    while (rig_.inbox.copying() || !rig_.transports.stopped()) {
+    while (rig_.receiver.copying() || !rig_.transports.stopped()) {
       check(now_ < start + 1h, "the transports never stop");
       rig_.set_time(now_ += 1s);
       rig_.copier.work();
-      rig_.inbox.poll();
+      rig_.receiver.poll();
       run_transports(true);
     }
     free_ended();
@@ -149,7 +149,7 @@ class Script {
     } else if (letter == 'c' || letter == 'o') {
       const auto found = open_.find(in_.number());
       if (found == open_.end()) return;
-      rig_.cancel(found->second.first, letter == 'c' ? Fault::kCancelled : Fault::kTimeout);
+      rig_.cancel(found->second.first, letter == 'c' ? ErrorCode::kCancelled : ErrorCode::kTimeout);
     } else if (letter == 'x') {
       rig_.begin_closing();
     }
@@ -157,7 +157,7 @@ class Script {
 
   std::shared_ptr<Value> next_value() {
     auto value = std::make_shared<Value>(in_.value());
-    value->payload.keeper = value;
+    value->payload.keep_alive = value;
     return value;
   }
 
@@ -180,7 +180,7 @@ class Script {
     Link& link = *rig_.links.at(1);
     try {
       while (link.read()) free_ended();
-      rig_.inbox.poll();
+      rig_.receiver.poll();
       run_transports(false);
       if (link.sender.has_output()) link.write();
     } catch (const Error& error) {
@@ -190,7 +190,7 @@ class Script {
   }
 
   void free_ended() {
-    for (uint64_t id : std::exchange(rig_.ledger.unclaimed, {})) {
+    for (uint64_t id : std::exchange(rig_.transfers.unclaimed, {})) {
       const auto ended = open_.extract(id);
       check(bool(ended), "a transfer ends twice");
       if (const auto& message = ended.mapped().first->match) check_result(*message);

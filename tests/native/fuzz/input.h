@@ -1,7 +1,7 @@
 // Reads the fuzzer's bytes as numbers, strings and values. Any bytes will do for each.
 #pragma once
 
-#include "core/selection.h"
+#include "protocol/selection.h"
 #include "value.h"
 
 namespace tx::test {
@@ -141,11 +141,11 @@ class Input {
 
 // The head that announces a value.
 inline std::string head_of(const Payload& value, std::string_view tag, bool with_addresses) {
-  Parcel parcel;
-  parcel.describe(value, tag);
-  parcel.fill(value, false);
-  parcel.locate(with_addresses);
-  return parcel.head;
+  OutgoingMessage message;
+  message.describe(value, tag);
+  message.fill(value, false);
+  message.locate(with_addresses);
+  return message.head;
 }
 
 // A fetch's request for a selection, or for all if there is none.

@@ -21,7 +21,7 @@ extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  static const pool::Keeper reuses_blocks;
+  static const pool::CacheUser reuses_blocks;
   Input in({reinterpret_cast<const char*>(data), size});
   switch (in.byte()) {
     case 'a':

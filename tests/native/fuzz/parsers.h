@@ -2,8 +2,8 @@
 // Error; each target also checks what its callers go on to rely on.
 #pragma once
 
-#include "core/handshake.h"
 #include "fuzz/input.h"
+#include "protocol/handshake.h"
 #include "rig.h"
 
 namespace tx::test {
@@ -24,7 +24,7 @@ void fuzz_text(Input in) {
   try {
     parsed = Parsed::parse(in.rest());
   } catch (const Error& error) {
-    return check(error.fault() == Fault::kBadValue, "bad text is no ValueError");
+    return check(error.code() == ErrorCode::kBadValue, "bad text is no ValueError");
   }
   check(same(Parsed::parse(parsed->text()), *parsed), "it changes when printed and parsed");
 }
@@ -81,7 +81,7 @@ inline void fuzz_handshake(Input in) try {
 // ---- Heads, and the manifests in them ----
 
 // Reads all that rebuilding the value in Python would.
-inline void check_result(const Message& message) {
+inline void check_result(const IncomingMessage& message) {
   const Manifest& manifest = message.manifest;
   auto pair = message.pairs.begin();
   for (uint32_t index = 0; index < manifest.nodes.size(); ++index) {
@@ -97,10 +97,10 @@ inline void check_result(const Message& message) {
 }
 
 inline void fuzz_head(Input in) try {
-  const auto where = Where(in.number() % 3);
+  const auto where = OutputLocation(in.number() % 3);
   Value into = in.value();
   const std::string_view head = in.rest();
-  Message message{std::string(head)};
+  IncomingMessage message{std::string(head)};
 
   const Manifest& manifest = message.manifest;
   std::string again;
@@ -112,10 +112,10 @@ inline void fuzz_head(Input in) try {
   }
   check(identity_of(manifest, 0).size() <= head.size(), "a key is longer than its whole head");
 
-  message.aim(into.payload.manifest.nodes.empty() ? nullptr : &into.payload, where);
+  message.bind(into.payload.manifest.nodes.empty() ? nullptr : &into.payload, where);
   if (message.needs_outputs()) return void(message.output_specs());
-  message.prepare_landing(true);
-  for (const Message::Offered& offered : message.offered()) {
+  message.choose_destinations(true);
+  for (const IncomingMessage::Offered& offered : message.offered()) {
     if (offered.index < 16) message.path_of(offered.index);
   }
   message.pull(!message.direct_reads().empty());
@@ -144,14 +144,14 @@ inline void fuzz_selection(Input in) {
   }
   for (const Region& region : part.regions) {
     const auto [low, high] = region.view.bounds();
-    auto holds = [&](const Value::Memory& memory) {
+    auto references = [&](const Value::Memory& memory) {
       return memory.bytes.get() <= region.view.data + low &&
              region.view.data + high <= memory.bytes.get() + memory.size;
     };
-    check(region.view.size == 0 || std::ranges::any_of(publication.memory, holds),
+    check(region.view.size == 0 || std::ranges::any_of(publication.memory, references),
           "a selection reaches outside the publication");
   }
-  Message{head_of(part, "", false)};  // whatever the request, the answer is well-formed
+  IncomingMessage{head_of(part, "", false)};  // whatever the request, the answer is well-formed
 }
 
 }  // namespace tx::test

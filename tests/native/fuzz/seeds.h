@@ -107,7 +107,7 @@ inline std::vector<std::string> seeds() {
     add("g09", dialled);
     add("g10", answered);
   }
-  add("g19", Handshake::refusal(Error(Fault::kUnauthorized, "no")));
+  add("g19", Handshake::refusal(Error(ErrorCode::kUnauthorized, "no")));
   add("g29fe80::1%eth0");
 
   for (const char* recipe :

@@ -57,14 +57,14 @@ class Batch {
       if (device != kHost) value_.payload.fence = std::make_shared<Countdown>(dice.below(6));
     }
     value_.close(list);
-    keeper_ = {storages_.data(), [storages = std::span(storages_)](void*) {
-                 for (const Storage& storage : storages) {
-                   if (storage.deleter == free_without_hook || storage.size > 0) {
-                     storage.deleter(reinterpret_cast<void*>(storage.data));
-                   }
-                 }
-               }};
-    value_.payload.keeper = keeper_;
+    keep_alive_ = {storages_.data(), [storages = std::span(storages_)](void*) {
+                     for (const Storage& storage : storages) {
+                       if (storage.deleter == free_without_hook || storage.size > 0) {
+                         storage.deleter(reinterpret_cast<void*>(storage.data));
+                       }
+                     }
+                   }};
+    value_.payload.keep_alive = keep_alive_;
   }
 
   // The deleter that the free hook may take the place of. The memory is only poisoned.
@@ -100,7 +100,7 @@ class Batch {
   }
 
   // Likewise, of one that has arrived in new tensors.
-  static uint64_t serial_in(const Message& message) {
+  static uint64_t serial_in(const IncomingMessage& message) {
     uint64_t serial;
     std::memcpy(&serial, message.blocks[0].get(), sizeof serial);
     for (size_t i = 0; i + 1 < message.blocks.size(); ++i) {
@@ -119,17 +119,17 @@ class Batch {
     });
   }
 
-  bool holds(uintptr_t address) const {
+  bool references(uintptr_t address) const {
     return std::ranges::any_of(value_.memory, [&](const Value::Memory& memory) {
       return address - reinterpret_cast<uintptr_t>(memory.bytes.get()) < memory.size;
     });
   }
 
-  void take_back() {
+  void copy_to_blocks() {
     for (const Value::Memory& memory : value_.memory) poison(memory);
   }
 
-  // Undoes take_back(), for memory that has not been let go of.
+  // Undoes copy_to_blocks(), for memory that has not been let go of.
   void use_again() {
     for (const Value::Memory& memory : value_.memory) {
       __asan_unpoison_memory_region(memory.bytes.get(), memory.size);
@@ -137,9 +137,9 @@ class Batch {
   }
 
   // Drops the application's reference. The memory is freed once no lease has one either.
-  void let_go() { keeper_.reset(); }
-  bool is_kept() const { return bool(keeper_); }
-  bool is_freed() const { return value_.payload.keeper.expired(); }
+  void let_go() { keep_alive_.reset(); }
+  bool is_kept() const { return bool(keep_alive_); }
+  bool is_freed() const { return value_.payload.keep_alive.expired(); }
 
   // As torch's storage.resize_(0) does, at any time. A copy checks the storage before each slice,
   // so only a transport or a GPU needs the free to be put off.
@@ -191,7 +191,7 @@ class Batch {
 
   Value value_;
   std::vector<Storage> storages_;
-  std::shared_ptr<void> keeper_;
+  std::shared_ptr<void> keep_alive_;
 };
 
 }  // namespace tx::test

@@ -30,7 +30,7 @@ class FakeRegistrar final : public Registrar {
   FakeRegistrar() : Registrar(std::make_shared<Service>()) {}
 
   std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size, int) override {
-    if (refuses) throw Error(Fault::kOther, "no more");
+    if (refuses) throw Error(ErrorCode::kOther, "no more");
     const Range range{address, address + size};
     for (Range other : ranges) check(!range.overlaps(other), "cache: registrations overlap");
     return std::make_unique<Registered>(ranges, range);
@@ -78,7 +78,7 @@ class CacheRun {
   // An allocation. Once freed, it keeps its addresses only for as long as it has a free hook.
   struct Block {
     Range range;
-    bool watchable, freed = false;
+    bool hookable, freed = false;
   };
 
   struct Entry {
@@ -113,10 +113,10 @@ class CacheRun {
   void free() {
     if (blocks_.empty()) return;
     Block& block = dice_.among(blocks_);
-    auto holds = [&](const Use& use) { return use.range.within(block.range); };
-    if (block.freed || (!block.watchable && std::ranges::any_of(uses_, holds))) return;
+    auto references = [&](const Use& use) { return use.range.within(block.range); };
+    if (block.freed || (!block.hookable && std::ranges::any_of(uses_, references))) return;
     block.freed = true;
-    if (block.watchable && std::ranges::count(entries_, block.range, &Entry::range)) {
+    if (block.hookable && std::ranges::count(entries_, block.range, &Entry::range)) {
       notices_.insert(block.range.start);
     }
     free_when_unused(reinterpret_cast<void*>(block.range.start), 0, [](void* memory, size_t) {
@@ -140,7 +140,7 @@ class CacheRun {
     const Block block = dice_.among(blocks_);
     if (block.freed) return;
     FakeRegistrar& registrar = dice_.among(registrars_);
-    const Range window = block.watchable ? block.range : part_of(block.range);
+    const Range window = block.hookable ? block.range : part_of(block.range);
     const Range bytes = part_of(window);
 
     auto entry =
@@ -155,20 +155,20 @@ class CacheRun {
       ++entry->users;
     } else {
       const std::optional<Staging> expected =
-          model_acquire(registrar, window, block.watchable, entry);
+          model_acquire(registrar, window, block.hookable, entry);
       coverage = cache_.acquire(registrar, bytes.start, bytes.size(),
-                                {window.start, window.size(), block.watchable});
+                                {window.start, window.size(), block.hookable});
       check(coverage.staging == expected, "cache: acquire() differs from the model");
       if (expected) return;
     }
     const Range range = static_cast<const FakeRegistrar::Registered&>(*coverage.registration).range;
     check(bytes.within(range) && range.within(window), "cache: a registration has the wrong range");
-    check(coverage.registration->transient == !block.watchable, "cache: a free hook is missing");
+    check(coverage.registration->transient == !block.hookable, "cache: a free hook is missing");
     uses_.push_back({&registrar, range, coverage.registration, entry});
   }
 
   // `entry` is the one that covers the bytes, if any does.
-  std::optional<Staging> model_acquire(const FakeRegistrar& registrar, Range window, bool watchable,
+  std::optional<Staging> model_acquire(const FakeRegistrar& registrar, Range window, bool hookable,
                                        Entries::iterator& entry) {
     if (entry == entries_.end()) {
       auto in_the_way = [&](const Entry& one) { return one.range.overlaps(window); };
@@ -179,7 +179,7 @@ class CacheRun {
         for (const FakeRegistrar* whose : oldest->registrars) ++evictions_[whose];
         entries_.erase(oldest);
       }
-      entry = entries_.insert(entries_.end(), {window, watchable});
+      entry = entries_.insert(entries_.end(), {window, hookable});
     } else if (!entry->hooked &&
                !(entry->range.within(window) && entry->registrars.contains(&registrar))) {
       return Staging::kOverlap;

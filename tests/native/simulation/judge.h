@@ -35,19 +35,20 @@ struct Call {
   const Publication* publication = nullptr;  // of a fetch,
   bool too_late = false;                     // and whether that had been released already
 
-  Verb verb() const { return transfer->verb; }
-  bool failed_with(Fault fault) const {
-    return transfer->error && transfer->error->fault() == fault;
+  TransferKind kind() const { return transfer->kind; }
+  bool failed_with(ErrorCode code) const {
+    return transfer->error && transfer->error->code() == code;
   }
   bool could_take(const Call& send) const {
-    return verb() == Verb::kReceive && send.verb() == Verb::kSend && send.peer == node &&
-           (peer == kAnyone || peer == send.node) && transfer->tag == send.transfer->tag;
+    return kind() == TransferKind::kReceive && send.kind() == TransferKind::kSend &&
+           send.peer == node && (peer == kAnyone || peer == send.node) &&
+           transfer->tag == send.transfer->tag;
   }
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Call& call) {
-  constexpr std::array kVerbs = {"send", "receive", "fetch"};
-  return out << kVerbs[size_t(call.verb())] << " #" << call.serial;
+  constexpr std::array kKindNames = {"send", "receive", "fetch"};
+  return out << kKindNames[size_t(call.kind())] << " #" << call.serial;
 }
 
 class Judge {
@@ -58,11 +59,11 @@ class Judge {
     if (call.transfer->error) {
       check(explains(call), "promise 1: ", call,
             " fails for no reason: ", call.transfer->error->what());
-    } else if (call.verb() != Verb::kSend) {
+    } else if (call.kind() != TransferKind::kSend) {
       const uint64_t serial = serial_of(call);
-      call.verb() == Verb::kFetch ? on_fetched(call, serial) : on_received(call, serial);
+      call.kind() == TransferKind::kFetch ? on_fetched(call, serial) : on_received(call, serial);
     }
-    if (call.batch) call.batch->take_back();
+    if (call.batch) call.batch->copy_to_blocks();
   }
 
   // Called when nothing more can happen without another call.
@@ -70,8 +71,8 @@ class Judge {
     for (const Call& call : calls) {
       if (call.ended) continue;
       check(!call.transfer->cancellation, "promise 4: ", call, " is cancelled, and never ends");
-      check(call.verb() != Verb::kFetch, "promise 4: ", call, " never ends");
-      if (call.verb() == Verb::kSend) {
+      check(call.kind() != TransferKind::kFetch, "promise 4: ", call, " never ends");
+      if (call.kind() == TransferKind::kSend) {
         check(!with_room.contains(call.peer) && !closed.contains(call.peer), "promise 4: ", call,
               " never ends, though its receiver has room for it, or has closed");
         continue;
@@ -88,9 +89,9 @@ class Judge {
   void finally() const {
     for (const Call& call : calls) {
       const bool withdrawn =
-          call.failed_with(Fault::kCancelled) || call.failed_with(Fault::kTimeout);
+          call.failed_with(ErrorCode::kCancelled) || call.failed_with(ErrorCode::kTimeout);
       check(!call.received || !withdrawn, "promise 2: ", call, " was withdrawn, and arrived");
-      if (call.verb() == Verb::kSend || call.transfer->error || call.batch) continue;
+      if (call.kind() == TransferKind::kSend || call.transfer->error || call.batch) continue;
       check(Batch::serial_in(*call.transfer->match), "promise 3: ", call, "'s result has changed");
     }
   }
@@ -98,7 +99,7 @@ class Judge {
   // A transport may go on reading the source of a withdrawn send, but only under a lease.
   void on_source_read(uintptr_t address, bool leases_may_expire) const {
     for (const Call& call : calls) {
-      if (!call.ended || !call.batch || !call.batch->holds(address)) continue;
+      if (!call.ended || !call.batch || !call.batch->references(address)) continue;
       check(leases_may_expire || !call.batch->is_freed(), "promise 3: ", call,
             "'s memory is read after its free");
       check(leases_may_expire || call.transfer->error, "promise 3: ", call,
@@ -122,7 +123,7 @@ class Judge {
     if (!send.ended) return true;
     // A receive whose `into` is resized after the bytes have landed there takes them with it.
     auto spoiled = [&](const Call& call) {
-      return call.could_take(send) && call.failed_with(Fault::kOther);
+      return call.could_take(send) && call.failed_with(ErrorCode::kOther);
     };
     if (send.offered) return std::ranges::none_of(calls, spoiled);
     // Inline bytes are sent once they are written; or the endpoint's to write, after a late cancel.
@@ -170,19 +171,19 @@ class Judge {
 
   bool explains(const Call& call) const {
     const int peer = node_of(call);
-    switch (call.transfer->error->fault()) {
-      case Fault::kCancelled:
-      case Fault::kTimeout:
+    switch (call.transfer->error->code()) {
+      case ErrorCode::kCancelled:
+      case ErrorCode::kTimeout:
         return call.transfer->cancellation.has_value();
-      case Fault::kClosed:
+      case ErrorCode::kClosed:
         return closed.contains(call.node);
-      case Fault::kPeerLost:
+      case ErrorCode::kPeerLost:
         return closed.contains(peer) || cut_between.contains({call.node, peer});
-      case Fault::kBackendUnavailable:
+      case ErrorCode::kBackendUnavailable:
         return routes_may_run_out;
-      case Fault::kTicketExpired:
+      case ErrorCode::kTicketExpired:
         return call.publication && call.publication->expired;
-      case Fault::kMismatch:
+      case ErrorCode::kMismatch:
         return call.batch && could_mismatch(call) &&
                (call.batch->lost_memory || call.transfer->wrote || call.batch->untouched());
       default:

@@ -34,7 +34,7 @@ int main(int argc, char** argv) {
   for (seed = first; seed < first + count; ++seed) {
     arm_watchdog();
     tx::test::check_cache(seed);
-    const tx::pool::Keeper reuses_blocks;  // so a block's last contents could pass for its next
+    const tx::pool::CacheUser reuses_blocks;  // so a block's last contents could pass for its next
     tx::test::World(seed, tally, count == 1).run();
   }
   __sanitizer_set_death_callback(nullptr);  // a leak is only found at exit, and is no one seed's

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <string>
 
-#include "core/secret.h"
+#include "base/secret.h"
 #include "seams.h"
 
 namespace tx::test {

@@ -48,7 +48,7 @@ class Socket final : public MemoryChannel {
 
   size_t read(std::span<const iovec> pieces) override {
     if (in_.delayed) return 0;
-    if (in_.size == 0 && in_.ended) throw Error(Fault::kPeerLost, kEnded);
+    if (in_.size == 0 && in_.ended) throw Error(ErrorCode::kPeerLost, kEnded);
     const size_t moved = move(pieces, in_.size, [&](char* to, size_t size) {
       std::string_view& unread = in_.chunks.front().unread;
       size = std::min(size, unread.size());
@@ -62,7 +62,9 @@ class Socket final : public MemoryChannel {
   }
 
   size_t write(std::span<const iovec> pieces) override { return put(pieces, pieces.size()); }
-  size_t lend(std::span<const iovec> pieces, bool header) override { return put(pieces, header); }
+  size_t write_zero_copy(std::span<const iovec> pieces, bool header) override {
+    return put(pieces, header);
+  }
 
   static constexpr std::string_view kEnded = "the connection ended";
 

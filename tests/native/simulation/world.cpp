@@ -127,7 +127,8 @@ void World::run() {
   }
   settle();
   receive_the_rest();
-  for (Call& call : judge_.calls) nodes_[call.node].rig.cancel(call.transfer, Fault::kCancelled);
+  for (Call& call : judge_.calls)
+    nodes_[call.node].rig.cancel(call.transfer, ErrorCode::kCancelled);
   settle();
   for (const Node& node : nodes_) node.rig.check_empty();
   judge_.finally();
@@ -137,7 +138,7 @@ void World::run() {
 void World::check_for_leaks() {
   for (Publication& publication : publications_) {
     nodes_[publication.owner].rig.release(publication.ticket.publication);
-    take_back(publication);
+    copy_to_blocks(publication);
   }
   for (Call& call : judge_.calls) {
     if (call.batch) call.batch->let_go();
@@ -203,8 +204,8 @@ void World::settle() {
     if (step_all()) continue;
     Time next = kNever;
     for (const Node& node : nodes_) {
-      next =
-          std::min({next, node.rig.inbox.next_timer(), node.rig.transports.scheduler.next_timer()});
+      next = std::min(
+          {next, node.rig.receiver.next_timer(), node.rig.transports.scheduler.next_timer()});
     }
     if (next == kNever) return judge_.at_rest(with_room_);
     now_ = std::max(now_ + 1ms, next);
@@ -215,7 +216,7 @@ void World::settle() {
 void World::receive_the_rest() {
   std::vector<const Call*> left;
   for (const Call& call : judge_.calls) {
-    if (call.verb() == Verb::kSend && !call.received) left.push_back(&call);
+    if (call.kind() == TransferKind::kSend && !call.received) left.push_back(&call);
   }
   while (!left.empty()) {
     std::swap(dice_.among(left), left.back());
@@ -253,7 +254,7 @@ void World::receive(Node& node) {
 void World::post_receive(Node& node, int source, const std::string& tag, bool with_into) {
   if (node.rig.closing) return;
   const PeerPtr peer = source == kAnyone ? nullptr : node.members[source];
-  if (peer && !node.rig.inbox.has_message(tag, *peer)) reach(node, peer);
+  if (peer && !node.rig.receiver.has_message(tag, *peer)) reach(node, peer);
   Call& call = new_call(node, source, with_into);
   started(call, node.rig.receive(peer, tag, with_into ? call.batch->payload() : Payload{}));
   call.transfer->in_doubt = put_back_odds_ && dice_.one_in(2);
@@ -288,7 +289,7 @@ void World::release(Node&) {
   tell(owner, "releases #", publication.serial);
   publication.expired |= !owner.rig.closing;
   owner.rig.release(publication.ticket.publication);
-  take_back(publication);
+  copy_to_blocks(publication);
 }
 
 // Mostly the newest, so that fetches and releases meet.
@@ -296,9 +297,9 @@ Publication& World::some_publication() {
   return dice_.one_in(4) ? dice_.among(publications_) : publications_.back();
 }
 
-void World::take_back(Publication& publication) {
+void World::copy_to_blocks(Publication& publication) {
   publication.released = true;
-  publication.batch.take_back();
+  publication.batch.copy_to_blocks();
   publication.batch.let_go();
 }
 
@@ -306,7 +307,7 @@ void World::cancel(Node& node) {
   if (node.calls.empty()) return;
   const Call& call = *dice_.among(node.calls).second;
   tell(node, "cancels ", call);
-  node.rig.cancel(call.transfer, dice_.pick({Fault::kCancelled, Fault::kTimeout}));
+  node.rig.cancel(call.transfer, dice_.pick({ErrorCode::kCancelled, ErrorCode::kTimeout}));
 }
 
 void World::resize(Node& node) {
@@ -329,7 +330,7 @@ void World::close(Node& node) {
   fabric_.leases_may_expire = true;
   node.rig.begin_closing();
   for (Publication& publication : publications_) {
-    if (publication.owner == node.number) take_back(publication);
+    if (publication.owner == node.number) copy_to_blocks(publication);
   }
 }
 
@@ -423,7 +424,7 @@ void World::pass_time(Node&) {
 bool World::reach(Node& node, const PeerPtr& peer) {
   if (!peer->links.empty()) return true;
   if (judge_.dead.contains(peer->address.port)) {
-    node.rig.lose(peer, Error(Fault::kPeerLost, "nothing listens there"));
+    node.rig.lose(peer, Error(ErrorCode::kPeerLost, "nothing listens there"));
     return false;
   }
   connect(node, peer);
@@ -466,7 +467,7 @@ bool World::step_link(Node& node, uint64_t id, bool reading) {
 
 bool World::step_inbox(Node& node) {
   node.rig.set_time(now_);
-  const bool worked = node.rig.inbox.poll();
+  const bool worked = node.rig.receiver.poll();
   if (worked) tell(node, "moves on from a copy, or pulls early");
   collect(node);
   return worked;
@@ -509,16 +510,17 @@ bool World::step_all() {
 // lane, so a message may be put back when later ones have been delivered.
 void World::collect(Node& node) {
   Rig& rig = node.rig;
-  for (const Event& event : rig.ledger.journal.take_news()) tell(node, "logs: ", event.text);
+  for (const Event& event : rig.transfers.event_log.take_new_events())
+    tell(node, "logs: ", event.text);
   judge_.routes_may_run_out =
       needs_transports_ && (fabric_.has_failed || fabric_.leases_may_expire);
-  for (std::vector<uint64_t>& ended = rig.ledger.unclaimed; !ended.empty();) {
+  for (std::vector<uint64_t>& ended = rig.transfers.unclaimed; !ended.empty();) {
     const uint64_t id = *std::ranges::min_element(ended);
     std::erase(ended, id);
     check(node.calls.contains(id), "promise 2: a transfer ends twice");
     Call& call = *node.calls[id];
     if (!call.transfer->done) continue;  // an earlier receive has taken its message
-    if (call.verb() == Verb::kReceive) {
+    if (call.kind() == TransferKind::kReceive) {
       if (!call.transfer->error && dice_.one_in(put_back_odds_) && rig.put_back(*call.transfer)) {
         judge_.any_put_back = true;
         ++tally_["messages were put back"];
@@ -527,7 +529,7 @@ void World::collect(Node& node) {
         ++tally_["receives were matched again"];
         if (!call.transfer->cancellation) continue;
       }
-      rig.inbox.collect(*call.transfer);
+      rig.receiver.collect(*call.transfer);
     }
     node.calls.erase(id);
     on_collected(node, call);
@@ -535,16 +537,17 @@ void World::collect(Node& node) {
 }
 
 void World::on_collected(Node& node, Call& call) {
-  constexpr std::array kVerbs = {"sends", "receives", "fetches"};
+  constexpr std::array kKindNames = {"sends", "receives", "fetches"};
   const std::optional<Error>& error = call.transfer->error;
   tell(node, call, error ? " fails: " : " succeeds", error ? error->what() : "");
   judge_.on_end(call);
   call.transfer->payload.clear();
   if (call.transfer->match) call.transfer->match->finish();
-  const bool reusable = call.verb() == Verb::kSend && !error && !call.batch->lost_memory;
+  const bool reusable = call.kind() == TransferKind::kSend && !error && !call.batch->lost_memory;
   if (call.batch && !(reusable && dice_.one_in(2))) call.batch->let_go();
-  if (!call.transfer->carriage.backends.empty()) ++tally_["transfers went through a transport"];
-  ++tally_[std::string(kVerbs[size_t(call.verb())]) + (error ? " failed" : " succeeded")];
+  if (!call.transfer->bytes_by_route.backends.empty())
+    ++tally_["transfers went through a transport"];
+  ++tally_[std::string(kKindNames[size_t(call.kind())]) + (error ? " failed" : " succeeded")];
 }
 
 }  // namespace tx::test

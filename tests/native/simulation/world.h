@@ -54,7 +54,7 @@ class World {
   void post_receive(Node& node, int source, const std::string& tag, bool with_into);
   void started(Call& call, TransferPtr transfer);
   Publication& some_publication();
-  void take_back(Publication& publication);
+  void copy_to_blocks(Publication& publication);
 
   // The faults.
   void die(Node& node);

@@ -1,0 +1,41 @@
+// A long copy as a Request. Whoever polls it copies a slice, and the copier's helpers do others.
+#pragma once
+
+#include "base/copier.h"
+#include "base/request.h"
+
+namespace tx {
+
+class JobRequest : public Request {
+ public:
+  explicit JobRequest(std::shared_ptr<Job> job) : job_(std::move(job)) {}
+
+  bool is_polled() const override { return true; }
+  void cancel() override { job_->stop(); }
+
+  bool progress(Copier& copier) override {
+    if (job_->is_shareable() && !std::exchange(submitted_, true)) {
+      error_of([&] { copier.submit(job_); });  // without helpers it is only slower
+    }
+    if (!job_->ended()) job_->work(false);
+    if (!job_->ended()) return true;
+    if (submitted_ && !std::exchange(forgotten_, true)) copier.forget(*job_);
+    return after_last_slice();
+  }
+
+ protected:
+  // Called in each poll from then on, until it finishes the request. Returns as progress() does.
+  virtual bool after_last_slice() {
+    if (job_->complete()) return finish(), true;
+    throw Error(ErrorCode::kOther, job_->failure()
+                                       ? std::generic_category().message(job_->failure())
+                                       : "the copy was cancelled");
+  }
+
+  const std::shared_ptr<Job> job_;
+
+ private:
+  bool submitted_ = false, forgotten_ = false;
+};
+
+}  // namespace tx

@@ -1,0 +1,367 @@
+#include "engine/connection_manager.h"
+
+namespace tx {
+namespace {
+
+constexpr size_t kRememberedPeers = 4096;
+// Up to this many links are all polled, which is quicker than to hear of them through epoll.
+constexpr size_t kLinksAlwaysPolled = 4;
+constexpr Duration kIdleAfter = 5ms;
+
+std::string describe(const Link& link) {
+  const ReceiveState& receive_state = link.receive_state;
+  if (receive_state.route == Route::kTcp) return concat("tcp (", link.why_not_shm, ")");
+  return concat("shm (process ", receive_state.process,
+                receive_state.why_not_direct.empty() ? "" : "; no direct copy: ",
+                receive_state.why_not_direct, ")");
+}
+
+bool same_host(std::string_view a, std::string_view b) {
+  return a == b || (is_loopback(a) && is_loopback(b) && (a == "localhost" || b == "localhost"));
+}
+
+}  // namespace
+
+ConnectionManager::ConnectionManager(const Options& options, Poller& poller, Receiver& receiver,
+                                     Transports& transports, const Publications& publications)
+    : receiver_(receiver),
+      transports_(transports),
+      transfers_(transports.transfers),
+      publications_(publications),
+      connector_(options, poller, publications, transfers_, *this) {}
+
+// ---- Peers ----
+
+PeerPtr ConnectionManager::peer(std::string_view text) {
+  if (auto found = peers_.find(text); found != peers_.end()) {
+    if (PeerPtr known = found->second.lock()) return known;
+  }
+  Address address = Address::parse(text);
+  return find_or_add(address.id ? Peer::Role::kMember : Peer::Role::kAlias, address);
+}
+
+PeerPtr ConnectionManager::owner(const Ticket& ticket) {
+  Address address = ticket.owner;
+  address.secret = {};
+  return find_or_add(Peer::Role::kOwner, address);
+}
+
+PeerPtr ConnectionManager::known_owner(std::string_view name) const {
+  for (const auto& [text, entry] : peers_) {
+    const PeerPtr peer = entry.lock();
+    if (peer && peer->role == Peer::Role::kOwner && peer->history->name == name) return peer;
+  }
+  return nullptr;
+}
+
+PeerPtr ConnectionManager::find_or_add(Peer::Role role, const Address& address) {
+  // No address starts with a NUL, so no text that a caller passes finds an owner by accident.
+  auto& entry = peers_[role == Peer::Role::kOwner ? '\0' + address.text() : address.text()];
+  PeerPtr peer = entry.lock();
+  if (peer) return peer;
+  peer = std::make_shared<Peer>(role, address);
+  peer->history = transfers_.event_log.history_of(address.redacted());
+  entry = peer;
+  return peer;
+}
+
+// Null if the alias has to be asked: the member that it stood for may have been replaced.
+PeerPtr ConnectionManager::member_behind(const PeerPtr& alias, const Transfer& transfer) {
+  auto serves = [&](const PeerPtr& member) {
+    return !member->links.empty() || member->dialing ||
+           (transfer.kind == TransferKind::kReceive &&
+            receiver_.has_message(transfer.tag, *member));
+  };
+  if (alias->dialing) return nullptr;
+  if (alias->member && serves(alias->member)) return alias->member;
+  for (const auto& [text, entry] : peers_) {
+    PeerPtr known = entry.lock();
+    if (known && known->role == Peer::Role::kMember && known->address.port == alias->address.port &&
+        same_host(known->address.host, alias->address.host) && !connector_.hidden(*known) &&
+        same_secret(known->address.secret, address().secret) && serves(known)) {
+      remembered_.push_back(alias);
+      return alias->member = known;
+    }
+  }
+  return nullptr;
+}
+
+// ---- Transfers ----
+
+void ConnectionManager::start(const TransferPtr& transfer) {
+  if (transfer->peer && transfer->peer->role == Peer::Role::kAlias) {
+    if (PeerPtr member = member_behind(transfer->peer, *transfer)) transfer->peer = member;
+  }
+  PeerPtr peer = transfer->peer;
+  if (transfer->kind == TransferKind::kReceive && (!peer || peer->role == Peer::Role::kMember)) {
+    // A receive needs no link, but only a link would tell it that its source has died.
+    bool ask = peer && peer->links.empty() && !connector_.hidden(*peer) &&
+               !receiver_.has_message(transfer->tag, *peer);
+    if (ask) dial(peer);
+    return receiver_.receive(transfer);
+  }
+  if (peer->links.empty()) {
+    if (peer->role == Peer::Role::kOwner && !transfer->ticket.owner.id) {
+      transfer->ticket = peer->ticket;
+    }
+    peer->waiting.emplace(transfer->id, transfer);
+    return dial(peer);
+  }
+  Link* link = transfer->link = peer->links.front();
+  activate(*link);  // an answer may follow
+  if (transfer->kind == TransferKind::kSend) {
+    if (link->sender.epoch == 0) link->sender.epoch = ++last_epoch_;
+    link->sender.send(transfer);
+  }
+  if (transfer->kind == TransferKind::kFetch) receiver_.fetch(transfer, link->receive_state);
+  if (transfer->kind == TransferKind::kConnect) {
+    transfer->report = {link->why_not_shm, link->receive_state.why_not_direct};
+    const bool has_choice = link->prefers_backend || !transports_.platform.gpus().in_use().empty();
+    has_choice ? explain_routes(link->importer(), transfer)
+               : transfers_.succeed(*transfer, {link->receive_state.route});
+  }
+}
+
+void ConnectionManager::cancel(const TransferPtr& transfer) {
+  Link* link = transfer->link;
+  if (transfer->kind == TransferKind::kSend && link) return link->sender.cancel(*transfer);
+  if (transfer->kind == TransferKind::kConnect && link)
+    return transfers_.fail(*transfer, *transfer->cancellation);
+  if (transfer->peer && transfer->peer->waiting.erase(transfer->id)) {
+    return transfers_.fail(*transfer, *transfer->cancellation);
+  }
+  receiver_.cancel(transfer, link && !transfer->match ? &link->receive_state : nullptr);
+}
+
+void ConnectionManager::withdraw(uint64_t publication) {
+  for (const auto& [id, link] : links_) {
+    if (!link->receive_state.peer) link->sender.withdraw(publication);
+  }
+}
+
+// ---- Dialling ----
+
+void ConnectionManager::dial(const PeerPtr& peer) {
+  if (std::exchange(peer->dialing, true)) return;
+  peer->lost.reset();
+  if (peer->role != Peer::Role::kOwner) return connector_.dial(peer, nullptr);
+  const Ticket& ticket = peer->ticket = peer->waiting.begin()->second->ticket;
+  peer->reach.secret = ticket.owner.secret;
+  connector_.dial(peer, &ticket);
+}
+
+void ConnectionManager::on_opened(Link::Opening opening, bool dialled) {
+  auto& link = links_[opening.id];
+  link = std::make_unique<Link>(std::move(opening), receiver_, transports_, publications_);
+  activate(*link);
+  const PeerPtr& peer = link->receive_state.peer;
+  PeerHistory& history = *link->history;
+  ++history.links;
+  history.route = link->receive_state.route;
+  transfers_.note(&history, Event::kInfo, "Connected to ", history.name, " over ", describe(*link),
+                  ".");
+  if (!peer) return;
+  if (peer->role == Peer::Role::kMember) receiver_.open(link->receive_state);
+  if (dialled) peer->dialing = false;
+  peer->links.push_back(link.get());
+  peer->lost.reset();
+  start_waiting(*peer);
+}
+
+void ConnectionManager::on_identified(const PeerPtr& alias, const Address& address) {
+  PeerPtr known = alias->member = member(address);
+  known->reach.host = alias->address.host;
+  known->reach.port = alias->address.port;
+  alias->dialing = false;
+  remembered_.push_back(alias);
+  for (const auto& [id, transfer] : alias->waiting) transfer->peer = known;
+  start_waiting(*alias);
+}
+
+void ConnectionManager::on_unreachable(const PeerPtr& peer, const Error& cause) {
+  peer->dialing = false;
+  if (!peer->links.empty()) return;  // it has dialled us meanwhile
+  Error error = about("Cannot reach", peer->history->name, cause);
+  transfers_.note(peer->history.get(), Event::kWarning, error.what());
+  // One bad ticket must not fail the good ones that wait for the same owner.
+  bool bad_ticket = peer->role == Peer::Role::kOwner && cause.code() == ErrorCode::kUnauthorized;
+  std::erase_if(peer->waiting, [&](const auto& entry) {
+    const TransferPtr& transfer = entry.second;
+    if (bad_ticket && transfer->ticket.owner.secret != peer->reach.secret) return false;
+    transfers_.fail(*transfer, error);
+    return true;
+  });
+  lose(peer, error);
+  start_waiting(*peer);
+}
+
+void ConnectionManager::start_waiting(Peer& peer) {
+  for (const auto& [id, transfer] : std::exchange(peer.waiting, {})) start(transfer);
+}
+
+void ConnectionManager::lose(const PeerPtr& peer, const Error& error) {
+  peer->lost = error;
+  receiver_.on_lost(peer);
+  if (connector_.hidden(*peer)) remembered_.push_back(peer);
+}
+
+// ---- Links ----
+
+template <class Step>
+bool ConnectionManager::each_link(Step step) {
+  bool worked = false;
+  for (auto next = active_.begin(); next != active_.end();) {
+    Link& link = *(next++)->second;
+    std::optional<Error> cause;
+    try {
+      if (step(link)) worked = link.used = true;
+      continue;
+    } catch (const Error& error) {
+      cause = error;
+    } catch (const std::bad_alloc&) {
+      cause = os_error("hold its messages", ENOMEM);
+    }
+    if (cause->code() == ErrorCode::kLimitExceeded) link.send_bye(cause->what());
+    lose(link, *cause);
+    worked = true;
+  }
+  return worked;
+}
+
+Link* ConnectionManager::find(uint64_t link) const {
+  auto found = links_.find(link);
+  return found == links_.end() ? nullptr : found->second.get();
+}
+
+void ConnectionManager::lose(Link& link, const Error& cause) {
+  const Error error = about("Lost", link.history->name, cause);
+  const Event::Level level = link.received_bye ? Event::kInfo : Event::kWarning;
+  if (!leaving_) transfers_.note(link.history.get(), level, error.what());
+  drop(link, error);
+}
+
+void ConnectionManager::drop(Link& link, const Error& error) {
+  auto owner = links_.extract(link.id);
+  --link.history->links;
+  link.framer.on_output = nullptr;
+  if (active_.erase(link.id)) tcp_links_ -= link.receive_state.route == Route::kTcp;
+  PeerPtr peer = link.receive_state.peer;
+  if (peer) std::erase(peer->links, &link);
+  link.close(error);
+  if (peer && peer->links.empty() && !peer->dialing) lose(peer, error);
+}
+
+void ConnectionManager::on_event(const epoll_event& event) {
+  if (!find(event.data.u64)) connector_.on_event(event.data.u64);
+  // The event that ends a handshake may also bring the new link's first frames, or its end.
+  if (Link* link = find(event.data.u64)) {
+    link->framer.channel().notify(event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR));
+    activate(*link);
+  }
+}
+
+void ConnectionManager::activate(Link& link) {
+  link.used = true;
+  if (!active_.try_emplace(link.id, &link).second) return;
+  link.framer.on_output = nullptr;
+  tcp_links_ += link.receive_state.route == Route::kTcp;
+}
+
+void ConnectionManager::set_idle_links_aside(Time now) {
+  if (links_.size() <= kLinksAlwaysPolled || now < next_idle_check_) return;
+  next_idle_check_ = now + kIdleAfter;
+  std::erase_if(active_, [&](const auto& entry) {
+    Link& link = *entry.second;
+    if (std::exchange(link.used, false) || link.sender.has_output() ||
+        !link.framer.channel().prepare_to_sleep(false)) {
+      return false;
+    }
+    link.framer.on_output = [this, &link] { activate(link); };
+    tcp_links_ -= link.receive_state.route == Route::kTcp;
+    return true;
+  });
+}
+
+bool ConnectionManager::poll(Time now) {
+  connector_.poll(now);
+  set_idle_links_aside(now);
+  return each_link([&](Link& link) {
+    if (link.receive_state.route == Route::kTcp && tcp_links_ <= kSocketsPolledDirectly) {
+      link.framer.channel().notify(false);
+    }
+    return link.read();
+  });
+}
+
+bool ConnectionManager::write() {
+  return each_link([](Link& link) { return link.sender.has_output() && link.write(); });
+}
+
+bool ConnectionManager::prepare_to_sleep() {
+  return std::ranges::all_of(active_, [](const auto& entry) {
+    return entry.second->framer.channel().prepare_to_sleep(entry.second->sender.has_output());
+  });
+}
+
+bool ConnectionManager::is_streaming() const {
+  return std::ranges::any_of(active_, [](const auto& entry) {
+    return entry.second->sender.has_output() || entry.second->expects_pushes();
+  });
+}
+
+void ConnectionManager::trim() {
+  while (remembered_.size() > kRememberedPeers) remembered_.pop_front();
+  std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
+  for (const auto& [id, link] : links_) {
+    link->framer.trim();  // which may find that its peer has fallen silent
+    if (link->framer.on_output && !link->framer.channel().prepare_to_sleep(false)) activate(*link);
+  }
+  transfers_.event_log.trim();
+}
+
+// ---- Closing ----
+
+void ConnectionManager::stop_receiving(const Error& error) {
+  for (auto next = links_.begin(); next != links_.end();) {
+    Link& link = *(next++)->second;
+    if (!link.receive_state.peer || link.receive_state.peer->role != Peer::Role::kOwner) continue;
+    link.send_bye();
+    drop(link, error);
+  }
+  for (const auto& [text, entry] : peers_) {
+    PeerPtr peer = entry.lock();
+    if (!peer) continue;
+    std::erase_if(peer->waiting, [&](const auto& entry) {
+      const TransferPtr& transfer = entry.second;
+      if (transfer->kind != TransferKind::kSend) transfers_.fail(*transfer, error);
+      return transfer->kind != TransferKind::kSend;
+    });
+  }
+  receiver_.shut(error);
+}
+
+void ConnectionManager::send_byes() {
+  leaving_ = true;
+  for (const auto& [id, link] : links_) link->framer.post(FrameType::kBye);
+}
+
+size_t ConnectionManager::undelivered_bytes() const {
+  size_t total = 0;
+  for (const auto& [id, link] : links_) {
+    const size_t bytes = link->framer.unwritten() + link->framer.channel().undelivered();
+    if (link->receive_state.peer && bytes > sizeof(Frame)) total += bytes;  // more than the Bye
+  }
+  return total;
+}
+
+void ConnectionManager::hang_up(const Error& error) {
+  while (!links_.empty()) drop(*links_.begin()->second, error);
+  for (const auto& [text, entry] : peers_) {
+    PeerPtr peer = entry.lock();
+    if (!peer) continue;
+    for (const auto& [id, transfer] : std::exchange(peer->waiting, {}))
+      transfers_.fail(*transfer, error);
+  }
+}
+
+}  // namespace tx

@@ -1,0 +1,96 @@
+// An endpoint's peers and links: gets each transfer to the link that serves it, dialling if need
+// be, and tells everyone concerned when a link ends. Used under the engine's lock.
+#pragma once
+
+#include "engine/connector.h"
+
+namespace tx {
+
+class ConnectionManager final : Connector::Listener {
+ public:
+  ConnectionManager(const Options& options, Poller& poller, Receiver& receiver,
+                    Transports& transports, const Publications& publications);
+
+  const Address& address() const { return connector_.address(); }
+
+  // The peer that an address, or the owner that a ticket, names. Throws kBadValue.
+  PeerPtr peer(std::string_view address);
+  PeerPtr owner(const Ticket& ticket);
+  // The owner that has this address without its secret, or null.
+  PeerPtr known_owner(std::string_view name) const;
+
+  void start(const TransferPtr& transfer);
+  // For a transfer whose `cancellation` is set.
+  void cancel(const TransferPtr& transfer);
+  void withdraw(uint64_t publication);
+
+  void on_event(const epoll_event& event);
+  // Both return false if there was nothing to do.
+  bool poll(Time now);
+  bool write();
+  bool prepare_to_sleep();
+  Time next_timer(Time now) const { return connector_.next_timer(now); }
+  // Whether news may come that shows only on a descriptor.
+  bool uses_sockets() const { return tcp_links_ > kSocketsPolledDirectly || connector_.busy(); }
+  bool has_idle_links() const { return active_.size() < links_.size(); }
+  // Whether more bytes, or room for them, will come at once.
+  bool is_streaming() const;
+  void trim();
+
+  // Closing, in order: stop all but the sends, say goodbye, see what is left, and hang up.
+  void stop_receiving(const Error& error);
+  void send_byes();
+  size_t undelivered_bytes() const;
+  void hang_up(const Error& error);
+
+  size_t link_count() const { return links_.size(); }
+
+ private:
+  // Trying a socket is quicker than asking epoll and then reading it, as long as there are few.
+  static constexpr size_t kSocketsPolledDirectly = 2;
+
+  struct TextHash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
+  PeerPtr member(const Address& address) override {
+    return find_or_add(Peer::Role::kMember, address);
+  }
+  void on_opened(Link::Opening opening, bool dialled) override;
+  void on_identified(const PeerPtr& alias, const Address& address) override;
+  void on_unreachable(const PeerPtr& peer, const Error& error) override;
+
+  // Null if it has ended.
+  Link* find(uint64_t link) const;
+  void lose(Link& link, const Error& cause);
+  PeerPtr find_or_add(Peer::Role role, const Address& address);
+  PeerPtr member_behind(const PeerPtr& alias, const Transfer& transfer);
+  void dial(const PeerPtr& peer);
+  void start_waiting(Peer& peer);
+  void lose(const PeerPtr& peer, const Error& error);
+  template <class Step>
+  bool each_link(Step step);
+  void drop(Link& link, const Error& error);
+  void activate(Link& link);
+  void set_idle_links_aside(Time now);
+
+  Receiver& receiver_;
+  Transports& transports_;
+  TransferTable& transfers_;
+  const Publications& publications_;
+  Connector connector_;
+
+  // A peer lives as long as a link, a message or a transfer refers to it.
+  std::unordered_map<std::string, std::weak_ptr<Peer>, TextHash, std::equal_to<>> peers_;
+  // And a while longer if what we have learnt of it could not be learnt again.
+  std::deque<PeerPtr> remembered_;
+  std::map<uint64_t, std::unique_ptr<Link>> links_;
+  // The links that each poll looks at. The others wait for an event, or for something to write.
+  std::map<uint64_t, Link*> active_;
+  Time next_idle_check_;
+  size_t tcp_links_ = 0;  // among the active ones
+  uint64_t last_epoch_ = 0;
+  bool leaving_ = false;  // it has said goodbye, so peers are expected to hang up
+};
+
+}  // namespace tx

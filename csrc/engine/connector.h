@@ -1,0 +1,122 @@
+// Makes links: listens, dials each route in turn, and runs the handshakes.
+// Used under the engine's lock.
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "base/poller.h"
+#include "protocol/handshake.h"
+#include "protocol/link.h"
+#include "transport/common/resolver.h"
+
+namespace tx {
+
+struct Options {
+  std::vector<Route> routes;  // in order of preference
+  std::string host;
+  uint16_t port = 0;
+  std::optional<Secret> secret;  // from a token
+  uint64_t recv_budget = 0;
+  std::vector<Route> backend_preferred_to = {};  // the routes to which it prefers a backend
+  Duration partition_timeout = 30s;
+  Profile profile = {};
+};
+
+class Connector {
+ public:
+  class Listener {
+   public:
+    // The member with this address, for a peer that has dialled us.
+    virtual PeerPtr member(const Address& address) = 0;
+    virtual void on_opened(Link::Opening opening, bool dialled) = 0;
+    virtual void on_identified(const PeerPtr& alias, const Address& address) = 0;
+    virtual void on_unreachable(const PeerPtr& peer, const Error& error) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  Connector(const Options& options, Poller& poller, const Publications& publications,
+            TransferTable& transfers, Listener& listener);
+
+  const Address& address() const { return address_; }
+  // Whether the peer listens only on a loopback interface that is not ours.
+  bool hidden(const Peer& peer) const;
+
+  // The listener hears how it ends, possibly at once. An owner is dialled with a ticket's key.
+  void dial(PeerPtr peer, const Ticket* ticket);
+  void on_event(uint64_t token);
+  void poll(Time now);
+  Time next_timer(Time now) const;
+  bool busy() const { return !dials_.empty() || !accepted_.empty(); }
+
+ private:
+  struct Connection {
+    Fd socket;
+    Route route{};
+    Handshake handshake;
+    Fd memory;
+    std::unique_ptr<const Secret> probe_word;
+    Time deadline;  // at which the acceptor hangs up
+    bool hung_up = false;
+  };
+
+  struct Dial : Connection {
+    PeerPtr peer;
+    Handshake::Hello hello;
+    Secret key;
+    std::deque<Route> routes;             // not tried yet
+    std::deque<SocketAddress> addresses;  // of the current route, likewise
+    SocketAddress address;
+    std::optional<Error> failure;
+    std::string why_not_shm;
+    unsigned redials = 0;
+    Time overdue = kNever;           // when partition_timeout has passed on a TCP socket
+    bool limited_by_kernel = false;  // once it is connected
+  };
+
+  struct Accepted : Connection {
+    std::string origin;
+  };
+
+  Handshake::Introduction introduce(Connection& connection) const;
+  bool prefers_backend_to(Route route) const {
+    return std::ranges::count(backend_preferred_to_, route) > 0;
+  }
+  bool allows(Route route) const { return std::ranges::count(routes_, route) > 0; }
+  static bool run_handshake(Connection& connection);
+  Link::Opening open(uint64_t token, Connection& connection, PeerPtr peer, bool dialer);
+
+  void try_next(Dial dial);
+  void note_failure(Dial& dial, const Error& error) const;
+  void continue_dial(uint64_t token);
+  void on_overdue(uint64_t token);
+
+  void accept_all(const Fd& listener, Route route);
+  Secret admit(const Handshake::Hello& hello, Route route) const;
+  void continue_accepted(uint64_t token);
+  void refuse(const Accepted& accepted, const Error& error);
+  void refuse_oldest(const char* why);
+
+  const std::vector<Route> routes_, backend_preferred_to_;
+  const Duration partition_timeout_;
+  Poller& poller_;
+  const Publications& publications_;
+  TransferTable& transfers_;
+  Listener& listener_;
+
+  Address address_;
+  TcpListener tcp_listener_;
+  Fd local_listener_;
+  bool backlogged_ = false;  // accept() ran out of descriptors, so no event will come for the rest
+  Time last_accept_;
+
+  uint64_t last_token_;
+  std::map<uint64_t, Dial> dials_;
+  std::map<uint64_t, Accepted> accepted_;  // oldest first
+  Resolver resolver_;
+  size_t resolving_ = 0;
+};
+
+}  // namespace tx

@@ -1,0 +1,42 @@
+// Copies between memory of any layout and packed bytes.
+//
+// A tensor's "packed" form is its elements in row-major order. Every function here works on any
+// byte range of that form, so a tensor can be streamed in chunks or split between threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "memory/index.h"
+
+namespace tx {
+
+constexpr size_t kMaxRank = 64;  // NumPy's limit
+
+struct View {
+  View() = default;
+  View(const void* start, size_t bytes)
+      : data(static_cast<std::byte*>(const_cast<void*>(start))), size(bytes) {}
+  View(const void* first_element, size_t itemsize, std::span<const Axis> layout);
+
+  bool contiguous() const { return axes.empty(); }
+  // The offsets from `data` of the lowest byte, and of the end of the highest.
+  std::pair<int64_t, int64_t> bounds() const;
+  // Whether two elements may share a byte. Errs towards yes, for layouts that interleave.
+  bool overlaps_itself() const;
+  bool operator==(const View&) const = default;
+
+  std::byte* data = nullptr;
+  size_t size = 0;  // of the packed form
+  // Outermost first, with neighbours merged where they can be. The last one counts bytes: it is
+  // the contiguous run, one element or more. Empty if that run is the whole view.
+  std::vector<Axis> axes;
+};
+
+// Copy bytes [offset, offset + size) of the view's packed form out of it, or into it.
+void pack(const View& from, size_t offset, size_t size, std::byte* to);
+void unpack(const std::byte* from, const View& to, size_t offset, size_t size);
+
+}  // namespace tx

@@ -1,0 +1,30 @@
+// The counts that are kept for an endpoint, and again for each of its peers.
+#pragma once
+
+#include <map>
+
+#include "protocol/route.h"
+
+namespace tx {
+
+struct Counters {
+  struct ByRoute {
+    static constexpr size_t kMostBackends = 64;  // their names come from peers
+
+    void add(const BytesByRoute& bytes_by_route) {
+      links[size_t(bytes_by_route.route)] += bytes_by_route.link_bytes;
+      for (const auto& [backend, bytes] : bytes_by_route.backends) {
+        if (backends.size() < kMostBackends || backends.contains(backend))
+          backends[backend] += bytes;
+      }
+    }
+
+    std::array<uint64_t, kRouteNames.size()> links{};
+    std::map<std::string, uint64_t> backends;
+  };
+
+  uint64_t messages_sent = 0, messages_received = 0, fetches = 0, fetches_served = 0, failures = 0;
+  ByRoute bytes_sent{}, bytes_received{};
+};
+
+}  // namespace tx

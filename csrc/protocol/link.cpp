@@ -1,0 +1,112 @@
+#include "protocol/link.h"
+
+namespace tx {
+
+Link::Link(Opening opening, Receiver& receiver, Transports& transports,
+           const Publications& publications)
+    : id(opening.id),
+      framer(std::move(opening.channel)),
+      sender(framer, transports.transfers, publications, opening.route, opening.salt),
+      receive_state{framer,
+                    std::move(opening.peer),
+                    opening.route,
+                    opening.salt,
+                    opening.prefers_backend,
+                    opening.process,
+                    std::move(opening.why_not_direct)},
+      why_not_shm(std::move(opening.why_not_shm)),
+      prefers_backend(opening.prefers_backend),
+      history(std::move(opening.history)),
+      receiver_(receiver),
+      transports_(transports) {
+  sender.read_by_backend = prefers_backend;
+  sender.history = history.get();
+  receive_state.add_importer = [this] { importer(); };
+}
+
+void Link::close(const Error& error) {
+  sender.fail_all(error);
+  receiver_.close(receive_state, error);
+  if (sender.exporter) sender.exporter->hang_up();
+  if (receive_state.importer) receive_state.importer->hang_up();
+  if (control_) control_->hang_up();
+}
+
+const ControlLinkPtr& Link::control() {
+  if (control_) return control_;
+  const bool direct_copy =
+      receive_state.route == Route::kShm && receive_state.why_not_direct.empty();
+  const ControlLink::Facts facts{receive_state.route, history, !receive_state.peer,
+                                 receive_state.process, direct_copy};
+  return control_ = std::make_shared<ControlLink>(transports_, framer, sender, facts);
+}
+
+const ImporterPtr& Link::importer() {
+  if (!receive_state.importer)
+    receive_state.importer = std::make_shared<Importer>(control(), receive_state.reads_by_backend);
+  return receive_state.importer;
+}
+
+Cursor* Link::sink(const Frame& frame, size_t size) {
+  return receiver_.sink(receive_state, frame, size);
+}
+
+void Link::handle(const Frame& frame, std::string& body) {
+  // A ticket lets its holder fetch and nothing else; its owner may only answer.
+  const bool reader = !receive_state.peer;
+  const bool member = !reader && receive_state.peer->role == Peer::Role::kMember;
+  if (frame.type >= FrameType::kProfile) {
+    require(receive_state.importer != nullptr, "an answer to nothing");
+    return receive_state.importer->handle(frame, body, receive_state.offers.size());
+  }
+  if (frame.type >= FrameType::kQuery && frame.type < FrameType::kUseLink) {
+    require(reader || member, "a request from a ticket's owner");
+    if (!sender.exporter) sender.exporter = std::make_shared<Exporter>(control());
+    return sender.exporter->handle(frame, body, sender.offer(frame.id));
+  }
+  switch (frame.type) {
+    case FrameType::kHead:
+    case FrameType::kData:
+    case FrameType::kCommit:
+    case FrameType::kWithdraw:
+      require(!reader, "a message from a ticket's holder");
+      return receiver_.handle(receive_state, frame, body);
+    case FrameType::kStarved:
+      require(member, "flow control on a ticket's link");
+      return receiver_.handle(receive_state, frame, body);
+    case FrameType::kCredit:
+    case FrameType::kWant:
+      require(member, "flow control on a ticket's link");
+      return sender.handle(frame, body);
+    case FrameType::kFetch:
+      require(reader, "a fetch on a link for messages");
+      if (assemble(frame, body)) sender.handle(frame, std::exchange(whole_, {}));
+      return;
+    case FrameType::kUseLink:
+      sender.read_by_backend = false;
+      return;
+    case FrameType::kBye:
+      if (!body.empty()) throw Error(ErrorCode::kPeerLost, "it had to hang up. Over there: ", body);
+      if (receive_state.peer) receive_state.peer->closed = true;
+      received_bye = true;
+      throw Error(ErrorCode::kPeerLost, "it closed its endpoint");
+    default:
+      return sender.handle(frame, body);
+  }
+}
+
+void Link::send_bye(std::string_view reason) noexcept try {
+  framer.post(FrameType::kBye, 0, 0, reason);
+  framer.flush();
+} catch (const std::exception&) {
+  // The peer will see the link end, and not know why.
+}
+
+// The fragments of a control frame follow each other. True after the last.
+bool Link::assemble(const Frame& frame, std::string_view fragment) {
+  require(whole_.size() + fragment.size() <= kMaxRequest, "a request is too long");
+  whole_ += fragment;
+  return !(frame.flags & kMore);
+}
+
+}  // namespace tx

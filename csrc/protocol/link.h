@@ -1,0 +1,67 @@
+// One authenticated connection: frames in, to the half of the protocol that each is for.
+// Used under the engine's lock.
+#pragma once
+
+#include "protocol/receiver.h"
+#include "protocol/sender.h"
+
+namespace tx {
+
+class Link final : Framer::Handler {
+ public:
+  struct Opening {
+    uint64_t id;
+    bool prefers_backend;  // either side does
+    Secret salt;
+    PeerPtr peer;
+    Route route;
+    std::unique_ptr<Channel> channel;
+    pid_t process;
+    std::string why_not_direct;
+    std::string why_not_shm;
+    PeerHistoryPtr history = {};
+  };
+
+  Link(Opening opening, Receiver& receiver, Transports& transports,
+       const Publications& publications);
+
+  // Both throw if the link is to end, and return false if there was nothing to do.
+  bool read() { return framer.read(*this); }
+  bool write() { return sender.write(); }
+  // Tells the peer that this side is about to hang up, if there is room on the link. With no
+  // excuse, it is because the endpoint closes.
+  void send_bye(std::string_view reason = {}) noexcept;
+  // Fails all that is under way on it.
+  void close(const Error& error);
+
+  const ImporterPtr& importer();
+  bool expects_pushes() const { return control_ && control_->expects_data(); }
+
+  const uint64_t id;
+  Framer framer;
+  Sender sender;
+  ReceiveState receive_state;
+  const std::string why_not_shm;
+  const bool prefers_backend;  // when it opened
+  const PeerHistoryPtr history;
+  bool received_bye = false;  // the peer did
+  bool used = true;           // since the last look for idle links
+
+ private:
+  Cursor* sink(const Frame& frame, size_t size) override;
+  void handle(const Frame& frame, std::string& body) override;
+  void on_partial_head(const Frame& frame, std::string_view body) override {
+    receiver_.note_head(receive_state, frame.id, body);
+  }
+
+  bool assemble(const Frame& frame, std::string_view fragment);
+
+  const ControlLinkPtr& control();
+
+  Receiver& receiver_;
+  Transports& transports_;
+  ControlLinkPtr control_;  // from when it is first needed
+  std::string whole_;
+};
+
+}  // namespace tx

@@ -1,0 +1,97 @@
+// A value without its tensors' bytes: structure, plain leaves, dtypes and shapes.
+//
+// It is four flat arrays, so that encoding is four copies and decoding is four copies and a check.
+// After decode() every index in it can be trusted.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/bytes.h"
+
+namespace tx {
+
+constexpr size_t kMaxDepth = 256;
+constexpr size_t kMaxManifestSize = 256 * MiB;  // about three million tensors
+
+enum class Kind : uint8_t {
+  // Leaves, with what Node::value holds.
+  kNone,
+  kBool,
+  kInt,
+  kFloat,       // the bits
+  kBigInt,      // text: hexadecimal
+  kStr,         // text: UTF-8
+  kTensorInfo,  // text: in place of a tensor that is only described
+  kBytes,       // text
+  kLongStr,     // the index of a tensor of bytes, so that a long leaf moves as tensors do
+  kLongBytes,   // likewise
+  kTensor,      // the index of the tensor
+  // Branches. Node::value is the number of children, which follow in order.
+  kList,
+  kTuple,
+  kDict,    // keys and values in turn
+  kScalar,  // a NumPy scalar: its dtype (kStr), its bytes (kBytes), and the plain leaf that it
+            // equals as a key, or None
+  kCustom,  // any other container: its type's name (kStr), its attributes, and its contents
+};
+
+enum class Library : uint8_t { kNumpy, kTorch, kJax, kCupy };
+
+// A piece of Manifest::text.
+struct Text {
+  uint32_t offset, size;
+};
+
+struct Node {
+  Kind kind;
+  Library library = {};  // of a kTensor
+  uint16_t unused = 0;
+  uint32_t end = 0;  // the index of the first node after this one's descendants
+  uint64_t value = 0;
+
+  bool is_branch() const { return kind >= Kind::kList; }
+  bool has_text() const { return kind >= Kind::kBigInt && kind <= Kind::kBytes; }
+  bool has_tensor() const { return kind >= Kind::kLongStr && kind <= Kind::kTensor; }
+};
+
+// Several nodes may name one tensor: that is how tied weights cross once.
+struct TensorSpec {
+  uint64_t size;  // in bytes
+  Text dtype;     // "float32", "bfloat16", or for NumPy's odder ones a JSON description
+  uint32_t itemsize;
+  uint32_t first_extent;
+  uint32_t rank;
+  uint8_t signs;          // Sign bits: how the visible values differ from the bytes
+  int8_t pinned_by = -1;  // as in Region
+  int16_t device;         // as its owner numbers them, or kHost
+};
+
+struct Manifest {
+  std::vector<Node> nodes;  // in preorder
+  std::vector<TensorSpec> tensors;
+  std::vector<int64_t> extents;
+  std::string text;
+
+  void clear();
+  Text add_text(std::string_view piece);
+  size_t encoded_size() const;
+  void encode(Writer& out) const;
+  static Manifest decode(Reader& in);
+
+  std::string_view view(Text piece) const { return {text.data() + piece.offset, piece.size}; }
+  std::string_view text_of(const Node& node) const { return view(std::bit_cast<Text>(node.value)); }
+  std::span<const int64_t> shape(const TensorSpec& tensor) const {
+    return {extents.data() + tensor.first_extent, tensor.rank};
+  }
+  // The contents of a kCustom node, however deeply wrapped; any other node itself.
+  uint32_t unwrap(uint32_t node) const;
+
+  // For errors: `["layers"][2]`, `float32[768, 3]`, `a dict`, `"bias"`.
+  std::string path_to(uint32_t node) const;
+  std::string describe(uint32_t node) const;
+  std::string literal(uint32_t node) const;
+};
+
+}  // namespace tx

@@ -1,0 +1,135 @@
+#include "protocol/pairing.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace tx {
+namespace {
+
+enum class Role { kPlain, kTensor, kSequence, kDict };
+
+Role role_of(const Node& node) {
+  switch (node.kind) {
+    case Kind::kTensor:
+      return Role::kTensor;
+    case Kind::kList:
+    case Kind::kTuple:
+      return Role::kSequence;
+    case Kind::kDict:
+      return Role::kDict;
+    default:
+      return Role::kPlain;
+  }
+}
+
+class Binder {
+ public:
+  Binder(const Manifest& message, const Manifest& into) : message_(message), into_(into) {}
+
+  std::vector<Pair> run() && {
+    pairs_.reserve(into_.tensors.size());
+    match(0, 0);
+    return std::move(pairs_);
+  }
+
+ private:
+  template <class... Parts>
+  [[noreturn]] void mismatch(uint32_t ours, const Parts&... problem) const {
+    throw Error(ErrorCode::kMismatch, "into", into_.path_to(ours), problem...,
+                ". Nothing was written.");
+  }
+
+  void match(uint32_t theirs, uint32_t ours) {
+    theirs = message_.unwrap(theirs);
+    ours = into_.unwrap(ours);
+    const Node &sent = message_.nodes[theirs], &given = into_.nodes[ours];
+    Role role = role_of(sent);
+    if (role != role_of(given) || (role == Role::kSequence && sent.value != given.value) ||
+        (role == Role::kTensor && !same_type(sent, given))) {
+      mismatch(ours, " is ", into_.describe(ours), ", but the message has ",
+               message_.describe(theirs));
+    }
+    if (role == Role::kTensor) pairs_.push_back({theirs, ours});
+    if (role == Role::kDict) match_dicts(theirs, ours);
+    if (role == Role::kSequence) {
+      for (++theirs, ++ours; theirs < sent.end;) {
+        match(theirs, ours);
+        theirs = message_.nodes[theirs].end;
+        ours = into_.nodes[ours].end;
+      }
+    }
+  }
+
+  bool same_type(const Node& sent, const Node& given) const {
+    const TensorSpec &a = message_.tensors[sent.value], &b = into_.tensors[given.value];
+    return a.itemsize == b.itemsize && message_.view(a.dtype) == into_.view(b.dtype) &&
+           std::ranges::equal(message_.shape(a), into_.shape(b));
+  }
+
+  static uint32_t next_key(const Manifest& manifest, uint32_t key) {
+    return manifest.nodes[manifest.nodes[key].end].end;
+  }
+
+  void match_dicts(uint32_t theirs, uint32_t ours) {
+    const uint32_t their_end = message_.nodes[theirs].end, our_end = into_.nodes[ours].end;
+    uint32_t key = theirs + 1, our_key = ours + 1;
+    // Most dicts have the same strings in the same order, and need no index.
+    for (; key < their_end && our_key < our_end; key = next_key(message_, key)) {
+      const Node &sent = message_.nodes[key], &given = into_.nodes[our_key];
+      if (sent.kind != Kind::kStr || given.kind != Kind::kStr) break;
+      if (message_.text_of(sent) != into_.text_of(given)) break;
+      match(sent.end, given.end);
+      our_key = next_key(into_, our_key);
+    }
+
+    std::unordered_map<std::string, uint32_t> unmatched;
+    for (; our_key < our_end; our_key = next_key(into_, our_key)) {
+      unmatched.emplace(identity_of(into_, our_key), our_key);
+    }
+    for (; key < their_end; key = next_key(message_, key)) {
+      auto found = unmatched.extract(identity_of(message_, key));
+      if (!found) {
+        mismatch(ours, "[", message_.literal(key), "] is missing, but the message has ",
+                 message_.describe(message_.nodes[key].end), " there");
+      }
+      match(message_.nodes[key].end, into_.nodes[found.mapped()].end);
+    }
+    if (!unmatched.empty()) {
+      auto first =
+          std::ranges::min_element(unmatched, {}, [](auto& entry) { return entry.second; });
+      uint32_t value = into_.nodes[first->second].end;
+      mismatch(value, " is ", into_.describe(value), ", but the message has no such key");
+    }
+  }
+
+  const Manifest& message_;
+  const Manifest& into_;
+  std::vector<Pair> pairs_;
+};
+
+}  // namespace
+
+std::string identity_of(const Manifest& manifest, uint32_t key) {
+  std::string identity;
+  Writer out(identity);
+  for (uint32_t i = key; i < manifest.nodes[key].end; ++i) {
+    if (manifest.nodes[i].kind == Kind::kScalar && manifest.nodes[i + 3].kind != Kind::kNone)
+      i += 3;
+    const Node& node = manifest.nodes[i];
+    out.put(node.kind == Kind::kBool ? Kind::kInt : node.kind);
+    node.has_text() ? out.text(manifest.text_of(node)) : out.put(node.value);
+  }
+  return identity;
+}
+
+std::string identity_of(int64_t key) {
+  std::string identity;
+  Writer(identity).put(Kind::kInt).put(key);
+  return identity;
+}
+
+std::vector<Pair> pair_up(const Manifest& message, const Manifest& into) {
+  return Binder(message, into).run();
+}
+
+}  // namespace tx

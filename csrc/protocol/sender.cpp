@@ -1,0 +1,418 @@
+#include "protocol/sender.h"
+
+#include "protocol/selection.h"
+
+namespace tx {
+namespace {
+
+constexpr size_t kWriteQuota = 1 * MiB;
+constexpr size_t kMaxOpenFetches = 1 << 16;  // from one reader
+constexpr size_t kMaxWantedTags = 1 << 21;   // more than an endpoint can have receives
+// Below this size, lending saves less than its round trip costs.
+constexpr uint64_t kSmallestLoan = 256 * KiB;
+// Beyond this size a round trip no longer shows, and a wrong guess would waste more.
+constexpr uint64_t kLargestEagerOffer = 8 * MiB;
+constexpr unsigned kOffersAfterWrongGuess = 32;  // that are not eager
+constexpr int64_t kMaxCredit = int64_t(1) << 40;
+
+}  // namespace
+
+void Sender::send(const TransferPtr& transfer) {
+  // The shortcut for small messages: with nothing ahead of it, it needs no place in a queue.
+  const std::string& head = transfer->message.head;
+  const Frame frame{FrameType::kHead, 0, uint32_t(head.size()), transfer->id, epoch};
+  size_t written = 0;
+  if (credit_ > 0 && !transfer->message.has_offer() && head.size() <= kMaxBody && queued_.empty() &&
+      !announcing_ && !current_) {
+    written = framer_.write_now(frame, head);
+  }
+  if (written == sizeof frame + head.size()) {
+    use_credit(transfer->tag, head.size());
+    return transfers_.succeed(*transfer, {route_, transfer->message.size});
+  }
+  enqueue({.id = transfer->id, .transfer = transfer, .message = std::move(transfer->message)});
+  if (written > 0) {
+    announce(next_message());
+    framer_.skip(written);
+  }
+}
+
+void Sender::use_credit(const std::string& tag, size_t head_size) {
+  credit_ -= cost_of_head(head_size);
+  unchecked_.erase(tag);
+  wanted_.erase(tag);
+}
+
+void Sender::enqueue(Outgoing outgoing) {
+  uint64_t id = outgoing.id;
+  indexed_up_to_ = std::min(indexed_up_to_, id - 1);
+  queued_.emplace_hint(queued_.end(), id, std::make_shared<Outgoing>(std::move(outgoing)));
+  mark_dirty();
+}
+
+void Sender::cancel(const Transfer& transfer) {
+  auto queued = queued_.find(transfer.id);
+  OutgoingPtr outgoing = queued != queued_.end() ? queued->second : started_.at(transfer.id);
+  if (outgoing->head_ending && !outgoing->message.has_offer()) {
+    end(outgoing);  // too late: the whole message is ours to deliver, and needs no caller's memory
+  } else if (outgoing->stage != Stage::kCommitted) {
+    withdraw(outgoing, Withdrawal::kCancelled);
+  }
+}
+
+void Sender::withdraw(uint64_t publication) {
+  // Those still queued will find the publication gone.
+  auto next = by_publication_.lower_bound({publication, 0});
+  while (next != by_publication_.end() && next->first == publication) {
+    const OutgoingPtr outgoing = started_.at((next++)->second);
+    if (outgoing->stage != Stage::kCommitted) withdraw(outgoing, publications_.why_gone());
+  }
+}
+
+void Sender::fail_all(const Error& error) {
+  while (!queued_.empty()) end(queued_.begin()->second, error);
+  while (!started_.empty()) end(started_.begin()->second, error);
+}
+
+const OutgoingMessage* Sender::offer(uint64_t id) const {
+  auto found = started_.find(id);
+  if (found == started_.end() || found->second->stage != Stage::kOffered) return nullptr;
+  return &found->second->message;
+}
+
+void Sender::push(uint64_t id, std::vector<Region> regions, RequestPtr request) {
+  require(!pushes_.contains(id), "a repeated push");
+  auto push = std::make_shared<Outgoing>(Outgoing{.id = id, .transfer = nullptr, .push = request});
+  stream(pushes_[id] = push, std::move(regions));
+  mark_dirty();
+}
+
+void Sender::cancel_push(uint64_t id) {
+  if (auto push = pushes_.extract(id)) {
+    push.mapped()->cursor.abandon();
+    push.mapped()->stage = Stage::kEnded;
+  }
+}
+
+void Sender::mark_dirty() {
+  dirty_ = true;
+  framer_.note_output();
+}
+
+void Sender::handle(const Frame& frame, std::string_view body) {
+  dirty_ = true;
+  if (frame.type == FrameType::kFetch) return on_fetch(frame, body);
+  if (frame.type == FrameType::kCredit) {
+    require(frame.arg < uint64_t(kMaxCredit - credit_), "too much credit");
+    credit_ += frame.arg;
+    if (frame.arg > 0) said_starved_ = false;
+    if (frame.id == 0) return;
+    unchecked_.clear();
+    return wanted_.clear();
+  }
+  if (frame.type == FrameType::kWant) {
+    require(body.size() <= kMaxTag && wanted_.size() < kMaxWantedTags, "too many wanted tags");
+    return void(unchecked_.insert(*wanted_.emplace(body).first));
+  }
+
+  OutgoingPtr outgoing;
+  if (auto found = started_.find(frame.id); found != started_.end()) outgoing = found->second;
+  if (auto found = queued_.find(frame.id); found != queued_.end()) outgoing = found->second;
+  if (!outgoing) return;  // it crossed our Withdraw
+
+  if (frame.type == FrameType::kDecline && frame.arg != 0) {
+    require(frame.arg <= uint64_t(ErrorCode::kBackendUnavailable), "an unknown fault");
+    end(outgoing, Error(ErrorCode(frame.arg), "The receiver could not take the message. ", body));
+  } else if (frame.type == FrameType::kDecline) {
+    withdraw(outgoing, Withdrawal::kCancelled);
+  } else if (frame.type == FrameType::kPull) {
+    on_pull(outgoing, frame, body);
+  } else if (frame.type == FrameType::kProgress) {
+    require(frame.arg <= outgoing->message.offered_size(), "more has arrived than was offered");
+    note_progress(*outgoing, outgoing->most_reported, frame.arg);
+  } else if (frame.type == FrameType::kAck) {
+    require(outgoing->stage == Stage::kCommitted, "an early acknowledgement");
+    outgoing->bytes_by_backend = decode_bytes_by_backend(body, outgoing->message.offered_size());
+    if (outgoing->transfer) transfers_.note_sent(*outgoing->transfer);
+    end(outgoing);
+  } else {
+    // A reader may pause only an eager stream, which is never committed. Otherwise it could pull
+    // again after the publication was released.
+    require((outgoing->transfer || outgoing->eager) && outgoing->stage >= Stage::kStreaming,
+            "an unexpected pause");
+    if (std::exchange(outgoing->eager, false)) non_eager_offers_ = kOffersAfterWrongGuess;
+    outgoing->cursor.abandon();
+    outgoing->stage = Stage::kOffered;
+    if (!outgoing->transfer) return;
+    outgoing->transfer->moved = outgoing->message.inline_size();
+    if (outgoing->transfer->cancellation) cancel(*outgoing->transfer);
+  }
+}
+
+void Sender::on_fetch(const Frame& frame, std::string_view body) {
+  Reader in(body);
+  require(!queued_.contains(frame.id) && !started_.contains(frame.id), "a repeated fetch");
+  auto refuse = [&](Withdrawal why) {
+    framer_.post(FrameType::kWithdraw, frame.id, uint64_t(why));
+  };
+  if (!same_secret(in.get<Secret>(), derive(publications_.key_of(frame.arg), bytes_of(salt_)))) {
+    refuse(Withdrawal::kWrongKey);
+  } else if (queued_.size() + started_.size() >= kMaxOpenFetches || request_bytes_ > kMaxRequest) {
+    refuse(Withdrawal::kOverloaded);
+  } else {
+    request_bytes_ += in.rest().size();
+    enqueue({.id = frame.id,
+             .transfer = nullptr,
+             .publication = frame.arg,
+             .request = std::string(in.rest())});
+  }
+}
+
+void Sender::on_pull(const OutgoingPtr& old, const Frame& frame, std::string_view bits) {
+  require(old->stage == Stage::kOffered || old->stage == Stage::kZeroCopy, "an unexpected pull");
+  // The framer may still be padding a frame of the last attempt, from the old cursor.
+  auto outgoing = std::make_shared<Outgoing>(Outgoing{.id = old->id,
+                                                      .transfer = old->transfer,
+                                                      .publication = old->publication,
+                                                      .message = std::move(old->message),
+                                                      .attempt = frame.arg,
+                                                      .most_written = old->most_written,
+                                                      .most_reported = old->most_reported});
+  old->stage = Stage::kEnded;
+  started_[outgoing->id] = outgoing;
+  stream(outgoing, outgoing->message.select(bits));
+}
+
+void Sender::stream(const OutgoingPtr& outgoing, std::vector<Region> regions) {
+  outgoing->stage = Stage::kStreaming;
+  outgoing->cursor = Cursor(Cursor::Role::kSource, std::move(regions));
+  outgoing->zero_copy = outgoing->eager || should_use_zero_copy(outgoing->cursor.remaining());
+  streams_.push_back(outgoing);
+}
+
+bool Sender::should_use_zero_copy(uint64_t size) const {
+  return route_ == Route::kTcp && size >= kSmallestLoan;
+}
+
+bool Sender::write() {
+  const uint64_t before = framer_.bytes_written();
+  while (has_output() && framer_.bytes_written() - before < kWriteQuota) {
+    const size_t unwritten = current_ ? current_->cursor.remaining() : 0;
+    bool flushed = framer_.flush();
+    if (current_ && current_->cursor.remaining() < unwritten) note_written(*current_);
+    if (current_ && !framer_.in_frame()) {
+      frame_written(std::exchange(current_, nullptr));
+    } else if (flushed) {
+      dirty_ = start_frame();
+    } else {
+      break;
+    }
+  }
+  return framer_.bytes_written() != before;
+}
+
+void Sender::note_written(Outgoing& outgoing) {
+  if (!outgoing.transfer) return;
+  const uint64_t left = outgoing.cursor.remaining(), inlined = outgoing.message.inline_size();
+  if (outgoing.stage == Stage::kAnnouncing) {
+    outgoing.transfer->moved = inlined - std::min(left, inlined);
+    transfers_.note_sent(*outgoing.transfer);
+  } else if (outgoing.stage == Stage::kStreaming) {
+    note_progress(outgoing, outgoing.most_written, outgoing.message.offered_size() - left);
+  }
+}
+
+// Bytes that cross a second time are no progress.
+void Sender::note_progress(Outgoing& outgoing, uint64_t& most, uint64_t offered_bytes) {
+  if (!outgoing.transfer) return;
+  uint64_t& moved = outgoing.transfer->moved;
+  moved = std::max(moved, outgoing.message.inline_size() + offered_bytes);
+  if (offered_bytes <= most) return;
+  most = offered_bytes;
+  transfers_.note_sent(*outgoing.transfer);
+}
+
+// False if there is nothing to do.
+bool Sender::start_frame() {
+  if (std::exchange(data_next_, false) && start_data()) return true;
+  data_next_ = true;
+  if (announcing_) {
+    start_head_fragment(announcing_);
+  } else if (OutgoingPtr next = next_message()) {
+    announce(next);
+  } else {
+    return start_data();
+  }
+  return true;
+}
+
+Sender::OutgoingPtr Sender::next_message() {
+  if (queued_.empty()) return nullptr;
+  const OutgoingPtr& first = queued_.begin()->second;
+  if (credit_ > 0 || !first->transfer) return first;
+
+  if (!std::exchange(said_starved_, true)) framer_.post(FrameType::kStarved);
+  for (auto it = queued_.upper_bound(indexed_up_to_); it != queued_.end(); ++it) {
+    const std::string& tag = it->second->transfer->tag;
+    by_tag_.emplace(tag, indexed_up_to_ = it->first);
+    if (const auto wanted = wanted_.find(tag); wanted != wanted_.end()) unchecked_.insert(*wanted);
+  }
+  for (; !unchecked_.empty(); unchecked_.erase(unchecked_.begin())) {
+    if (OutgoingPtr wanted = first_queued(*unchecked_.begin())) return wanted;
+  }
+  return nullptr;
+}
+
+Sender::OutgoingPtr Sender::first_queued(std::string_view tag) const {
+  const auto found = by_tag_.lower_bound({tag, 0});
+  return found != by_tag_.end() && found->first == tag ? queued_.at(found->second) : nullptr;
+}
+
+// False if the fetch is refused.
+bool Sender::prepare_answer(const OutgoingPtr& outgoing) {
+  auto refuse = [&](Withdrawal why, std::string_view detail = {}) {
+    withdraw(outgoing, why, detail);
+    return false;
+  };
+  auto found = publications_.live.find(outgoing->publication);
+  if (found == publications_.live.end()) return refuse(publications_.why_gone());
+  std::optional<Payload> part;
+  try {
+    if (!outgoing->request.empty()) part = answer(found->second, outgoing->request);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kMismatch) throw;
+    return refuse(Withdrawal::kBadSelection, std::string_view(error.what()).substr(0, kMaxBody));
+  }
+  const Payload& payload = part ? *part : found->second;
+  outgoing->message.describe(payload, "");
+  return outgoing->message.fill(payload, true) || refuse(Withdrawal::kMoved);
+}
+
+void Sender::announce(const OutgoingPtr& outgoing) {
+  if (!outgoing->transfer && !prepare_answer(outgoing)) return;
+  const bool with_addresses = route_ == Route::kShm;
+  if (!outgoing->message.locate(with_addresses)) return withdraw(outgoing, Withdrawal::kMoved);
+
+  started_.emplace(outgoing->id, outgoing);
+  if (!outgoing->transfer) by_publication_.emplace(outgoing->publication, outgoing->id);
+  dequeue(*outgoing);
+  outgoing->stage = Stage::kAnnouncing;
+  if (uint64_t size = outgoing->message.offered_size(); should_use_zero_copy(size)) {
+    outgoing->eager = !read_by_backend && non_eager_offers_ == 0 && size <= kLargestEagerOffer &&
+                      !outgoing->message.needs_lease();
+    non_eager_offers_ -= non_eager_offers_ > 0;
+  }
+  const std::string& head = outgoing->message.head;
+  outgoing->cursor = Cursor(Cursor::Role::kSource, {Region({head.data(), head.size()})});
+  announcing_ = outgoing;
+  // A grant's frames are written first, so its head starts in the next turn.
+  if (exporter && outgoing->message.has_offer() &&
+      exporter->grant(outgoing->id, outgoing->message)) {
+    outgoing->eager = false;
+  } else {
+    start_head_fragment(outgoing);
+  }
+}
+
+void Sender::start_head_fragment(const OutgoingPtr& outgoing) {
+  size_t size = std::min(outgoing->cursor.remaining(), kMaxBody);
+  outgoing->head_ending = size == outgoing->cursor.remaining();
+  if (outgoing->head_ending && outgoing->transfer) {
+    use_credit(outgoing->transfer->tag, outgoing->message.head.size());
+  }
+  uint16_t flags = !outgoing->head_ending ? kMore : outgoing->eager ? kEager : 0;
+  if (outgoing->transfer && !outgoing->transfer->detached) flags |= kBlocking;
+  framer_.start({FrameType::kHead, flags, uint32_t(size), outgoing->id, epoch}, outgoing->cursor);
+  current_ = outgoing;
+}
+
+bool Sender::start_data() {
+  while (!streams_.empty()) {
+    OutgoingPtr outgoing = std::move(streams_.front());
+    streams_.pop_front();
+    if (outgoing->stage != Stage::kStreaming) continue;
+    if (size_t size = std::min(outgoing->cursor.remaining(), kMaxBody)) {
+      const uint16_t flags = (outgoing->zero_copy ? kZeroCopy : 0) | (outgoing->push ? kPushed : 0);
+      framer_.start({FrameType::kData, flags, uint32_t(size), outgoing->id, outgoing->attempt},
+                    outgoing->cursor);
+    }
+    current_ = std::move(outgoing);
+    return true;
+  }
+  return false;
+}
+
+void Sender::frame_written(const OutgoingPtr& outgoing) {
+  if (outgoing->stage == Stage::kAnnouncing && outgoing->head_ending) {
+    announcing_ = nullptr;
+    outgoing->stage = Stage::kOffered;
+    std::string().swap(outgoing->message.head);
+    if (!outgoing->message.has_offer()) return end(outgoing);
+    if (outgoing->eager) stream(outgoing, outgoing->message.offered());
+  } else if (outgoing->stage == Stage::kStreaming) {
+    bool more = outgoing->cursor.remaining() > 0;
+    if (outgoing->cursor.abandoned() || (!more && !outgoing->message.intact())) {
+      withdraw(outgoing, Withdrawal::kMoved);
+    } else if (more) {
+      streams_.push_back(outgoing);
+    } else if (outgoing->push) {
+      pushes_.erase(outgoing->id);
+      outgoing->push->finish();
+    } else if (outgoing->zero_copy) {
+      outgoing->stage = Stage::kZeroCopy;
+    } else {
+      outgoing->stage = Stage::kCommitted;
+      framer_.post(FrameType::kCommit, outgoing->id, outgoing->attempt);
+    }
+  }
+}
+
+void Sender::withdraw(OutgoingPtr outgoing, Withdrawal why, std::string_view detail) {
+  const TransferPtr& transfer = outgoing->transfer;
+  if (!transfer || outgoing->stage != Stage::kQueued) {
+    framer_.post(FrameType::kWithdraw, outgoing->id, uint64_t(why), detail);
+  }
+  if (why == Withdrawal::kMoved) {
+    end(outgoing, Error(ErrorCode::kOther,
+                        "A tensor's storage was resized or moved while it was being "
+                        "sent, so the message was withdrawn. Wait for a send to end "
+                        "before changing its tensors."));
+  } else if (!transfer) {
+    end(outgoing, Error(ErrorCode::kCancelled, "The fetch was given up."));
+  } else if (transfer->cancellation) {
+    end(outgoing, transfer->cancellation);
+  } else {
+    transfer->peer->closed = true;
+    end(outgoing, Error(ErrorCode::kPeerLost, "Lost ", transfer->peer->address.redacted(),
+                        ": it closed its endpoint before it had received the message."));
+  }
+}
+
+void Sender::end(OutgoingPtr outgoing, std::optional<Error> error) {
+  if (outgoing->stage == Stage::kQueued) dequeue(*outgoing);
+  // A head is our own memory, and a frame of it that has begun must be finished as it is.
+  if (outgoing->stage == Stage::kStreaming) outgoing->cursor.abandon();
+  if (outgoing == announcing_) announcing_ = nullptr;
+  outgoing->stage = Stage::kEnded;
+  started_.erase(outgoing->id);
+  by_publication_.erase({outgoing->publication, outgoing->id});
+  if (exporter) exporter->withdraw(outgoing->id);
+  mark_dirty();
+
+  const auto bytes_by_route =
+      BytesByRoute::of(route_, outgoing->message.size, std::move(outgoing->bytes_by_backend));
+  if (outgoing->transfer) {
+    error ? transfers_.fail(*outgoing->transfer, *error)
+          : transfers_.succeed(*outgoing->transfer, bytes_by_route);
+  } else if (!error) {
+    transfers_.served(history, bytes_by_route);
+  }
+}
+
+void Sender::dequeue(Outgoing& outgoing) {
+  request_bytes_ -= std::exchange(outgoing.request, {}).size();
+  if (outgoing.transfer) by_tag_.erase({outgoing.transfer->tag, outgoing.id});
+  queued_.erase(outgoing.id);
+}
+
+}  // namespace tx

@@ -1,0 +1,410 @@
+#include "python/endpoint.h"
+
+#include <thread>
+
+#include "protocol/selection.h"
+#include "python/platform.h"
+#include "python/threads.h"
+#include "python/worker.h"
+
+namespace tx {
+namespace {
+
+constexpr Duration kShortestDrain = 100ms;  // TCP may hold back an acknowledgement for 40 ms
+// Stopping a transport takes a moment, unless it has a read that cannot be stopped.
+constexpr Duration kShortestStop = 1s, kLongestStop = 5s;
+
+// A tag travels as it would be written: 1, or "1".
+std::string encode_tag(nb::handle tag) {
+  std::string text;
+  if (PyUnicode_Check(tag.ptr())) {
+    text.append("\"").append(to_utf8(tag)).append("\"");
+  } else if (PyIndex_Check(tag.ptr()) && !PyBool_Check(tag.ptr())) {
+    nb::object number = own(PyNumber_Index(tag.ptr()));
+    int overflow;
+    long long small = PyLong_AsLongLongAndOverflow(number.ptr(), &overflow);
+    text = overflow ? nb::str(number).c_str() : std::to_string(small);
+  } else {
+    throw Error(ErrorCode::kBadType, "A tag is an int or a str, not a ",
+                Py_TYPE(tag.ptr())->tp_name, ".");
+  }
+  if (text.size() > kMaxTag)
+    throw Error(ErrorCode::kBadValue, "A tag may be up to ", kMaxTag, " bytes long.");
+  return text;
+}
+
+std::string_view address_in(nb::handle address) {
+  if (PyUnicode_Check(address.ptr())) return to_utf8(address);
+  throw Error(ErrorCode::kBadType, "An address is a str, not a ", Py_TYPE(address.ptr())->tp_name,
+              ". Pass the peer's Endpoint.address.");
+}
+
+std::optional<std::string_view> source_in(nb::handle source) {
+  if (source.is_none()) return std::nullopt;
+  return address_in(source);
+}
+
+Error resized_during_call() {
+  return Error(ErrorCode::kBadValue, "Another thread resized a tensor's storage during the call.");
+}
+
+std::string request_for(nb::handle selection) {
+  Payload payload;
+  References references;
+  flatten(selection, Use::kSelect, 0, payload, references);
+  std::string request(1, kSelect);
+  Writer out(request);
+  payload.manifest.encode(out);
+  if (sizeof(Secret) + request.size() > kMaxRequest) {
+    throw Error(ErrorCode::kLimitExceeded, "select takes over ", kMaxRequest / MiB,
+                " MiB to describe. Fetch in parts.");
+  }
+  return request;
+}
+
+void direct(Operation& receive, nb::handle output_device) {
+  receive.transfer->where = OutputLocation::kAsSent;
+  if (output_device.is_none()) return;
+  receive.transfer->where = OutputLocation(nb::cast<uint8_t>(output_device.attr("where")));
+  receive.transfer->output_device = share_with_core(nb::borrow(output_device));
+}
+
+nb::dict to_dict(const Counters::ByRoute& bytes) {
+  nb::dict named;
+  for (size_t i = 0; i < bytes.links.size(); ++i) named[kRouteNames[i]] = bytes.links[i];
+  for (const auto& [backend, count] : bytes.backends) named[to_str(backend)] = count;
+  return named;
+}
+
+nb::dict to_dict(const Counters& counters) {
+  nb::dict named;
+  named["messages_sent"] = counters.messages_sent;
+  named["messages_received"] = counters.messages_received;
+  named["fetches"] = counters.fetches;
+  named["fetches_served"] = counters.fetches_served;
+  named["failures"] = counters.failures;
+  named["bytes_sent"] = to_dict(counters.bytes_sent);
+  named["bytes_received"] = to_dict(counters.bytes_received);
+  return named;
+}
+
+void add_registration_counters(nb::dict& stats, const RegistrationCounters& counters) {
+  stats["cache_hits"] = counters.hits.load();
+  stats["cache_misses"] = counters.misses.load();
+  stats["cache_evictions"] = counters.evictions.load();
+  stats["registered_bytes"] = counters.registered_bytes.load();
+  stats["arena_bytes"] = counters.bounce_bytes.load();
+  nb::dict staged;
+  for (size_t i = 0; i < kStagingNames.size(); ++i)
+    staged[kStagingNames[i]] = counters.staged_bytes[i].load();
+  stats["staged_bytes"] = staged;
+  stats["last_refusal"] = to_str(counters.last_refusal());
+}
+
+// A snapshot of pinned memory has to wait for the stream that may be writing it.
+void wait_for_pinned_tensors(Payload& payload) {
+  if (!std::ranges::count(payload.locations, kLocationFenced)) return;
+  wait_interruptibly(kNever, [&, began = Clock::now()](Time until) {
+    while (!payload.fence->passed()) {
+      if (Clock::now() >= until) return false;
+      std::this_thread::sleep_for(pause_after(Clock::now() - began));
+    }
+    return true;
+  });
+  std::ranges::replace(payload.locations, kLocationFenced, kLocationOffered);
+}
+
+// These two point the payload at copies of its tensors, and return what keeps those alive.
+std::vector<pool::Block> copy_host_tensors(Payload& payload) {
+  constexpr size_t kSlice = 16 * MiB;
+  std::vector<pool::Block> blocks;
+  auto region = payload.regions.begin();
+  size_t copied = 0;
+  wait_interruptibly(kNever, [&](Time until) {
+    for (; region != payload.regions.end(); ++region) {
+      const size_t size = region->view.size;
+      if (region->on_gpu() && size > 0) continue;
+      if (copied == 0) blocks.push_back(pool::allocate(size));
+      if (copied == 0 && !region->hold()) throw resized_during_call();
+      while (copied < size) {
+        const size_t slice = std::min(size - copied, kSlice);
+        pack(region->view, copied, slice, blocks.back().get() + copied);
+        copied += slice;
+        if (slice == kSlice && Clock::now() >= until) return false;
+      }
+      *region = Region({blocks.back().get(), std::exchange(copied, 0)});
+      payload.manifest.tensors[region - payload.regions.begin()].pinned_by = kHost;
+    }
+    return true;
+  });
+  return blocks;
+}
+
+References copy_gpu_tensors(Payload& payload, const References& originals) {
+  nb::list clones;
+  for (const auto& [index, tensor] : originals.on_gpu) {
+    clones.append(call_python("tensorxfer._values.arrays", "clone", nb::make_tuple(tensor)));
+  }
+  Payload copies;
+  References references;
+  flatten(clones, Use::kPublish, 0, copies, references);
+  payload.fence = copies.fence;
+  for (size_t i = 0; i < originals.on_gpu.size(); ++i) {
+    const size_t index = originals.on_gpu[i].first;
+    payload.regions[index] = copies.regions.at(i);
+    payload.manifest.tensors[index].signs = copies.manifest.tensors[i].signs;
+  }
+  return references;
+}
+
+}  // namespace
+
+// An endpoint is closed before it is dropped, unless it belongs to a fork's parent.
+Endpoint::~Endpoint() { drop_publications(); }
+
+void Endpoint::drop_publications() {
+  const MayRunPython allowed;
+  std::exchange(publications_, {});
+}
+
+OperationPtr Endpoint::operation(TransferKind kind) {
+  OperationPtr spare = std::move(spares_[size_t(kind)]);
+  return spare ? spare : std::make_shared<Operation>(session_, kind);
+}
+
+// Small calls come in long runs, and would spend much of their time allocating the same buffers.
+void Endpoint::keep(OperationPtr finished) {
+  if (finished->clear()) spares_[size_t(finished->transfer->kind)] = std::move(finished);
+}
+
+OperationPtr Endpoint::sending(nb::handle value, nb::handle tag) {
+  OperationPtr send = operation(TransferKind::kSend);
+  Transfer& transfer = *send->transfer;
+  transfer.tag = encode_tag(tag);
+  flatten(value, Use::kSend, inline_bytes_, transfer.payload, send->references);
+  transfer.message.describe(transfer.payload, transfer.tag);
+  if (transfer.message.has_offer()) send->share_references();
+  if (!transfer.message.fill(transfer.payload, false)) throw resized_during_call();
+  return send;
+}
+
+OperationPtr Endpoint::receiving(nb::handle tag, nb::handle into, nb::handle output_device) {
+  OperationPtr receive = operation(TransferKind::kReceive);
+  Transfer& transfer = *receive->transfer;
+  transfer.tag = encode_tag(tag);
+  direct(*receive, output_device);
+  if (!into.is_none()) {
+    flatten(into, Use::kInto, inline_bytes_, transfer.payload, receive->references);
+    transfer.message.describe(transfer.payload, transfer.tag);
+  }
+  return receive;
+}
+
+OperationPtr Endpoint::fetching(std::string_view ticket, nb::handle selection, nb::handle into,
+                                nb::handle output_device) {
+  OperationPtr fetch = operation(TransferKind::kFetch);
+  fetch->transfer->ticket = Ticket::parse(ticket);
+  if (!selection.is_none()) fetch->transfer->request = request_for(selection);
+  direct(*fetch, output_device);
+  if (!into.is_none()) flatten(into, Use::kInto, 0, fetch->transfer->payload, fetch->references);
+  return fetch;
+}
+
+void Endpoint::send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
+  std::string_view peer = address_in(to);
+  OperationPtr send = sending(value, tag);
+  send->run(peer, deadline);
+  keep(std::move(send));
+}
+
+nb::object Endpoint::recv(nb::handle source, nb::handle tag, nb::handle into,
+                          nb::handle output_device, nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
+  OperationPtr receive = receiving(tag, into, output_device);
+  nb::object value = receive->run(source_in(source), deadline);
+  keep(std::move(receive));
+  return value;
+}
+
+nb::object Endpoint::fetch(std::string_view ticket, nb::handle selection, nb::handle into,
+                           nb::handle output_device, nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
+  return fetching(ticket, selection, into, output_device)->run(std::nullopt, deadline);
+}
+
+nb::object Endpoint::describe(std::string_view ticket, nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
+  OperationPtr fetch = fetching(ticket, nb::none(), nb::none(), nb::none());
+  fetch->transfer->request = kDescribe;
+  return fetch->run(std::nullopt, deadline);
+}
+
+OperationPtr Endpoint::isend(nb::handle value, nb::handle to, nb::handle tag) {
+  std::string_view peer = address_in(to);
+  OperationPtr send = sending(value, tag);
+  send->launch(peer);
+  return send;
+}
+
+DropGuard Endpoint::irecv(nb::handle source, nb::handle tag, nb::handle into,
+                          nb::handle output_device) {
+  OperationPtr receive = receiving(tag, into, output_device);
+  receive->launch(source_in(source));
+  return DropGuard(std::move(receive));
+}
+
+DropGuard Endpoint::ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
+                           nb::handle output_device) {
+  OperationPtr fetch = fetching(ticket, selection, into, output_device);
+  fetch->launch(std::nullopt);
+  return DropGuard(std::move(fetch));
+}
+
+std::string Endpoint::publish(nb::handle value, bool copy) {
+  Publication held;
+  Payload payload;
+  flatten(value, Use::kPublish, inline_bytes_, payload, held.references);
+  if (copy) {
+    wait_for_pinned_tensors(payload);
+    held.snapshot = copy_host_tensors(payload);
+    held.references = copy_gpu_tensors(payload, held.references);
+  }
+  check_signals();  // afterwards, Ctrl-C would leave a publication whose ticket nobody has
+  auto publication = share_with_core(std::move(held));
+  payload.keep_alive = publication;
+  Ticket ticket = session_->usable().publish(std::move(payload));
+  publications_.emplace(ticket.publication, std::move(publication));
+  return ticket.text();
+}
+
+void Endpoint::release(std::string_view text) {
+  Engine& engine = session_->usable();
+  Ticket ticket = Ticket::parse(text);
+  engine.release(ticket);
+  const MayRunPython allowed;
+  publications_.extract(ticket.publication);  // dropped once the map is whole again
+}
+
+void Endpoint::start_worker(nb::object on_events) {
+  if (std::exchange(has_worker_, true)) return;
+  const auto error = error_of([&] { tx::start_worker(session_, std::move(on_events)); });
+  has_worker_ = !error;
+  if (error) throw *error;
+}
+
+nb::typed<nb::dict, nb::str, nb::any> Endpoint::stats() const {
+  const Engine::Status status = session_->usable().status();
+  const EndpointCounters& counters = status.counters;
+  nb::dict stats = to_dict(counters);
+  stats["direct_copy_bytes"] = counters.direct_bytes;
+  stats["pulled_early_bytes"] = counters.early_bytes;
+  stats["refused_connections"] = counters.refused;
+  stats["connections"] = status.links;
+  stats["pending_transfers"] = status.pending;
+  stats["publications"] = status.publications;
+  stats["queued_messages"] = status.queued_messages;
+  stats["queued_bytes"] = status.queued_bytes;
+  stats["pool_bytes"] = pool::cached_bytes();
+  nb::dict peers;
+  for (const PeerHistory& history : status.peers) {
+    nb::dict peer = to_dict(history.counters);
+    peer["connections"] = history.links;
+    peer["link"] = history.route ? nb::cast(name_of(*history.route)) : nb::none();
+    peers[to_str(history.name)] = peer;
+  }
+  stats["peers"] = peers;
+  add_registration_counters(stats, session_->usable().registration_counters());
+  return stats;
+}
+
+std::vector<std::tuple<int, nb::str>> Endpoint::take_new_events() {
+  std::vector<std::tuple<int, nb::str>> news;
+  if (session_->engine->inherited()) return news;
+  for (const Event& event : engine().take_new_events())
+    news.emplace_back(event.level, to_str(event.text));
+  return news;
+}
+
+std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> Endpoint::probe(
+    nb::handle peer, nb::handle timeout) {
+  OperationPtr connect = operation(TransferKind::kConnect);
+  std::optional<std::string_view> address = address_in(peer);
+  if (Ticket::resembles(*address)) {
+    connect->transfer->ticket = Ticket::parse(*std::exchange(address, std::nullopt));
+  }
+  connect->run(address, session_->deadline(timeout));
+  const LinkReport& report = connect->transfer->report;
+  return {name_of(connect->transfer->bytes_by_route.route), report.why_not_shm,
+          report.why_not_direct, report.routes};
+}
+
+std::string Endpoint::start_backend(std::string route, nb::handle timeout) {
+  const RunningTransportPtr running = engine().start_transport({std::move(route)});
+  std::optional<std::string> failure;
+  wait_interruptibly(Deadline(timeout),
+                     [&](Time until) { return bool(failure = engine().wait(running, until)); });
+  return failure.value_or("it did not start in time");
+}
+
+void Endpoint::stop_unused_transports(nb::handle timeout) {
+  const Time deadline = Deadline(timeout).at();
+  WithoutGil released;
+  if (!session_->engine->inherited()) engine().stop_unused_transports(deadline);
+}
+
+void Endpoint::close(nb::handle timeout) {
+  Deadline deadline = session_->deadline(timeout);
+  deadline.allow_at_least(kShortestDrain);
+  Engine& engine = *session_->engine;
+  if (engine.inherited() || !engine.begin_closing()) return;
+
+  std::map<uint64_t, TransferPtr> sends;
+  for (const auto& [id, operation] : session_->unsettled) {
+    const TransferPtr& transfer = operation->transfer;
+    if (transfer->kind == TransferKind::kSend && !transfer->done) sends.emplace(id, transfer);
+  }
+  auto finish = [&] {
+    std::string undelivered;
+    {
+      WithoutGil released;
+      const Time now = Clock::now();
+      undelivered =
+          engine.finish_closing(std::clamp(deadline.at(), now + kShortestStop, now + kLongestStop));
+    }
+    drop_publications();
+    for (const auto& [id, operation] : std::unordered_map(session_->unsettled)) {
+      if (operation->transfer->done) operation->settle();
+    }
+    return undelivered;
+  };
+  try {
+    wait_interruptibly(deadline, [&](Time until) {
+      Time progressed_at;
+      const bool drained = engine.drain(until, progressed_at);
+      deadline.note_progress(progressed_at);
+      return drained;
+    });
+  } catch (...) {
+    deadline = Time();
+    finish();
+    throw;
+  }
+  if (std::string undelivered = finish(); !undelivered.empty()) {
+    uint64_t moved = 0, size = 0;
+    for (const auto& [id, send] : sends) {
+      moved += send->error ? send->moved : 0;
+      size += send->error ? send->message.size : 0;
+    }
+    throw Error(ErrorCode::kTimeout, "The endpoint closed at its deadline, when ", undelivered, ".",
+                size ? concat(" ", moved, " of their ", size, " bytes had moved.") : "");
+  }
+  for (const auto& [id, send] : sends) {
+    if (!send->error || send->cancellation || send->peer->closed) continue;
+    throw Error(send->error->code(),
+                "The endpoint closed, but could not deliver the send with tag ", send->tag, ". ",
+                send->error->what());
+  }
+}
+
+}  // namespace tx

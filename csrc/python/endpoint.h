@@ -1,0 +1,74 @@
+// The engine as Python calls it: checks arguments, flattens values, and holds what is published.
+// Used under the GIL.
+#pragma once
+
+#include <nanobind/typing.h>
+
+#include "python/operation.h"
+
+namespace tx {
+
+class Endpoint {
+ public:
+  Endpoint(const Options& options, size_t inline_bytes, std::optional<Duration> timeout)
+      : session_(std::make_shared<Session>(options, timeout)), inline_bytes_(inline_bytes) {}
+  ~Endpoint();
+
+  Engine& engine() const { return session_->usable(); }
+  std::string address() const { return session_->engine->address().text(); }
+
+  // A `destination` is a tensorxfer._values.gpu.Destination, or None. A `selection` is what
+  // tensorxfer.selection.encode() gives, or None. A `timeout` is as for Deadline.
+  void send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout);
+  nb::object recv(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device,
+                  nb::handle timeout);
+  nb::object fetch(std::string_view ticket, nb::handle selection, nb::handle into,
+                   nb::handle output_device, nb::handle timeout);
+  OperationPtr isend(nb::handle value, nb::handle to, nb::handle tag);
+  DropGuard irecv(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device);
+  DropGuard ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
+                   nb::handle output_device);
+
+  nb::object describe(std::string_view ticket, nb::handle timeout);
+
+  std::string publish(nb::handle value, bool copy);
+  void release(std::string_view ticket);
+
+  // See worker.h. It does nothing if that thread runs already.
+  void start_worker(nb::object on_events);
+  // Each event's level and text.
+  std::vector<std::tuple<int, nb::str>> take_new_events();
+  nb::typed<nb::dict, nb::str, nb::any> stats() const;
+  // Connects to an address or a ticket's owner, and returns the link's route, why that is not shm,
+  // why there is no direct copy, and the routes that were chosen beside it.
+  std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> probe(
+      nb::handle peer, nb::handle timeout);
+  // Starts a backend ahead of its first use, and returns why it has failed, or "".
+  std::string start_backend(std::string route, nb::handle timeout);
+  // Stops the backends, unless a link has used them. They start again when they are needed.
+  void stop_unused_transports(nb::handle timeout);
+  void close(nb::handle timeout);
+
+ private:
+  struct Publication {
+    References references;
+    std::vector<pool::Block> snapshot;
+  };
+
+  void drop_publications();
+  OperationPtr operation(TransferKind kind);
+  void keep(OperationPtr finished);
+  OperationPtr sending(nb::handle value, nb::handle tag);
+  OperationPtr receiving(nb::handle tag, nb::handle into, nb::handle output_device);
+  OperationPtr fetching(std::string_view ticket, nb::handle selection, nb::handle into,
+                        nb::handle output_device);
+
+  // Declared first, so that the engine has stopped before they are dropped.
+  std::unordered_map<uint64_t, std::shared_ptr<Publication>> publications_;
+  std::shared_ptr<Session> session_;
+  const size_t inline_bytes_;
+  bool has_worker_ = false;
+  std::array<OperationPtr, size_t(TransferKind::kConnect) + 1> spares_;
+};
+
+}  // namespace tx

@@ -1,0 +1,369 @@
+#include "python/flatten.h"
+
+#include <algorithm>
+#include <set>
+
+#include "protocol/wire.h"
+#include "python/array.h"
+#include "transport/common/cuda/context.h"
+
+namespace tx {
+namespace {
+
+constexpr size_t kLongestShortLeaf = 64 * KiB;
+// A head is copied whole, twice, and cannot be pipelined. Past this, small tensors are streamed.
+constexpr size_t kInlinePerMessage = 256 * KiB;
+// Tiny ones have an allowance of their own, since offering one costs more than copying it.
+constexpr size_t kLargestTiny = 256, kTinyPerMessage = 64 * MiB;
+
+class Flattener {
+ public:
+  Flattener(Use use, size_t inline_bytes, Payload& payload, References& references)
+      : use_(use),
+        inline_bytes_(inline_bytes),
+        inline_left_(std::max(kInlinePerMessage, inline_bytes)),
+        payload_(payload),
+        holds_(references) {}
+
+  void run(nb::handle value) && {
+    visit(value, 0);
+    if (!streams_.empty()) {
+      nb::list streams;
+      for (auto [library, device] : streams_) streams.append(nb::make_tuple(int(library), device));
+      fence_behind(
+          call_python("tensorxfer._values.gpu", "current_streams", nb::make_tuple(streams)), false);
+    }
+    payload_.fence = std::move(fence_);
+  }
+
+ private:
+  template <class... Parts>
+  [[noreturn]] void refuse(ErrorCode code, uint32_t node, const Parts&... problem) const {
+    throw Error(code,
+                use_ == Use::kInto     ? "into"
+                : use_ == Use::kSelect ? "select"
+                                       : "value",
+                manifest_.path_to(node), in_key_ ? " has a key that " : " ", problem...);
+  }
+
+  // Each stream is a handle and its device. One that is capturing a graph runs nothing meanwhile.
+  void fence_behind(nb::handle streams, bool only_if_busy) {
+    for (nb::handle one : streams) {
+      const auto stream = reinterpret_cast<cuda::Handle>(nb::cast<uintptr_t>(one[0]));
+      const cuda::ContextPtr context = cuda::Context::of(nb::cast<int>(one[1]));
+      cuda::Context::Scope scope(*context);
+      if (cuda::is_capturing(stream) || (only_if_busy && cuda::is_idle(stream))) continue;
+      if (!fence_) fence_ = std::make_shared<cuda::EventFence>();
+      fence_->add(context, stream);
+    }
+  }
+
+  // A stream may still be copying to or from pinned memory. True if one of the caller's may be.
+  bool note_pin(Region& region) {
+    if (region.on_gpu() || region.view.size == 0) return false;
+    if (!cuda_started_) cuda_started_ = cuda::started();
+    const auto address = reinterpret_cast<uintptr_t>(region.view.data);
+    if (!*cuda_started_ || !cuda::is_pinned(address)) return false;
+    if (region.view.contiguous()) region.pinned_by = cuda::pinned_by(address, region.view.size);
+    if (!std::exchange(has_pinned_memory_, true)) {
+      fence_behind(call_python("tensorxfer._values.gpu", "started_streams", nb::tuple()), true);
+    }
+    return fence_ != nullptr;
+  }
+
+  // Runs an adapter, and adds the path to its complaint.
+  template <class... Arguments>
+  nb::object ask(uint32_t node, const char* module, const char* function, Arguments... arguments) {
+    try {
+      return call_python(module, function, nb::make_tuple(arguments...));
+    } catch (nb::python_error& error) {
+      bool bad_type = error.matches(PyExc_TypeError);
+      if (!bad_type && !error.matches(PyExc_ValueError)) throw;
+      refuse(bad_type ? ErrorCode::kBadType : ErrorCode::kBadValue, node,
+             nb::str(error.value()).c_str());
+    }
+  }
+
+  void visit(nb::handle object, size_t depth) {
+    const uint32_t node = manifest_.nodes.size();
+    manifest_.nodes.push_back({Kind::kNone});
+    if (depth > kMaxDepth) too_deep();
+    ancestors_[depth] = object.ptr();
+    if (!visit_builtin(object, node, depth) && !visit_common_array(object, node)) {
+      visit_other(object, node, depth);
+    }
+    manifest_.nodes[node].end = manifest_.nodes.size();
+    if (manifest_.encoded_size() > kMaxManifestSize) {
+      throw Error(ErrorCode::kLimitExceeded, "The value's structure takes over ",
+                  kMaxManifestSize / MiB,
+                  " MiB to describe. Send it in parts, or turn long lists into arrays.");
+    }
+  }
+
+  [[noreturn]] void too_deep() {
+    std::sort(ancestors_.begin(), ancestors_.end());
+    if (std::adjacent_find(ancestors_.begin(), ancestors_.end()) != ancestors_.end()) {
+      refuse(ErrorCode::kBadType, 0, "contains itself.");
+    }
+    refuse(ErrorCode::kLimitExceeded, 0, "is nested more than ", kMaxDepth, " levels deep.");
+  }
+
+  void set(uint32_t node, Kind kind, uint64_t value) {
+    manifest_.nodes[node].kind = kind;
+    manifest_.nodes[node].value = value;
+  }
+
+  void add_child(uint32_t parent, nb::handle child, size_t depth) {
+    ++manifest_.nodes[parent].value;
+    visit(nb::borrow(child), depth + 1);  // an adapter may let another thread change the parent
+  }
+
+  // A child that is compared as a whole, and so holds no tensors.
+  void add_key(uint32_t parent, nb::handle key, size_t depth) {
+    bool before = std::exchange(in_key_, true);
+    add_child(parent, key, depth);
+    in_key_ = before;
+  }
+
+  bool visit_builtin(nb::handle handle, uint32_t node, size_t depth) {
+    PyObject* object = handle.ptr();
+    if (PyUnicode_CheckExact(object)) {
+      visit_str(handle, node);
+    } else if (PyDict_CheckExact(object)) {
+      set(node, Kind::kDict, 0);
+      PyObject *key, *value;
+      for (Py_ssize_t position = 0; PyDict_Next(object, &position, &key, &value);) {
+        nb::object held = nb::borrow(value);
+        add_key(node, key, depth);
+        add_child(node, held, depth);
+      }
+    } else if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) {
+      set(node, PyList_CheckExact(object) ? Kind::kList : Kind::kTuple, 0);
+      for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
+        add_child(node, PySequence_Fast_GET_ITEM(object, i), depth);
+      }
+    } else if (PyLong_CheckExact(object)) {
+      int overflow;
+      set(node, Kind::kInt, PyLong_AsLongLongAndOverflow(object, &overflow));
+      if (overflow) set_text(node, Kind::kBigInt, to_utf8(own(PyNumber_ToBase(object, 16))));
+    } else if (PyFloat_CheckExact(object)) {
+      set(node, Kind::kFloat, std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(object)));
+    } else if (PyBool_Check(object)) {
+      set(node, Kind::kBool, object == Py_True);
+    } else if (PyBytes_CheckExact(object)) {
+      set_leaf(node, Kind::kBytes, bytes_in(handle), handle);
+    } else {
+      return handle.is_none();
+    }
+    return true;
+  }
+
+  static std::string_view bytes_in(nb::handle bytes) {
+    return {PyBytes_AS_STRING(bytes.ptr()), size_t(PyBytes_GET_SIZE(bytes.ptr()))};
+  }
+
+  void visit_str(nb::handle text, uint32_t node) {
+    if (PyUnicode_IS_ASCII(text.ptr())) return set_leaf(node, Kind::kStr, to_utf8(text), text);
+    nb::object encoded = own(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass"));
+    set_leaf(node, Kind::kStr, bytes_in(encoded), encoded);
+  }
+
+  void set_text(uint32_t node, Kind kind, std::string_view text) {
+    set(node, kind, std::bit_cast<uint64_t>(manifest_.add_text(text)));
+  }
+
+  void set_leaf(uint32_t node, Kind kind, std::string_view bytes, nb::handle owner) {
+    if (in_key_ || bytes.size() <= kLongestShortLeaf) return set_text(node, kind, bytes);
+    if (use_ == Use::kInto) return;  // any plain leaf will do, and this one must not be written to
+    Array array{
+        Library::kNumpy, bytes.data(), "uint8", 1, 1, {{{int64_t(bytes.size()), 1}}}, 0, false, {}};
+    set(node, kind == Kind::kStr ? Kind::kLongStr : Kind::kLongBytes,
+        add_tensor(array, Region({bytes.data(), bytes.size()})));
+    holds_.objects.push_back(nb::borrow(owner));
+  }
+
+  bool visit_common_array(nb::handle object, uint32_t node) {
+    if (in_key_) return false;
+    Array array;
+    bool is_torch = torch::inspect(object, array);
+    if (!is_torch && !numpy::inspect(object, array)) return false;
+    if (add_array(object, node, array)) {
+      holds_.objects.push_back(is_torch ? torch::hold(object) : numpy::hold(object));
+    }
+    return true;
+  }
+
+  void visit_other(nb::handle object, uint32_t node, size_t depth) {
+    if (numpy::is_scalar(object)) {
+      set(node, Kind::kScalar, 0);
+      for (nb::handle part : ask(node, "tensorxfer._values.arrays.numpy", "split_scalar", object)) {
+        add_key(node, part, depth);
+      }
+      return;
+    }
+    if (in_key_) {
+      refuse(ErrorCode::kBadType, node, "is a ", Py_TYPE(object.ptr())->tp_name,
+             ". A key is a plain value, or a tuple of them.");
+    }
+    nb::object exported =
+        ask(node, "tensorxfer._values.arrays", "export", object, use_ == Use::kInto);
+    if (!exported.is_none()) return visit_exported(object, node, exported);
+
+    nb::object parts = ask(node, "tensorxfer._values.containers", "split", object);
+    set(node, Kind::kCustom, 0);
+    if (use_ == Use::kInto && to_utf8(parts[0]) == "tensordict") {
+      holds_.tensordicts = nb::borrow(ancestors_[0]);
+    }
+    add_key(node, parts[0], depth);
+    add_child(node, use_ == Use::kInto ? nb::none() : nb::object(parts[1]), depth);
+    add_child(node, parts[2], depth);
+  }
+
+  void visit_exported(nb::handle object, uint32_t node, nb::handle exported) {
+    nb::object memory = exported.attr("memory");
+    Array array;
+    const bool on_gpu = nb::isinstance<nb::tuple>(memory);
+    on_gpu ? inspect_gpu_memory(memory, array) : numpy::inspect_layout(memory, array);
+    array.library = Library(nb::cast<uint8_t>(exported.attr("library"), true));
+    array.dtype = to_utf8(exported.attr("dtype"));
+    array.signs = nb::cast<uint32_t>(exported.attr("signs"));
+    array.storage = array.library == Library::kTorch ? torch::storage_of(object) : StorageFields{};
+    holds_.objects.push_back(nb::borrow(exported));
+    if (add_array(object, node, array) && !on_gpu) holds_.objects.push_back(numpy::hold(memory));
+  }
+
+  // Of a tensorxfer._values.arrays.GpuMemory.
+  static void inspect_gpu_memory(nb::handle memory, Array& array) {
+    const nb::object shape = memory.attr("shape"), strides = memory.attr("strides");
+    array.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(memory.attr("address")));
+    array.device = nb::cast<int>(memory.attr("device"));
+    array.itemsize = nb::cast<size_t>(memory.attr("itemsize"));
+    array.rank = nb::len(shape);
+    array.writable = true;
+    for (size_t i = 0; i < array.rank; ++i) {
+      array.axes.at(i) = {nb::cast<int64_t>(shape[i]), nb::cast<int64_t>(strides[i])};
+    }
+  }
+
+  // True if its memory is used after this call, and so has to be held in place.
+  bool add_array(nb::handle object, uint32_t node, const Array& array) {
+    Region region(View(array.data, array.itemsize, {array.axes.data(), array.rank}));
+    region.device = array.device;
+    if (array.storage.data && region.view.size > 0 && !region.track(array.storage)) {
+      refuse(ErrorCode::kBadType, node, "is a tensor whose storage has been freed or shrunk.");
+    }
+    if (use_ == Use::kInto) {
+      add_target(object, node, array, region.view);
+    } else {
+      holds_.objects.push_back(nb::borrow(object));
+    }
+    const size_t next = manifest_.tensors.size(), tensor = add_tensor(array, std::move(region));
+    if (array.device != kHost && manifest_.tensors[tensor].size > 0) {
+      streams_.emplace(array.library, array.device);
+      if (use_ == Use::kPublish && tensor == next)
+        holds_.on_gpu.emplace_back(next, nb::borrow(object));
+    }
+    set(node, Kind::kTensor, tensor);
+    manifest_.nodes[node].library = array.library;
+    return use_ != Use::kSend || payload_.locations[tensor] != kLocationInline;
+  }
+
+  void add_target(nb::handle object, uint32_t node, const Array& array, const View& view) {
+    if (!array.writable) refuse(ErrorCode::kBadValue, node, "is read-only. Pass a writable copy.");
+    if (view.overlaps_itself()) {
+      refuse(ErrorCode::kBadValue, node,
+             "is expanded: several of its elements share memory. Pass a contiguous copy.");
+    }
+    holds_.targets.push_back(
+        {node, nb::borrow(object), array.storage.data, view.size ? view.data : nullptr});
+  }
+
+  size_t add_tensor(const Array& array, Region region) {
+    const size_t size = region.view.size, index = manifest_.tensors.size();
+    if (std::optional<size_t> twin = find_twin(array, region.view)) return *twin;
+
+    const bool fenced = note_pin(region);
+    if (manifest_.view(last_dtype_) != array.dtype) last_dtype_ = manifest_.add_text(array.dtype);
+    manifest_.tensors.push_back({size, last_dtype_, uint32_t(array.itemsize),
+                                 uint32_t(manifest_.extents.size()), uint32_t(array.rank),
+                                 uint8_t(array.signs), int8_t(region.pinned_by),
+                                 int16_t(array.device)});
+    for (size_t i = 0; i < array.rank; ++i) manifest_.extents.push_back(array.axes[i].extent);
+    size_t& allowance = size <= kLargestTiny ? tiny_left_ : inline_left_;
+    bool inlined = size <= (region.on_gpu() || fenced ? 0 : std::min(inline_bytes_, allowance));
+    if (inlined) allowance -= size;
+    payload_.locations.push_back(inlined  ? kLocationInline
+                                 : fenced ? kLocationFenced
+                                          : kLocationOffered);
+    if (array.ndarray && (!inlined || use_ == Use::kInto)) {
+      region.array_allocation = numpy::allocation_of(array.ndarray);
+    }
+    // A deleter that was first exchanged by another thread could race with the caller's resize.
+    if (region.movable() && (!inlined || use_ != Use::kSend)) array.storage.hook();
+    if (use_ == Use::kInto && !inlined) region.hold();
+    payload_.regions.push_back(std::move(region));
+    return index;
+  }
+
+  // An earlier tensor that is the same view of the same memory.
+  std::optional<size_t> find_twin(const Array& array, const View& view) {
+    if (view.size == 0) return std::nullopt;
+    auto is_twin = [&](size_t index) {
+      const TensorSpec& other = manifest_.tensors[index];
+      return payload_.regions[index].view == view && other.signs == array.signs &&
+             manifest_.view(other.dtype) == array.dtype &&
+             std::ranges::equal(manifest_.shape(other), std::span(array.axes.data(), array.rank),
+                                {}, {}, &Axis::extent);
+    };
+    const size_t count = manifest_.tensors.size();
+    if (count == 0) return std::nullopt;
+    if (count >= by_memory_.size() / 2) {
+      by_memory_.assign(std::max<size_t>(256, std::bit_ceil(count * 4)), 0);
+      indexed_ = 0;
+    }
+    for (; indexed_ < count; ++indexed_) {
+      const View& earlier = payload_.regions[indexed_].view;
+      if (earlier.size > 0) *probe(earlier, [](size_t) { return false; }) = indexed_ + 1;
+    }
+    uint32_t found = *probe(view, is_twin);
+    return found ? std::optional<size_t>(found - 1) : std::nullopt;
+  }
+
+  // The slot of the first tensor that `matches`, or else the free slot for this view.
+  template <class Predicate>
+  uint32_t* probe(const View& view, Predicate matches) {
+    // The size is part of the key, or the many prefixes of one array would all collide.
+    uint64_t key = reinterpret_cast<uintptr_t>(view.data) + std::rotl<uint64_t>(view.size, 24);
+    for (size_t slot = key * 0x9e3779b97f4a7c15 >> 32;; ++slot) {
+      uint32_t& entry = by_memory_[slot & (by_memory_.size() - 1)];
+      if (entry == 0 || matches(entry - 1)) return &entry;
+    }
+  }
+
+  const Use use_;
+  const size_t inline_bytes_;
+  size_t inline_left_;
+  size_t tiny_left_ = kTinyPerMessage;
+  Payload& payload_;
+  References& holds_;
+  Manifest& manifest_ = payload_.manifest;
+
+  bool in_key_ = false;
+  std::array<PyObject*, kMaxDepth + 1> ancestors_;
+  Text last_dtype_{};
+  std::set<std::pair<Library, int>> streams_;  // each library has a current one on each device
+  std::shared_ptr<cuda::EventFence> fence_;
+  std::optional<bool> cuda_started_;
+  bool has_pinned_memory_ = false;
+  std::vector<uint32_t> by_memory_;  // open addressing; a tensor's index plus one, or 0
+  size_t indexed_ = 0;
+};
+
+}  // namespace
+
+void flatten(nb::handle value, Use use, size_t inline_bytes, Payload& payload,
+             References& references) {
+  Flattener(use, inline_bytes, payload, references).run(value);
+}
+
+}  // namespace tx

@@ -1,0 +1,326 @@
+#include "python/operation.h"
+
+#include <nanobind/stl/shared_ptr.h>
+
+#include "python/platform.h"
+#include "python/threads.h"
+
+namespace tx {
+namespace {
+
+// How long a timed-out call waits to hear whether the receiver took a send's last byte, or for a
+// backend to stop.
+constexpr Duration kCancelGrace = 250ms;
+constexpr Duration kLocalStep = 20ms;  // is enough to make GPU tensors and queue a copy
+
+class EndOf final : public Fence {
+ public:
+  EndOf(TransferPtr transfer, FencePtr also)
+      : transfer_(std::move(transfer)), also_(std::move(also)) {}
+  bool passed() const override { return transfer_->done && (!also_ || also_->passed()); }
+
+ private:
+  const TransferPtr transfer_;
+  const FencePtr also_;
+};
+
+}  // namespace
+
+Session::Session(const Options& options, std::optional<Duration> timeout)
+    : engine(std::make_shared<Engine>(options, make_platform(options.host))), timeout(timeout) {}
+
+Session::~Session() {
+  if (engine->inherited())
+    std::construct_at(&engine);  // it is leaked: its threads and locks are the parent's
+}
+
+Engine& Session::usable() const {
+  if (engine->inherited()) {
+    throw Error(ErrorCode::kClosed,
+                "This endpoint belongs to the process that forked this one. "
+                "Open a new Endpoint after the fork.");
+  }
+  return *engine;
+}
+
+nb::object to_exception(const Error& error) {
+  return call_python("tensorxfer.errors", "from_code",
+                     nb::make_tuple(int(error.code()), to_str(error.what())));
+}
+
+Operation::~Operation() {
+  set_in_doubt(false);
+  const MayRunPython allowed;
+  shared_references_.reset();
+  if (!transfer->done && transfer->id != 0) return;  // it belongs to a fork's parent
+  transfer->payload.regions.clear();
+  transfer->output_device.reset();
+  transfer->match.reset();
+}
+
+// ---- Starting and waiting ----
+
+void Operation::start(std::optional<std::string_view> peer, bool detached) {
+  Engine& engine = session_->usable();
+  if (!session_->in_doubt.empty()) take_over_targets();
+  engine.start(transfer, peer, detached);
+}
+
+// `t = irecv(into=x)` in a loop starts the next receive before it drops the last. So a receive in
+// doubt is abandoned when its target is used again, and has to end before that is written.
+void Operation::take_over_targets() {
+  std::vector<OperationPtr> earlier;
+  for (const References::Target& target : references.targets) {
+    for (auto next = session_->in_doubt.lower_bound({target.data, nullptr});
+         next != session_->in_doubt.end() && next->first == target.data; ++next) {
+      if (!std::ranges::count(earlier, next->second, &OperationPtr::get)) {
+        earlier.push_back(next->second->shared_from_this());
+      }
+    }
+  }
+  for (const OperationPtr& receive : earlier) {
+    receive->abandon();
+    if (receive->transfer->done) continue;
+    transfer->payload.fence = std::make_shared<EndOf>(receive->transfer, transfer->payload.fence);
+  }
+}
+
+void Operation::set_in_doubt(bool in_doubt) {
+  if (!is_receive() || std::exchange(in_doubt_, in_doubt) == in_doubt) return;
+  for (const References::Target& target : references.targets) {
+    if (!in_doubt) session_->in_doubt.erase({target.data, this});
+    if (in_doubt && target.data) session_->in_doubt.emplace(target.data, this);
+  }
+}
+
+void Operation::launch(std::optional<std::string_view> peer) {
+  start(peer, true);
+  transfer->done ? settle() : register_unsettled();
+}
+
+nb::object Operation::run(std::optional<std::string_view> peer, Deadline deadline) {
+  start(peer, false);
+  try {
+    return finish(deadline);
+  } catch (nb::python_error& error) {
+    const bool ours = !nb::getattr(error.value(), "transfer", nb::none()).is_none();
+    if (!ours && !session_->engine->inherited()) on_interrupted(error.value());
+    throw;
+  } catch (const std::bad_alloc&) {
+    give_up(Error(ErrorCode::kCancelled, "The call ran out of memory."));
+    settle();
+    throw;
+  }
+}
+
+nb::object Operation::finish(Deadline deadline) {
+  while (!wait_to_collect(deadline)) {
+    give_up(timed_out("It has been cancelled."));
+    if (transfer->done) continue;
+    raise_with_self(timed_out(transfer->kind == TransferKind::kSend
+                                  ? "All of it has left, but the receiver has not confirmed it; "
+                                    "the error's .transfer will tell how it ends."
+                                  : "A backend's read or a copy to the GPU cannot be stopped, and "
+                                    "may still write; the error's .transfer ends when that does."));
+  }
+  return result();
+}
+
+nb::object Operation::wait(nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
+  waited_ = true;
+  if (!wait_to_collect(deadline) && !finish_redelivery()) raise_with_self(timed_out("It goes on."));
+  return result();
+}
+
+bool Operation::wait_to_collect(Deadline deadline) {
+  while (wait_until(deadline)) {
+    if (is_receive()) check_signals();
+    if (collect()) return true;
+  }
+  return false;
+}
+
+bool Operation::wait_until(Deadline& deadline) {
+  struct StopsWaiting {
+    ~StopsWaiting() {
+      if (self.transfer->done || self.session_->engine->inherited()) return;
+      self.session_->engine->stop_waiting(*self.transfer);
+      error_of([&] { self.set_in_doubt(true); });
+    }
+    Operation& self;
+  } at_return{*this};
+
+  while (!transfer->done) {
+    std::shared_ptr<Outputs> outputs;
+    const bool in_time = wait_interruptibly(deadline, [&](Time until) {
+      Time progressed_at;
+      outputs = session_->usable().wait(*transfer, until, progressed_at);
+      deadline.note_progress(progressed_at);
+      return outputs || transfer->done;
+    });
+    if (!in_time) return false;
+    if (outputs) make_outputs(std::move(outputs));
+  }
+  return true;
+}
+
+bool Operation::wait_for(Duration time) {
+  Deadline deadline(Clock::now() + time);
+  return wait_until(deadline);
+}
+
+// It runs no signal handler, since a drop could not raise what that throws.
+void Operation::finish_local_copy() {
+  Engine& engine = *session_->engine;
+  while (engine.is_placing(*transfer)) {
+    WithoutGil released;
+    Time ignored;
+    if (auto outputs = engine.wait(*transfer, Clock::now() + kLocalStep, ignored)) {
+      engine.delegate(std::move(outputs));
+    }
+  }
+}
+
+// A caller that polls with a timeout shorter than the copy into its tensors would put the message
+// back for ever. So the second delivery is waited for. True if it has then been collected.
+bool Operation::finish_redelivery() {
+  if (!session_->usable().takes_put_back_message(*transfer)) return false;
+  wait_for(kLocalStep);
+  finish_local_copy();
+  return collect();
+}
+
+void Operation::make_outputs(std::shared_ptr<Outputs> outputs) {
+  try {
+    if (make_outputs_here(*outputs)) return;
+  } catch (...) {
+    session_->engine->delegate(std::move(outputs));
+    throw;
+  }
+  session_->engine->delegate(std::move(outputs));
+}
+
+bool Operation::done() {
+  if (!collect()) session_->usable().detach(*transfer, false);
+  if (!collect()) return false;
+  complete_into();
+  let_go();
+  return true;
+}
+
+void Operation::add_done_callback(nb::object wake) {
+  done_callbacks_.push_back(std::move(wake));
+  register_unsettled();
+  session_->usable().detach(*transfer, true);
+  if (transfer->done) settle();  // perhaps before it was watched, and then nothing reports it
+}
+
+bool Operation::poll() {
+  waited_ = true;
+  return done() || finish_redelivery();
+}
+
+// ---- Giving up ----
+
+void Operation::cancel() {
+  if (!transfer->done) session_->usable().cancel(transfer, was_cancelled());
+}
+
+void Operation::abandon() {
+  if (session_->engine->inherited()) return;
+  cancel();
+  if (!is_receive() || claim_ != Claim::kOpen) return;
+  claim_ = Claim::kAbandoned;
+  register_unsettled();
+  if (!transfer->done) set_in_doubt(true);
+  finish_local_copy();  // the next receive must find the message
+  settle();
+}
+
+void Operation::drop() noexcept {
+  if (claim_ != Claim::kOpen || session_->engine->inherited()) return;
+  const nb::error_scope being_raised;
+  try {
+    if (is_receive() && (waited_ || !transfer->has_into())) return abandon();
+    claim_ = Claim::kForgotten;
+    settle();
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("dropping a transfer");
+  } catch (const std::exception&) {
+    // Out of memory. It stays registered, and closing the endpoint settles it.
+  }
+}
+
+// Cancels, and sees to it that the memory is held for as long as the transfer goes on.
+void Operation::give_up(Error why) {
+  Engine& engine = *session_->engine;
+  register_unsettled();
+  engine.cancel(transfer, std::move(why));
+  engine.detach(*transfer, false);
+  while (!wait_for(kCancelGrace)) {
+    // A copy that is under way ends soon. A peer or a backend may take for ever.
+    if (transfer->kind == TransferKind::kSend || engine.waits_for_backend(*transfer)) return;
+  }
+}
+
+// A call that a signal's handler ends either has no effect, or says which transfer has.
+void Operation::on_interrupted(nb::handle exception) {
+  const Error interrupted(ErrorCode::kCancelled, "The call was interrupted.");
+  give_up(interrupted);
+  if (transfer->done && is_receive()) put_back(interrupted);
+  settle();
+  if (transfer->kind == TransferKind::kConnect) return;
+  if (transfer->done && (transfer->error || transfer->kind == TransferKind::kFetch)) return;
+  if (PyObject_SetAttrString(exception.ptr(), "transfer", nb::cast(shared_from_this()).ptr())) {
+    PyErr_Clear();
+  }
+}
+
+// ---- Errors ----
+
+Error Operation::failure() const {
+  if (into_error_) return *into_error_;
+  const Error& error = *transfer->error;
+  const bool is_mixed = wrote_ && transfer->has_into() && error.code() != ErrorCode::kMismatch;
+  return session_->engine->in_context(
+      *transfer, Error(error.code(), error.what(),
+                       is_mixed ? " `into` may now hold a mixture of old and new bytes." : ""));
+}
+
+Error Operation::timed_out(const char* outcome) const {
+  PeerPtr peer = session_->engine->peer_of(*transfer);
+  const std::string name = peer ? peer->address.redacted() : "any peer";
+  const std::string what = transfer->kind == TransferKind::kSend    ? "The send to " + name
+                           : transfer->kind == TransferKind::kFetch ? "The fetch from " + name
+                           : transfer->kind == TransferKind::kConnect
+                               ? "Connecting to " + name
+                               : concat("The receive from ", name, " with tag ", transfer->tag);
+  return Error(ErrorCode::kTimeout, what, " timed out. ", session_->usable().why_overdue(*transfer),
+               " ", outcome);
+}
+
+void Operation::raise_with_self(const Error& error, nb::handle cause) {
+  nb::object exception = to_exception(session_->engine->in_context(*transfer, error));
+  exception.attr("transfer") = nb::cast(shared_from_this());
+  if (cause) exception.attr("__cause__") = cause;
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  throw nb::python_error();
+}
+
+std::optional<std::string> Operation::peer() const {
+  PeerPtr peer = transfer->done ? transfer->peer : session_->usable().peer_of(*transfer);
+  if (!peer) return std::nullopt;
+  return peer->role == Peer::Role::kOwner ? peer->address.redacted() : peer->text;
+}
+
+nb::typed<nb::dict, nb::str, nb::int_> Operation::routes() const {
+  nb::dict routes;
+  if (!transfer->done || transfer->error) return routes;
+  const auto& [route, link_bytes, backends] = transfer->bytes_by_route;
+  if (link_bytes || backends.empty()) routes[name_of(route)] = link_bytes;
+  for (const auto& [backend, bytes] : backends) routes[to_str(backend)] = bytes;
+  return routes;
+}
+
+}  // namespace tx

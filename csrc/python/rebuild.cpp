@@ -1,0 +1,144 @@
+#include "python/rebuild.h"
+
+#include <algorithm>
+
+#include "python/array.h"
+
+namespace tx {
+namespace {
+
+// Nothing that is being built is garbage, but every few hundred objects would start a collection.
+class CollectorPaused {
+ public:
+  CollectorPaused() : was_enabled_(PyGC_Disable()) {}
+  CollectorPaused(const CollectorPaused&) = delete;
+  ~CollectorPaused() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  const bool was_enabled_;
+};
+
+class Rebuilder {
+ public:
+  Rebuilder(const Manifest& manifest, const IncomingMessage* message, const References& references)
+      : manifest_(manifest), message_(message), holds_(references) {}
+
+  nb::object build(uint32_t index) {
+    const Node& node = manifest_.nodes[index];
+    switch (node.kind) {
+      case Kind::kNone:
+        return nb::none();
+      case Kind::kBool:
+        return nb::bool_(node.value != 0);
+      case Kind::kInt:
+        return own(PyLong_FromLongLong(node.value));
+      case Kind::kFloat:
+        return own(PyFloat_FromDouble(std::bit_cast<double>(node.value)));
+      case Kind::kBigInt:
+        return own(PyLong_FromString(std::string(manifest_.text_of(node)).c_str(), nullptr, 16));
+      case Kind::kStr:
+      case Kind::kLongStr:
+        return to_str(contents(node), "surrogatepass");
+      case Kind::kTensorInfo:
+        return call_python("tensorxfer.selection", "info_from",
+                           nb::make_tuple(to_str(contents(node))));
+      case Kind::kBytes:
+      case Kind::kLongBytes:
+        return own(PyBytes_FromStringAndSize(contents(node).data(), contents(node).size()));
+      case Kind::kTensor:
+        return tensor(index);
+      case Kind::kList:
+        return children(index);
+      case Kind::kTuple:
+        return nb::tuple(children(index));
+      case Kind::kDict:
+        return dict(index);
+      case Kind::kScalar:
+        return call_python("tensorxfer._values.arrays.numpy", "join_scalar",
+                           nb::tuple(children(index)));
+      default:
+        return call_python("tensorxfer._values.containers", "join", nb::tuple(children(index)));
+    }
+  }
+
+ private:
+  const pool::Block& block(const Node& node) const { return message_->blocks[node.value]; }
+
+  std::string_view contents(const Node& node) const {
+    if (node.has_text()) return manifest_.text_of(node);
+    return {reinterpret_cast<const char*>(block(node).get()), manifest_.tensors[node.value].size};
+  }
+
+  nb::list children(uint32_t parent) {
+    nb::list list;
+    for (uint32_t child = parent + 1; child < manifest_.nodes[parent].end;
+         child = manifest_.nodes[child].end) {
+      list.append(build(child));
+    }
+    return list;
+  }
+
+  nb::object dict(uint32_t parent) {
+    nb::dict dict;
+    for (uint32_t key = parent + 1; key < manifest_.nodes[parent].end;) {
+      uint32_t value = manifest_.nodes[key].end;
+      nb::object built_key = build(key);
+      dict[built_key] = build(value);
+      key = manifest_.nodes[value].end;
+    }
+    return dict;
+  }
+
+  nb::object tensor(uint32_t index) {
+    if (!message_) return holds_.targets[next_pair_++].tensor;
+    if (next_pair_ < message_->pairs.size() && message_->pairs[next_pair_].message_node == index) {
+      return std::ranges::lower_bound(holds_.targets, message_->pairs[next_pair_++].into_node, {},
+                                      &References::Target::node)
+          ->tensor;
+    }
+    const Node& node = manifest_.nodes[index];
+    if (std::optional<size_t> output = message_->output_of(node)) {
+      return (*static_cast<const nb::object*>(message_->outputs->tensors.get()))[*output];
+    }
+    const Library library = node.library == Library::kCupy ? Library::kNumpy : node.library;
+    const TensorSpec& spec = manifest_.tensors[node.value];
+    std::string_view name = manifest_.view(spec.dtype);
+    std::span<const int64_t> shape = manifest_.shape(spec);
+    const Dtype* dtype = find_dtype(
+        [&](const Dtype& known) { return known.itemsize == spec.itemsize && known.name == name; });
+    if (dtype && library == Library::kNumpy && dtype->numpy_kind) {
+      return numpy::wrap(block(node), *dtype, shape);
+    }
+    if (dtype && library == Library::kTorch) {
+      if (nb::object wrapped = torch::wrap(block(node), *dtype, shape)) return wrapped;
+    }
+
+    const Dtype& byte = *find_dtype([](const Dtype& known) { return known.name == "uint8"; });
+    int64_t size = spec.size;
+    nb::list extents;
+    for (int64_t extent : shape) extents.append(extent);
+    return call_python("tensorxfer._values.arrays", "adopt",
+                       nb::make_tuple(int(library), numpy::wrap(block(node), byte, {&size, 1}),
+                                      to_str(name), extents));
+  }
+
+  const Manifest& manifest_;
+  const IncomingMessage* message_;
+  const References& holds_;
+  size_t next_pair_ = 0;
+};
+
+}  // namespace
+
+nb::object rebuild(const IncomingMessage& message, const References& references) {
+  CollectorPaused paused;
+  return Rebuilder(message.manifest, &message, references).build(0);
+}
+
+nb::object rebuild(const Manifest& into, const References& references) {
+  return Rebuilder(into, nullptr, references).build(0);
+}
+
+}  // namespace tx

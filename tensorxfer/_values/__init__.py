@@ -1,0 +1,1 @@
+"""The Python half of flattening and rebuilding values: array libraries and containers."""

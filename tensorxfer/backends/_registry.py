@@ -1,0 +1,117 @@
+"""Backends by name, and starting them. From then on the native core runs them."""
+
+from __future__ import annotations
+
+import fcntl
+import importlib
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+from tensorxfer import _core
+from tensorxfer._system import limits, rdma, settings
+from tensorxfer._system import nccl as libnccl
+from tensorxfer.backends.interface import Backend
+from tensorxfer.errors import BackendUnavailable, TransferError
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+OURS = ("ucx", "nixl")  # in the order of preference under "auto"
+FOR_GPUS = ("cuda_ipc", "nccl")  # they join two GPUs, and carry nothing else
+
+
+def exists(name: str) -> bool:
+    return name in OURS or name in _installed()
+
+
+def names() -> list[str]:
+    return [*OURS, *sorted(_installed().keys() - OURS)]
+
+
+def start_transport(name: str, host: str, rdma_only: bool, device: int) -> _core.Transport:
+    """The core calls this on its backend thread. Only ours are ever asked for `rdma_only`."""
+    try:
+        if name == "nccl":
+            return libnccl.start(device)
+        _core.set_cache_limit(_cache_limit())
+        before = rdma.opened()
+        if name in OURS:
+            transport, why_not_rdma = start_ours(name, host, rdma_only)
+        else:
+            backend = start_backend(name, host)
+            reaches_gpus = type(backend).register_cuda is not Backend.register_cuda
+            transport, why_not_rdma = _core.adapt_backend(backend, reaches_gpus), ""
+        devices = sorted(rdma.opened() - before)
+        if name in OURS:
+            why_not_rdma = "" if devices else why_not_rdma or _why_none_was_opened()
+        if rdma_only and not devices:
+            transport.close()
+            raise BackendUnavailable(why_not_rdma)
+        transport.describe(", ".join(devices), len(devices), why_not_rdma)
+        return transport
+    except Exception as error:
+        raise BackendUnavailable(limits.reason(error)) from None
+
+
+def why_not_loadable(name: str) -> str:
+    """Loads the library of one of ours, which starts no thread and no CUDA. Gives "" if it can."""
+    try:
+        _module_of(name).load()
+    except Exception as error:
+        return limits.reason(error)
+    return ""
+
+
+def start_backend(name: str, host: str) -> Backend:
+    """A third party's."""
+    entry = _installed()[name]
+    backend = entry.load()(host)
+    if not isinstance(backend, Backend):
+        raise TypeError(f"its entry point, {entry.value}, is no tensorxfer.Backend")
+    return backend
+
+
+def start_ours(name: str, host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
+    """UCX closes a listening socket when an accept on it fails, as for want of a descriptor, but
+    keeps its handler. No later start can use that number, so it is occupied for good."""
+    _core.check_ucx_not_inherited()
+    occupied = set()
+    while True:
+        try:
+            started: tuple[_core.Transport, str] = _module_of(name).start(host, rdma_only)
+            return started
+        except TransferError as error:
+            stale = re.search(r"uses id (\d+), new async handler", str(error))
+            if not stale or (number := int(stale[1])) in occupied:
+                raise
+        occupied.add(number)
+        if (filler := os.open(os.devnull, os.O_RDONLY)) != number:
+            fcntl.fcntl(filler, fcntl.F_DUPFD_CLOEXEC, number)  # dup2 could close another thread's
+            os.close(filler)
+
+
+def _module_of(name: str) -> Any:
+    return importlib.import_module(f"tensorxfer._system.{name}")
+
+
+def _why_none_was_opened() -> str:
+    return rdma.obstacle() or (
+        f"it opened none of {', '.join(rdma.devices())}; its libibverbs may have no provider for "
+        "them, or UCX_TLS or UCX_NET_DEVICES rule them out"
+    )
+
+
+def _cache_limit() -> int:
+    if (chosen := settings.size_variable("CACHE_BYTES")) is not None:
+        return chosen
+    limit = settings.memory_limit() // 2
+    if not rdma.obstacle() and (lockable := rdma.lockable()) is not None:
+        limit = min(limit, (lockable - rdma.LEAST_LOCKABLE) // 2)
+    return limit
+
+
+def _installed() -> dict[str, EntryPoint]:
+    from importlib.metadata import entry_points  # slow to import, and to search
+
+    return {entry.name.lower(): entry for entry in entry_points(group="tensorxfer.backends")}

@@ -1,0 +1,39 @@
+"""What to measure: each case is one row of the table."""
+
+import math
+from dataclasses import dataclass
+
+from tensorxfer.bench._errors import UsageError
+from tensorxfer.bench._sizes import format_size
+from tensorxfer.bench.workloads import Workload
+
+_MOST_SIZES = 10_000
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    nbytes: int
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str
+    into: bool
+
+    @classmethod
+    def of_size(cls, size: int) -> "Case":
+        return cls(format_size(size), size, ((size,),), "uint8", into=True)
+
+    @classmethod
+    def of_workload(cls, workload: Workload) -> "Case":
+        return cls(workload.name, workload.nbytes, workload.shapes, "float32", workload.into)
+
+
+def sweep(begin: int, end: int, factor: float) -> list[Case]:
+    if begin > end:
+        raise UsageError(f"-b ({format_size(begin)}) is larger than -e ({format_size(end)}).")
+    sizes = [begin]
+    # A small factor must still get past a small size.
+    while (size := max(sizes[-1] * factor, sizes[-1] + 1)) < end + 1:
+        sizes.append(math.floor(size))
+        if len(sizes) > _MOST_SIZES:
+            raise UsageError(f"-f {factor} makes over {_MOST_SIZES} sizes. Choose a larger one.")
+    return [Case.of_size(size) for size in sizes]

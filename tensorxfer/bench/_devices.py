@@ -1,0 +1,41 @@
+"""The names of devices, "cpu" and the like of "cuda:0", and what the driver knows of them."""
+
+import os
+import re
+import uuid
+
+from tensorxfer import BackendUnavailable, _core
+from tensorxfer.bench._errors import UsageError
+
+CPU = "cpu"
+SHARED_GPU_NOTE = "NCCL joins two processes on one GPU only by its socket transport, over loopback."
+
+
+def parse_device(text: str) -> str:
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", text.strip().lower())):
+        raise ValueError(f"{text!r} is not cpu, cuda, or the like of cuda:1")
+    return CPU if match[0] == CPU else f"cuda:{int(match[1] or 0)}"
+
+
+def ordinal(device: str) -> int:
+    return int(device.removeprefix("cuda:"))
+
+
+def require_gpu(device: str) -> str:
+    """Returns its name. This is quick: it imports no library, and makes no context."""
+    try:
+        gpus = _core.gpus()
+    except BackendUnavailable as error:
+        raise UsageError(f"cannot use {device}: {error}.") from None
+    if ordinal(device) >= len(gpus):
+        raise UsageError(f"cannot use {device}: the last GPU is cuda:{len(gpus) - 1}.")
+    return gpus[ordinal(device)].name
+
+
+def pose_as_two_hosts() -> dict[str, str]:
+    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+
+    Sets this process's variables, and returns those that must differ in its child.
+    """
+    os.environ.update(NCCL_HOSTID=uuid.uuid4().hex, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return {"NCCL_HOSTID": uuid.uuid4().hex}

@@ -1,0 +1,157 @@
+"""The command line."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import tensorxfer as tx
+from tensorxfer.bench._devices import CPU, parse_device
+from tensorxfer.bench._errors import UsageError
+from tensorxfer.bench._listen import parse_location
+from tensorxfer.bench._places import LIBRARIES
+from tensorxfer.bench._sizes import parse_size
+from tensorxfer.bench._soak.supervisor import SURVIVORS
+from tensorxfer.bench.workloads import WORKLOADS
+
+_DESCRIPTION = """\
+Measures tensorxfer between two processes, and checks the bytes. With no arguments it sweeps
+sizes on this host. Sizes look like 80, 4k, 16M or 1.5GiB; every unit is a power of 1024."""
+_SOAK_FLAGS = {"messages", "kills", "processes", "seed"}
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    given = {name for name, value in vars(options).items() if value != parser.get_default(name)}
+    if options.command == "doctor" and given != {"command"}:
+        raise UsageError("doctor takes no flags: it tries every route.")
+    if options.command == "soak":
+        if given - {"command", "backend", "json", "timeout", *_SOAK_FLAGS}:
+            raise UsageError("soak takes only its own flags, --backend, --json and --timeout.")
+        if options.kills and options.processes == SURVIVORS:
+            raise UsageError("two processes are never killed: give more, or --kills 0.")
+    elif misplaced := given & _SOAK_FLAGS:
+        raise UsageError(f"--{min(misplaced)} goes with the soak command.")
+    if options.listen and given - {"listen", "backend"}:
+        raise UsageError("--listen takes only --backend. The other flags go with --connect.")
+    if options.workloads:
+        if given & {"minbytes", "maxbytes", "stepfactor"}:
+            raise UsageError("a workload has its own sizes: leave out -b, -e and -f.")
+        options.workloads = list(dict.fromkeys(n for names in options.workloads for n in names))
+    options.peer_device = options.peer_device or options.device
+    return options
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.rstrip('.')}. See --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="tensorxfer-bench",
+        usage="%(prog)s [flags]\n       %(prog)s doctor\n       %(prog)s soak [flags]",
+        description=_DESCRIPTION,
+        epilog="workloads:\n" + "\n".join(f"  {w.name:<9}{w.summary}" for w in WORKLOADS.values()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["doctor", "soak"],
+        help="doctor tries each route, and says why any fails; "
+        "soak checks long, mixed traffic among processes that are killed and replaced",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {tx.__version__}")
+
+    def group(title: str) -> Callable[..., None]:
+        arguments = parser.add_argument_group(title)
+
+        def add(
+            flags: str, metavar: str, read: Callable[[str], Any], text: str, **more: Any
+        ) -> None:
+            arguments.add_argument(
+                *flags.split(), metavar=metavar, type=_keeping_message(read), help=text, **more
+            )
+
+        return add
+
+    add = group("as in nccl-tests")
+    add("-b --minbytes", "SIZE", parse_size, "the first size (8)")
+    add("-e --maxbytes", "SIZE", parse_size, "the largest size (128M)")
+    add("-f --stepfactor", "X", _above(1), "the factor between sizes (2)")
+    add("-n --iters", "N", _count(1), "timed rounds of each size (as many as fit in 0.25 s)")
+    add("-w --warmup_iters", "N", _count(0), "rounds before those (as many as fit in 0.03 s)")
+    add("-c --check", "N", _count(0), "checked rounds after them; 0 for none (1)", default=1)
+
+    add = group("what to measure")
+    routes = "auto, shm, tcp, ucx, nixl, cuda_ipc or nccl"
+    add("--backend", "NAME", str, f"{routes} ($TENSORXFER_BACKEND, or auto)")
+    libraries = "numpy, torch or cupy (numpy; for a GPU, torch or else cupy)"
+    add("--library", "NAME", str, libraries, choices=LIBRARIES)
+    add("--device", "DEVICE", parse_device, "the sender's: cpu, cuda or cuda:N (cpu)", default=CPU)
+    add("--peer-device", "DEVICE", parse_device, "the receiver's (the same)")
+    several = {"nargs": "+", "action": "extend", "dest": "workloads"}
+    add("--workload", "NAME", _workloads, "those below, or all, in place of a sweep", **several)
+
+    add = group("results")
+    add("--json", "FILE", str, "write the results as JSON; - for stdout")
+    add("--plot", "FILE", str, "draw them, as .png, .svg or .pdf")
+    add("--min-gbps", "X", _above(0, or_equal=True), "fail unless the fastest row reaches this")
+
+    add = group("two hosts")
+    bare = {"nargs": "?", "const": (None, 0)}
+    add("--listen", "HOST[:PORT]", parse_location, "receive one run (on loopback)", **bare)
+    add("--connect", "ADDRESS", str, "send to a listener: what it printed, or HOST:PORT")
+    add("--timeout", "SECONDS", _above(0), "how long to wait for the receiver (60)", default=60.0)
+
+    add = group("soak, which also takes --backend, --json and --timeout")
+    add("--messages", "N", _count(1), "how many to check, at least (100000)", default=100_000)
+    add("--kills", "N", _count(0), "how many processes to kill and replace (20)", default=20)
+    add("--processes", "N", _count(SURVIVORS), "how many run at a time (4)", default=4)
+    add("--seed", "N", _count(0), "decides what is sent (0)", default=0)
+    return parser
+
+
+def _keeping_message(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would replace a ValueError's message with the name of the function."""
+
+    def convert(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _count(least: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise ValueError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return read
+
+
+def _above(bound: int, or_equal: bool = False) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not (bound < number < math.inf or (or_equal and number == bound)):
+            relation = "of at least" if or_equal else "above"
+            raise ValueError(f"{text!r} is not a number {relation} {bound}")
+        return number
+
+    return read
+
+
+def _workloads(text: str) -> list[str]:
+    names = [name.strip() for name in text.lower().split(",")]
+    for name in names:
+        if name not in (*WORKLOADS, "all"):
+            raise ValueError(f"{name!r} is not one of {', '.join(WORKLOADS)} or all")
+    return list(WORKLOADS) if "all" in names else names

@@ -1,0 +1,105 @@
+"""The side that receives the tensors, answers each round, and checks the bytes."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import tensorxfer as tx
+from tensorxfer.bench import _tensors as tensors
+from tensorxfer.bench._cases import Case
+from tensorxfer.bench._devices import CPU
+from tensorxfer.bench._errors import EXPECTED, BenchError, describe
+from tensorxfer.bench._machine import Machine
+from tensorxfer.bench._places import open_place
+from tensorxfer.bench._protocol import ERROR_TAG, GREETING_TAG, REPLY, VERSION
+
+_PARTING_SECONDS = 1.0
+
+_Post = Callable[[], Callable[[], Any]]  # prepares a receive, and returns the call that ends it
+
+
+def serve(endpoint: tx.Endpoint) -> int:
+    """Waits for a sender and serves its run. Returns how many bytes arrived wrong."""
+    greeting = endpoint.recv(tag=GREETING_TAG)
+    sender, wrong = greeting["address"], 0
+    try:
+        if greeting["version"] != VERSION:
+            raise BenchError("the two sides differ. Install the same tensorxfer on both.")
+        receiver = _Receiver(endpoint, sender, greeting["library"], *greeting["devices"])
+        endpoint.recv(sender)
+        endpoint.send(receiver.introduction(), sender)
+        while order := endpoint.recv(sender):
+            wrong += receiver.serve(Case(**order.pop("case")), **order)
+    except tx.PeerLost:
+        raise BenchError("the sender left before its run ended.") from None
+    except EXPECTED as error:
+        with contextlib.suppress(tx.TransferError):
+            endpoint.send(describe(error), sender, tag=ERROR_TAG, timeout=_PARTING_SECONDS)
+        raise
+    return wrong
+
+
+class _Receiver:
+    def __init__(
+        self, endpoint: tx.Endpoint, sender: str, library: str, source: str, device: str
+    ) -> None:
+        self._endpoint, self._sender, self._devices = endpoint, sender, {source, device}
+        self._place, self._host = open_place(library, device), open_place(library)
+
+    def introduction(self) -> dict[str, Any]:
+        # Only the side that copies knows whether it may copy directly.
+        account = self._endpoint.explain(self._sender).splitlines()[1:]
+        if CPU in self._devices:
+            account = list(itertools.takewhile(lambda line: not line.startswith("GPU"), account))
+        return {"machine": asdict(Machine.here(self._place.device)), "account": account}
+
+    def serve(self, case: Case, seed: int, checks: int) -> int:
+        endpoint, sender = self._endpoint, self._sender
+        post = self._poster(tensors.allocate(case, self._place) if case.into else None)
+        reply = tensors.allocate(REPLY, self._host)
+        tensors.fill(reply, self._host, seed)
+        before = endpoint.stats()
+
+        self._answer_rounds(post, reply)
+
+        wrong, answer = 0, None
+        for checked in range(seed + 1, seed + 1 + checks):
+            receive = post()
+            endpoint.send(answer, sender)
+            wrong += tensors.count_wrong(receive(), self._place, case, checked)
+            tensors.fill(answer := reply, self._host, checked)
+        endpoint.send(answer, sender)
+        endpoint.send({"wrong_bytes": wrong, **_route_between(before, endpoint.stats())}, sender)
+        return wrong
+
+    def _poster(self, into: Any) -> _Post:
+        """A GPU tensor that comes before its receive may be parked in host memory, and the round
+        would measure that. So with a GPU, each receive is posted before the sender may go on."""
+        endpoint, sender = self._endpoint, self._sender
+        if self._devices == {CPU}:
+            receive = functools.partial(endpoint.recv, sender, into=into)
+            return lambda: receive
+        device = self._place.device if into is None else None
+        return lambda: endpoint.irecv(sender, into=into, device=device).wait
+
+    def _answer_rounds(self, post: _Post, reply: Any) -> None:
+        """Ends at a None, so the sender can stop at any round, and rounds carry nothing extra."""
+        endpoint, sender, receive = self._endpoint, self._sender, post()
+        endpoint.send(None, sender)
+        try:
+            while (_held := receive()) is not None:
+                receive = post()
+                endpoint.send(reply, sender)
+        except tx.Mismatch:  # the None does not fit `into`, and stays receivable
+            if endpoint.recv(sender) is not None:
+                raise
+
+
+def _route_between(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    earlier = before["bytes_received"]
+    used = [name for name, size in after["bytes_received"].items() if size > earlier.get(name, 0)]
+    direct_copy = after["direct_copy_bytes"] > before["direct_copy_bytes"]
+    return {"route": "+".join(used), "direct_copy": direct_copy}

@@ -1,0 +1,159 @@
+"""The side that sends the tensors and times the rounds."""
+
+import contextlib
+import math
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+import tensorxfer as tx
+from tensorxfer.bench import _tensors as tensors
+from tensorxfer.bench._cases import Case
+from tensorxfer.bench._errors import BenchError
+from tensorxfer.bench._machine import Machine
+from tensorxfer.bench._places import open_place
+from tensorxfer.bench._protocol import ERROR_TAG, GREETING_TAG, REPLY, VERSION
+
+_CONNECT_SECONDS = 10.0
+_PROGRESS_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Play at least `count` rounds, and go on until `seconds` have passed."""
+
+    count: int
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Result:
+    """One row of the table. The fields are those of the JSON format."""
+
+    name: str
+    bytes: int
+    tensors: int
+    into: bool
+    rounds: int
+    cold_us: float
+    p50_us: float
+    p99_us: float
+    gbps: float
+    route: str
+    direct_copy: bool
+    checked_rounds: int
+    wrong_bytes: int
+
+
+class Sender:
+    """Measures cases against the receiver at `peer`, which it greets at once."""
+
+    def __init__(
+        self, endpoint: tx.Endpoint, peer: str, library: str, device: str, peer_device: str
+    ) -> None:
+        self._endpoint, self._peer = endpoint, peer
+        self._seed = 0  # runs on across cases, since new tensors may reuse an earlier case's memory
+        greeting = {
+            "version": VERSION,
+            "address": str(endpoint.address),
+            "library": library,
+            "devices": [device, peer_device],
+        }
+        try:
+            endpoint.send(greeting, peer, tag=GREETING_TAG, timeout=_CONNECT_SECONDS)
+        except (tx.PeerLost, tx.TransferTimeout) as error:
+            raise BenchError(f"no receiver answers. {error}") from None
+        # Meanwhile the receiver does the same.
+        self._place, self._host = open_place(library, device), open_place(library)
+        with self._explaining_failures():
+            endpoint.send(None, peer)  # its account covers only the GPUs that are in use
+            answer = endpoint.recv(peer)
+        self.receiver = Machine(**answer["machine"])
+        self.account: list[str] = answer["account"]
+        """The receiver's `explain` of the route, line by line."""
+
+    def measure(
+        self,
+        case: Case,
+        warm_up: Rounds,
+        timed: Rounds,
+        checks: int,
+        progress: Callable[[float], None] = lambda fraction: None,
+    ) -> Result:
+        endpoint, peer, seed = self._endpoint, self._peer, self._seed
+        self._seed += 1 + checks
+        place, host = self._place, self._host
+        value, reply = tensors.allocate(case, place), tensors.allocate(REPLY, host)
+        tensors.fill(value, place, seed)  # untouched pages are all one, which would flatter a copy
+
+        with self._explaining_failures():
+            endpoint.send({"case": asdict(case), "seed": seed, "checks": checks}, peer)
+            endpoint.recv(peer)
+            warming = self._play(value, reply, warm_up, lambda fraction: progress(0))
+            seconds = self._play(value, reply, timed, progress)
+            endpoint.send(None, peer)
+            endpoint.recv(peer)
+
+            wrong = 0
+            for checked in range(seed + 1, seed + 1 + checks):
+                tensors.fill(value, place, checked)
+                endpoint.send(value, peer)
+                wrong += tensors.count_wrong(endpoint.recv(peer, into=reply), host, REPLY, checked)
+            verdict = endpoint.recv(peer)
+
+        p50, p99 = map(float, np.percentile(seconds, [50, 99], method="inverted_cdf"))
+        return Result(
+            name=case.name,
+            bytes=case.nbytes,
+            tensors=len(case.shapes),
+            into=case.into,
+            rounds=len(seconds),
+            cold_us=(warming or seconds)[0] * 1e6,
+            p50_us=p50 * 1e6,
+            p99_us=p99 * 1e6,
+            gbps=case.nbytes / p50 / 1e9,
+            route=verdict["route"],
+            direct_copy=verdict["direct_copy"],
+            checked_rounds=checks,
+            wrong_bytes=wrong + verdict["wrong_bytes"],
+        )
+
+    def finish(self) -> None:
+        """Tells the receiver that the run is whole."""
+        self._endpoint.send(None, self._peer)
+
+    def _play(
+        self, value: Any, reply: Any, rounds: Rounds, progress: Callable[[float], None]
+    ) -> "array[float]":
+        """Returns the seconds that each round took."""
+        send, recv, peer = self._endpoint.send, self._endpoint.recv, self._peer
+        clock, seconds = time.perf_counter, array("d")
+        began = end = shown = clock()
+        while len(seconds) < rounds.count or end - began < rounds.seconds:
+            start = clock()
+            send(value, peer)
+            recv(peer, into=reply)
+            end = clock()
+            seconds.append(end - start)
+            if end - shown > _PROGRESS_SECONDS:
+                shown = end
+                by_time = (end - began) / rounds.seconds if rounds.seconds else math.inf
+                progress(min(len(seconds) / rounds.count, by_time, 1))
+        return seconds
+
+    @contextlib.contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except tx.TransferTimeout as error:
+            raise BenchError(f"the receiver is stopped or busy (see --timeout). {error}") from None
+        except tx.PeerLost as error:
+            try:
+                reason = self._endpoint.recv(tag=ERROR_TAG, timeout=0)
+            except tx.TransferError:
+                raise BenchError(f"lost the receiver. {error}") from None
+            raise BenchError(f"the receiver stopped: {reason}") from None

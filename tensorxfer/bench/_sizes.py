@@ -1,0 +1,16 @@
+"""Sizes as people type and read them. Every unit is a power of 1024, as in nccl-tests."""
+
+from tensorxfer._system import settings
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+def parse_size(text: str) -> int:
+    if (size := settings.parse_size(text)) < 1:
+        raise ValueError(f"{text!r} is less than a byte.")
+    return size
+
+
+def format_size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{size / 1024**power:.4g} {_UNITS[power]}"

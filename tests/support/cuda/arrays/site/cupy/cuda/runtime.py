@@ -1,0 +1,10 @@
+from tests.support.cuda.arrays import runtime
+
+CUDARuntimeError = runtime.CudaError
+getDevice = runtime.get_device
+setDevice = runtime.set_device
+
+
+def getDeviceCount():
+    """Raises where there is none."""
+    return runtime.ask("cuDeviceGetCount")

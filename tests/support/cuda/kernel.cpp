@@ -1,0 +1,120 @@
+// Modules, and the one kernel that they can hold: the library's own, compiled for the host.
+#include <type_traits>
+
+#include "memory.h"
+#include "streams.h"
+#include "transport/common/cuda/gather.h"
+
+namespace stand_in {
+namespace {
+
+// The device memory that a running kernel sees.
+struct Window {
+  const Context* context;
+  const Block* recent;  // spares most accesses a search
+
+  template <class T>
+  T* at(CUdeviceptr address, size_t count = 1) {
+    require(address % alignof(T) == 0, CUDA_ERROR_MISALIGNED_ADDRESS, "an access is misaligned");
+    if (!recent || !recent->holds(address, count * sizeof(T))) {
+      device_bytes(address, count * sizeof(T), context);
+      recent = touching(driver.device_memory, address);
+    }
+    return reinterpret_cast<T*>(recent->bytes.get() + (address - recent->start));
+  }
+};
+Window loads, stores;
+
+template <class Pointer, class T = std::remove_pointer_t<Pointer>>
+Pointer checked_cast(CUdeviceptr address) {
+  return (std::is_const_v<T> ? loads : stores).template at<T>(address);
+}
+
+struct {
+  uint32_t x;
+} blockIdx, threadIdx;
+
+}  // namespace
+}  // namespace stand_in
+
+// The kernel reaches a tensor only by casting an address, so that is where each access is checked.
+using stand_in::blockIdx, stand_in::threadIdx;
+#define __device__ static inline
+#define __global__
+#define reinterpret_cast stand_in::checked_cast
+#include "transport/common/cuda/gather.cu"
+#undef reinterpret_cast
+
+namespace stand_in {
+namespace {
+
+void run_gather(tx::kernel::Job job, const Context* context, uint32_t blocks, uint32_t threads) {
+  loads = stores = {context};
+  require(job.count > 0, CUDA_ERROR_ILLEGAL_ADDRESS, "the job has no piece");
+  job.pieces = loads.at<tx::kernel::Piece>(CUdeviceptr(job.pieces), job.count);
+  uint32_t axes = 0;
+  for (const auto* piece = job.pieces; piece < job.pieces + job.count; ++piece) {
+    if (piece->rank) axes = std::max(axes, piece->first_axis + piece->rank);
+    require(piece->unit > 0, CUDA_ERROR_LAUNCH_TIMEOUT, "a unit of 0 would never finish");
+  }
+  if (axes) job.axes = loads.at<tx::Axis>(CUdeviceptr(job.axes), axes);
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) tx::kernel::tx_gather(job);
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
+  return call([&] {
+    const Module module{&current_context(), static_cast<const char*>(image)};
+    require(module.ptx.find(".version ") != module.ptx.npos, CUDA_ERROR_INVALID_PTX, "not PTX");
+    forbid_during_capture();
+    synchronize(current_context());  // as a lazy load may
+    *handle = add(driver.modules, module);
+  });
+}
+
+CUresult cuModuleUnload(CUmodule handle) {
+  return call([&] {
+    require(find(driver.modules, handle).context == &current_context(), CUDA_ERROR_INVALID_CONTEXT,
+            "the module is of another context");
+    synchronize(current_context());
+    remove(driver.modules, handle);
+  });
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
+  return call([&] {
+    const std::string& ptx = find(driver.modules, handle).ptx;
+    require(name == std::string("tx_gather") && ptx.find(".entry tx_gather(") != ptx.npos,
+            CUDA_ERROR_NOT_FOUND);
+    *function = reinterpret_cast<CUfunction>(handle);
+  });
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                        unsigned threads, unsigned block_y, unsigned block_z, unsigned,
+                        CUstream handle, void** parameters, void** extra) {
+  return call([&] {
+    const Context* context = &current_context();
+    const auto stream = stream_of(handle);
+    const Module& module = find(driver.modules, reinterpret_cast<CUmodule>(function));
+    require(module.context == context && stream->context == context, CUDA_ERROR_INVALID_HANDLE,
+            "the kernel or the stream is of another context");
+    require(blocks > 0 && blocks <= INT32_MAX && threads > 0 && threads <= 1024,
+            CUDA_ERROR_INVALID_VALUE, "the grid or the block is empty or too large");
+    require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && parameters && !extra,
+            CUDA_ERROR_INVALID_VALUE, "the stand-in takes one dimension, and plain parameters");
+    auto step = [=, job = *static_cast<tx::kernel::Job*>(parameters[0])] {
+      run_gather(job, context, blocks, threads);
+      return true;
+    };
+    enqueue(stream, {"tx_gather", step});
+  });
+}
+
+}  // extern "C"
+}  // namespace stand_in

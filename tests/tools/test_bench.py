@@ -1,0 +1,419 @@
+"""tensorxfer-bench, run as people run it. Nothing here depends on speed."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tensorxfer._system import rdma
+from tensorxfer.bench._sizes import parse_size
+from tests.conftest import unavailable
+from tests.transports.test_network import RIGHT, _hosts, hosts  # noqa: F401
+
+ROOT = Path(__file__).parents[2]
+ONCE = "-n 1 -w 0"
+SMALL = f"-b 80 -e 80 {ONCE}"
+LONG = "-b 1k -e 2k -f 1.001"  # minutes of rows, for tests that end it early
+# Readers of stored results count on these. Others may be added.
+FIELDS_OF_VERSION_1 = """
+    format version sender receiver settings started results skipped error
+    host cpus available_bytes platform python tensorxfer
+    backend library workloads iters warmup_iters check min_gbps
+    name bytes tensors into rounds cold_us p50_us p99_us gbps route direct_copy
+    checked_rounds wrong_bytes
+"""
+
+NUMPY_ALONE = "sys.modules.update(torch=None, matplotlib=None)"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+NO_DIRECT_COPY = f"""
+import runpy
+try:
+    runpy.run_path({str(ROOT / "tests/support/sandbox.py")!r})["forbid_direct_copy"]()
+except OSError as error:
+    sys.exit(str(error))
+"""
+# Stands in for a faulty route: `damage` changes each tensor on its way out.
+FAULTY = """
+import numpy as np, tensorxfer as tx
+send, sent = tx.Endpoint.send, []
+def faulty(self, value, *args, **options):
+    if isinstance(value, np.ndarray):
+        value = value.copy()
+        {damage}
+        sent.append(value)
+    send(self, value, *args, **options)
+tx.Endpoint.send = faulty
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts the command in a folder of its own, after any `prelude` of Python."""
+    with contextlib.ExitStack() as stack:
+
+        def start(flags="", *, prelude=None, prefix=(), env=(), stderr=subprocess.PIPE):
+            program = ["-m", "tensorxfer.bench"]
+            if prelude:
+                entry = "from tensorxfer.bench.cli import main; sys.exit(main())"
+                program = ["-c", f"import sys\n{prelude}\n{entry}"]
+            process = subprocess.Popen(
+                [*prefix, sys.executable, *program, *shlex.split(flags)],
+                cwd=tmp_path,
+                env={**os.environ, **dict(env)},
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                text=True,
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def finish(process, code=0):
+    """Returns what it printed. A failure must be one line."""
+    out, err = process.communicate(timeout=120)
+    if "cannot install a seccomp filter" in err:
+        unavailable(err)
+    assert process.returncode == code, err
+    if code:
+        assert re.fullmatch(r"tensorxfer-bench: [^\n]+\n", err)
+    return out, err
+
+
+def results(process):
+    return json.loads(finish(process)[0])["results"]
+
+
+def rows(out):
+    return [line.split() for line in out.splitlines() if not line.startswith("#")]
+
+
+def wait_for_a_row(process):
+    assert any(not line.startswith("#") for line in process.stdout)
+
+
+def children_of(process):
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(stat.read_text().rpartition(")")[2].split()[1]) == process.pid:
+                yield int(stat.parent.name)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def invitation(listener):
+    """The flags of the command that a listener prints."""
+    line = next(line for line in listener.stdout if "--connect" in line)
+    return line.strip().removeprefix("tensorxfer-bench ")
+
+
+def entering(host):
+    """The command that runs another on a host, with that host's /sys, where UCX looks."""
+    enter = f"nsenter --target={host.pid} --user --net --preserve-credentials unshare --mount"
+    command = [*enter.split(), "sh", "-c", 'mount -t sysfs sys /sys && exec "$@"', "sh"]
+    if error := subprocess.run([*command, "true"], capture_output=True, text=True).stderr:
+        unavailable(f"cannot mount sysfs: {error}")
+    return command
+
+
+def test_no_arguments_sweep_with_numpy_alone(start):
+    unhurried = "import time; time.monotonic = lambda: 0.0"
+    out, err = finish(start(prelude=f"{NUMPY_ALONE}\n{unhurried}"))
+    assert err == ""  # no progress bar, since this is no terminal
+    assert re.search(r"cold \(us\) +p50 \(us\)", out)
+    assert [int(row[2]) for row in rows(out)] == [8 << i for i in range(len(rows(out)))]
+    assert {(row[8], row[-1]) for row in rows(out)} == {("shm", "ok")}
+    assert rows(out)[-1][:2] == ["128", "MiB"]
+    assert "Out of time" not in out
+
+
+def test_only_the_default_sweep_is_cut_short_by_time(start):
+    hurried = "import itertools, time; time.monotonic = itertools.count(0.0, 5).__next__"
+    out, table = finish(start("--json -", prelude=hurried))
+    assert "Out of time before 16 B" in table
+    report = json.loads(out)
+    assert len(report["results"]) == 1
+    assert report["skipped"][-1] == "128 MiB"
+    assert len(results(start("-e 16 --json -", prelude=hurried))) == 2
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_json_holds_what_the_flags_asked_for(start, backend):
+    flags = "--minbytes 81 --maxbytes 1M --stepfactor 100 --iters 7 --warmup_iters 0 --check 3"
+    out, err = finish(start(f"{flags} --backend {backend} --json -"))
+    report = json.loads(out)
+    assert (report["format"], report["version"], report["error"]) == ("tensorxfer-bench", 1, None)
+    assert [row["bytes"] for row in report["results"]] == [81, 8100, 810000]
+    assert len(rows(err)) == 3
+    for row in report["results"]:
+        assert (row["rounds"], row["checked_rounds"], row["wrong_bytes"]) == (7, 3, 0)
+        assert row["route"] == backend
+        assert 0 < row["p50_us"] <= row["p99_us"]
+        assert row["gbps"] == pytest.approx(row["bytes"] / row["p50_us"] / 1000)
+
+    manual = (ROOT / "docs/bench.md").read_text()
+    fields = {*report, *report["sender"], *report["settings"], *report["results"][0]}
+    assert {name for name in fields if f"`{name}`" not in manual} == set()
+    assert set(FIELDS_OF_VERSION_1.split()) <= fields
+
+
+@pytest.mark.parametrize("backend", ["ucx", "nixl"])
+def test_the_route_is_what_carried_the_bytes(start, backend):
+    found = results(start(f"-b 1k -e 1M -f 1024 {ONCE} --backend {backend} --json -"))
+    assert [(row["route"], row["wrong_bytes"]) for row in found] == [("shm", 0), (backend, 0)]
+
+
+@pytest.mark.parametrize(("warm_up", "timed"), [(2, False), (0, True)])
+def test_the_first_round_is_shown_apart(start, warm_up, timed):
+    # By this clock the first round takes 1000 s more than it did.
+    prelude = FAULTY.format(damage="pass") + (
+        "import time; clock = time.perf_counter\n"
+        "time.perf_counter = lambda: clock() + 1000 * bool(sent)"
+    )
+    (row,) = results(start(f"-b 80 -e 80 -n 3 -w {warm_up} --json -", prelude=prelude))
+    assert [row[name] > 1e9 for name in ("cold_us", "p50_us", "p99_us")] == [True, False, timed]
+
+
+def test_workloads_with_torch_and_a_plot(start, tmp_path):
+    flags = f"--workload tiny,batch mid --library torch {ONCE} --json - --plot out.png"
+    found = [(row["name"], row["tensors"], row["into"]) for row in results(start(flags))]
+    assert found == [("tiny", 1, True), ("batch", 64, False), ("mid", 1, True)]
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plot_of_a_sweep(start, tmp_path):
+    finish(start(f"-e 1k {ONCE} --plot out.svg"))
+    assert "tensor size" in (tmp_path / "out.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("80", 80),
+        ("80B", 80),
+        ("4k", 4096),
+        ("16M", 2**24),
+        ("16MB", 2**24),
+        ("16 mib", 2**24),
+        ("1GiB", 2**30),
+        ("1.5G", 3 * 2**29),
+    ],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    ("damage", "wrong"),
+    [
+        ("value[-1] ^= 1", 1),
+        ("value = sent[0] if sent else value", 1_000_000),
+        ("value = np.roll(value, 4096)", None),
+    ],
+    ids=["one bit", "stale", "misplaced"],
+)
+def test_wrong_bytes_fail_the_run(start, tmp_path, damage, wrong):
+    flags = f"-b 1000000 -e 1000000 {ONCE} --json out.json"
+    out, err = finish(start(flags, prelude=FAULTY.format(damage=damage)), code=1)
+    assert "WRONG" in out
+    assert "wrong bytes" in err
+    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert wrong in (row["wrong_bytes"], None)
+
+
+def test_checking_can_be_turned_off(start):
+    out, _ = finish(start(f"{SMALL} -c 0", prelude=FAULTY.format(damage="value[0] ^= 1")))
+    assert rows(out)[0][-1] == "off"
+
+
+def test_min_gbps(start):
+    finish(start(f"{SMALL} --min-gbps 1e-12"))
+    out, err = finish(start(f"{SMALL} --min-gbps 1e9"), code=1)
+    assert "--min-gbps" in err
+    assert len(rows(out)) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-b 4x", "not a size"),
+        ("-b 0", "less than a byte"),
+        ("-b 2M -e 1M", "larger than -e"),
+        ("-f 1", "above 1"),
+        ("-f 1.0000001", "sizes"),
+        ("-n 0", "at least 1"),
+        ("-e 1000T", "of memory"),
+        ("--backend pigeon", "no such backend"),
+        ("--workload huge", "tiny, batch"),
+        ("--workload tiny -e 1M", "its own sizes"),
+        ("--json missing/out.json", "cannot write"),
+        ("--json .", "cannot write"),
+        ("--plot out.png", "needs matplotlib"),
+        ("--library torch", "needs torch"),
+        ("--library cupy", "add --device cuda"),
+        ("--device gpu0", "not cpu, cuda"),
+        ("--device cuda", "cannot use cuda:0: there is no GPU"),
+        ("--peer-device cuda:1", "cannot use cuda:1: there is no GPU"),
+        ("--listen --device cuda", "go with --connect"),
+        ("--connect nonsense", "not an address"),
+        ("--listen -n 5", "go with --connect"),
+        ("--kills 3", "goes with the soak command"),
+        ("soak -n 5", "only its own flags"),
+        ("soak --processes 2", "never killed"),
+        ("soak --backend pigeon", "no such backend"),
+    ],
+)
+def test_bad_input_is_refused_before_the_run(start, tmp_path, flags, message):
+    out, err = finish(start(flags, prelude=NUMPY_ALONE, env=NO_GPU), code=2)
+    assert message in err
+    assert out == ""
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"), [("Ctrl-C", 130), ("SIGTERM", 143), ("dead peer", 1), ("closed pipe", 1)]
+)
+def test_an_early_end_keeps_the_results_and_leaves_no_child(start, tmp_path, ending, code):
+    # A suite that runs in the background inherits an ignored SIGINT.
+    prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    process = start(f"{LONG} --json out.json", prelude=prelude)
+    wait_for_a_row(process)
+    [child] = children_of(process)
+    if ending == "dead peer":
+        os.kill(child, signal.SIGKILL)
+    elif ending == "closed pipe":
+        process.stdout.close()
+    else:
+        process.send_signal(code - 128)
+    _, err = finish(process, code)
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["results"]
+    assert report["error"] in err
+    assert not is_running(child)
+
+
+def test_the_child_of_a_killed_run_ends(start):
+    process = start(LONG)
+    wait_for_a_row(process)
+    [child] = children_of(process)
+    process.kill()
+    deadline = time.monotonic() + 30
+    while is_running(child):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_progress_bar_on_a_terminal(start):
+    ours, theirs = pty.openpty()
+    out, _ = start(f"-e 16 {ONCE}", stderr=theirs, env={"TERM": "xterm"}).communicate(timeout=120)
+    os.close(theirs)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+        while data := terminal.read(4096):
+            shown += data
+    assert b"50%  16 B" in shown
+    assert shown.endswith(b"\r\x1b[K")
+    assert "\x1b" not in out
+
+
+def test_the_listener_prints_the_command_for_the_other_side(start):
+    listener = start("--listen --backend tcp")
+    flags = invitation(listener)
+    assert "127.0.0.1" in flags
+    (row,) = results(start(f"{flags} {SMALL} --json -"))
+    assert (row["route"], row["wrong_bytes"]) == ("tcp", 0)
+    finish(listener)
+
+
+@pytest.mark.parametrize("backend", ["ucx", "nixl"])
+def test_a_named_backend_between_two_hosts(start, hosts, backend):  # noqa: F811
+    left, right = map(entering, hosts)
+    only_tcp = {"UCX_TLS": "tcp"}  # the two share a kernel, and UCX would notice
+    listener = start(f"--listen {RIGHT} --backend {backend}", prefix=right, env=only_tcp)
+    flags = f"{invitation(listener)} -b 1M -e 1M {ONCE} --json -"
+    (row,) = results(start(flags, prefix=left, env=only_tcp))
+    assert (row["route"], row["wrong_bytes"]) == (backend, 0)
+    finish(listener)
+
+
+def test_a_shared_token_needs_only_host_and_port(start):
+    token = {"TENSORXFER_TOKEN": "open sesame"}
+    listener = start("--listen 127.0.0.1:0", env=token)
+    flags = invitation(listener)
+    assert re.fullmatch(r"--connect 127\.0\.0\.1:\d+", flags)
+    _, err = finish(start(f"{flags} {SMALL}", env={"TENSORXFER_TOKEN": "another"}), code=1)
+    assert "token" in err
+    finish(start(f"{flags} {SMALL}", env=token))
+    finish(listener)
+
+
+def test_the_listeners_failure_reaches_the_sender(start):
+    listener = start("--listen", prelude=NUMPY_ALONE)
+    no_wait = "import numpy; sys.modules['torch'] = numpy"  # importing torch takes seconds
+    _, err = finish(start(f"{invitation(listener)} --library torch", prelude=no_wait), code=1)
+    assert "the receiver stopped: --library torch needs torch" in err
+    finish(listener, code=2)
+
+
+def test_connecting_to_nobody(start):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        flags = f"--connect 127.0.0.1:{reserved.getsockname()[1]}"
+        _, err = finish(start(flags, env={"TENSORXFER_TOKEN": "open sesame"}), code=1)
+    assert "no receiver answers" in err
+
+
+def test_doctor(start):
+    out, _ = finish(start("doctor", env=NO_GPU))
+    assert re.findall(r"(?m)^(\w+) +works$", out) == ["shm", "tcp", "ucx", "nixl"]
+    assert "shm direct copy" in out
+    assert re.search(r"(?s)GPU routes +not tried\n  why: +there is no GPU.*remedy:", out)
+    assert len(re.findall(r"works\n  UCX: +/\S+/libucp\S+\n\w+ over RDMA", out)) == 2
+    if not rdma.devices():
+        assert len(re.findall(r"why: +there is no RDMA device\n  remedy:", out)) == 2
+
+
+def test_doctor_says_what_is_not_installed(start):
+    prelude = (
+        "sys.modules.update(nixl_cu12=None, nixl_cu13=None)\n"
+        "from tensorxfer import _core; del _core.start_ucx"
+    )
+    out = " ".join(finish(start("doctor", prelude=prelude))[0].split())
+    assert "ucx does not work why: tensorxfer was built without UCX's headers. Install" in out
+    assert "nixl does not work why: the package is not installed. Install" in out
+
+
+def test_doctor_tries_other_packages_backends(start, tmp_path):
+    (record := tmp_path / "pigeons-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: pigeons\nVersion: 1\n")
+    (record / "entry_points.txt").write_text(
+        "[tensorxfer.backends]\n"
+        "homing = tensorxfer.testing._native:NativeBackend\nstray = loft:Backend\n"
+    )
+    out = " ".join(finish(start("doctor", env={"PYTHONPATH": str(tmp_path)}))[0].split())
+    assert "homing works stray does not work why: No module named 'loft'" in out
+
+
+def test_doctor_explains_a_forbidden_direct_copy(start):
+    out = " ".join(finish(start("doctor", prelude=NO_DIRECT_COPY))[0].split())
+    assert "shm works shm direct copy does not work why:" in out
+    assert "Operation not permitted" in out
+    assert "allow process_vm_readv in its profile" in out
+    assert "tcp works" in out

@@ -1,0 +1,63 @@
+"""The examples run, and the reference is complete."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import tensorxfer as tx
+from tests.support.remote import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+def output_of(script):
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+@pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
+def test_a_page_runs_and_prints_what_it_shows(page, tmp_path):
+    source = python_in(page)
+    (tmp_path / "page.py").write_text(source)
+    output = output_of(tmp_path / "page.py")
+    assert output
+    for shown in re.findall(r"print\(.*\)\n *# (.*)", source):
+        # Which copy is in use depends on the kernel's settings.
+        assert shown.partition(", with")[0] in output
+
+
+def test_a_second_model_gives_the_same_output():
+    lines = output_of(ROOT / "examples/state_dict.py").splitlines()
+    assert (lines[0], lines[-1]) == ("same output before: False", "same output after: True")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_everything_public():
+    with tx.Endpoint() as ep:
+        names = {*tx.__all__, *dir(tx.Endpoint), *dir(tx.Transfer), *dir(tx.Ticket), *ep.stats()}
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    assert {name for name in names - words if not name.startswith("_")} == set()
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [
+        *ROOT.glob("csrc/**/*.cpp"),
+        *ROOT.glob("csrc/**/*.h"),
+        *ROOT.glob("tensorxfer/**/*.py"),
+    ]
+    source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))
+    quotes = re.findall(r'^\| "(.*?)" \|', (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert quotes
+    assert [quote for quote in quotes if quote not in source] == []
