@@ -13,14 +13,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorxfer import _core
-from tensorxfer._system import nccl as libnccl
-from tensorxfer._system import rdma
+from tensorxfer._system import nccl, rdma
 from tensorxfer._values import gpu
-from tensorxfer.backends import _registry as registry
+from tensorxfer.backends import _registry
 from tensorxfer.errors import BackendUnavailable, UnknownBackend
 
 LINKS = ("shm", "tcp")
-_AUTO = ("cuda_ipc", "shm", *registry.OURS, "tcp")
+_AUTO = ("cuda_ipc", "shm", *_registry.OURS, "tcp")
 _STARTING_SECONDS = 300.0
 
 
@@ -62,14 +61,14 @@ def requested(backend: str | Sequence[str]) -> Preferences:
         raise TypeError(f"backend is a name or a list of names, not {backend!r}.")
     given = [name.strip().lower() for name in given]
     asked = dict.fromkeys(one for name in given for one in (_AUTO if name == "auto" else [name]))
-    for_gpus = [name for name in asked if name in registry.FOR_GPUS]
+    for_gpus = [name for name in asked if name in _registry.FOR_GPUS]
     names = [
-        name for name in asked if name not in for_gpus and (name in LINKS or registry.exists(name))
+        name for name in asked if name not in for_gpus and (name in LINKS or _registry.exists(name))
     ]
     if not names and not for_gpus:
         raise UnknownBackend(
             f"{', '.join(asked) or 'backend'}: there is no such backend. "
-            f"Choose from auto, {', '.join([*LINKS, *registry.names(), *registry.FOR_GPUS])}."
+            f"Choose from auto, {', '.join([*LINKS, *_registry.names(), *_registry.FOR_GPUS])}."
         )
     automatic = [name for name in for_gpus + names if name not in LINKS and name not in given]
     unknown = [name for name in asked if name not in names + for_gpus]
@@ -100,8 +99,8 @@ def require_backend(core: _core.Endpoint, names: Sequence[str]) -> None:
     spare_cuda = not _core.cuda_started() and _core.cuda_installed()
     reasons = []
     for name in names:
-        if spare_cuda and name in registry.OURS:
-            reason = registry.why_not_loadable(name)
+        if spare_cuda and name in _registry.OURS:
+            reason = _registry.why_not_loadable(name)
         else:
             reason = core.start_backend(name, _STARTING_SECONDS)
         if not reason:
@@ -117,7 +116,7 @@ def require_gpu_route(names: Sequence[str]) -> None:
         try:
             _core.gpus()
             if name == "nccl":
-                libnccl.load()
+                nccl.load()
             return
         except BackendUnavailable as error:
             reasons.append(f"{name}: {error}.")

@@ -14,10 +14,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from tensorxfer import _core, selection
-from tensorxfer import _routes as routes
+from tensorxfer import _core, _routes
 from tensorxfer._system import log, settings
-from tensorxfer._values import gpu
+from tensorxfer._values import gpu, selection
 from tensorxfer.address import Address, Ticket, redact, text_of
 from tensorxfer.errors import BackendUnavailable, Closed, LimitExceeded, TransferError
 from tensorxfer.transfer import Timeout, Transfer, _Receive
@@ -70,16 +69,16 @@ class Endpoint:
         _core.check_timeout(timeout)
         settings.check()
         _core.set_pool_limit(settings.pool_limit())
-        self._preferences = preferences = routes.requested(_setting(backend, "BACKEND", "auto"))
+        self._preferences = preferences = _routes.requested(_setting(backend, "BACKEND", "auto"))
         for name in preferences.unknown:
             log.warn(f"The backend {name!r} is skipped: there is no such backend.")
         if not preferences.stages:
-            routes.require_gpu_route(preferences.gpu)
+            _routes.require_gpu_route(preferences.gpu)
         host = _host_in(_setting(host, "HOST", "127.0.0.1"))
         self._core = _core.Endpoint(
             preferences.links(),
             preferences.backend_preferred_to(),
-            routes.profile(preferences),
+            _routes.profile(preferences),
             host,
             _port(port),
             _secret_of(_setting(token, "TOKEN", None)),
@@ -102,7 +101,7 @@ class Endpoint:
                 self._try_worker()
                 events.start_green_writer(functools.partial(_open.__contains__, self._core))
             if preferences.backends() == preferences.names:
-                routes.require_backend(self._core, preferences.names)
+                _routes.require_backend(self._core, preferences.names)
         except BaseException:
             self._close_quietly()
             raise
@@ -218,7 +217,7 @@ class Endpoint:
         better one does."""
         peer = str(peer) if isinstance(peer, Ticket) else peer
         try:
-            account = routes.explain(self._preferences, *self._core.probe(peer, ...))
+            account = _routes.explain(self._preferences, *self._core.probe(peer, ...))
         except BackendUnavailable as error:
             account = f"host memory: no route\n  {error}"
         return f"{redact(str(peer).strip())}\n{account}"

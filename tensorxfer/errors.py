@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator
+from types import EllipsisType
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from tensorxfer.transfer import Transfer
+
+class _Transfer(Protocol):
+    """The interface of `tensorxfer.Transfer`, whose module imports this one."""
+
+    def wait(self, timeout: float | EllipsisType | None = ...) -> Any: ...
+    def done(self) -> bool: ...
+    def cancel(self) -> None: ...
+    @property
+    def peer(self) -> str | None: ...
+    @property
+    def routes(self) -> dict[str, int]: ...
+    def __await__(self) -> Generator[Any, None, Any]: ...
 
 
 class TransferError(Exception):
     """The base of all of tensorxfer's errors."""
 
-    transfer: Transfer | None = None
+    transfer: _Transfer | None = None
     """The transfer, if it can still be waited for. It stays behind when the error is pickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:

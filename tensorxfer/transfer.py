@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Coroutine, Generator
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from tensorxfer import _core
 from tensorxfer.address import Address
@@ -15,9 +15,14 @@ from tensorxfer.errors import TransferError
 if TYPE_CHECKING:
     from asyncio import Future
 
-    from tensorxfer.endpoint import Endpoint
-
 Timeout = float | EllipsisType | None
+
+
+class _Endpoint(Protocol):
+    """What a transfer needs of its `Endpoint`, whose module imports this one."""
+
+    def _require_worker(self) -> None: ...
+    def _try_worker(self) -> None: ...
 
 
 class Transfer:
@@ -34,7 +39,7 @@ class Transfer:
 
     __slots__ = ("__weakref__", "_endpoint", "_operation", "_started")
 
-    def __init__(self, endpoint: Endpoint, started: _core.Operation | _core.DropGuard) -> None:
+    def __init__(self, endpoint: _Endpoint, started: _core.Operation | _core.DropGuard) -> None:
         self._started = started
         self._operation = started.operation if isinstance(started, _core.DropGuard) else started
         self._endpoint = endpoint  # which would close if nobody held it

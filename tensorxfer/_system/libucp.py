@@ -18,7 +18,7 @@ from tensorxfer import _core
 from tensorxfer._system import rdma
 from tensorxfer.errors import BackendUnavailable
 
-ONLY_RDMA = "^tcp,sm,cuda_ipc"  # as a value of UCX_TLS
+_ONLY_RDMA = "^tcp,sm,cuda_ipc"  # as a value of UCX_TLS
 _SONAME = "libucp.so.0"
 _THREADS = 4  # UCX's own, those that drive it, and one for slow calls
 _DESCRIPTORS, _DESCRIPTORS_PER_DEVICE = 16, 8
@@ -165,7 +165,7 @@ def prepare(library: Path, host: str, rdma_only: bool) -> Setup:
         devices += rdma.ports()
         settings |= _rdma_settings()
     if rdma_only:
-        settings["TLS"] = ONLY_RDMA
+        settings["TLS"] = _ONLY_RDMA
     elif interface := _core.interface_of(host):
         devices += dict.fromkeys([interface, "lo"])  # a peer on this host may have no other
     else:

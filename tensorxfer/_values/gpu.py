@@ -15,8 +15,6 @@ from tensorxfer import _core
 from tensorxfer._values import arrays
 from tensorxfer.errors import BackendUnavailable, LimitExceeded, TransferError
 
-HOST = -1
-"""In place of a GPU's ordinal."""
 _AS_SENT, _ON_HOST, _ON_GPU = range(3)  # as OutputLocation, in csrc/protocol/incoming_message.h
 
 OutputSpec = tuple[int, str, list[int], int]  # a library, a dtype, a shape and a size

@@ -7,6 +7,7 @@ from typing import Literal
 
 from tensorxfer import _core
 from tensorxfer._values import arrays
+from tensorxfer._values.arrays.interface import GpuMemory
 
 PinState = Literal["none", "partial", "full"]
 
@@ -31,7 +32,7 @@ def pin_state(array: object) -> PinState:
     if exported is None:
         raise TypeError(f"array is a {type(array).__name__}, not a NumPy, torch or JAX array.")
     memory = exported.memory
-    if isinstance(memory, arrays.GpuMemory):
+    if isinstance(memory, GpuMemory):
         raise TypeError("array is on a GPU. Only host memory can be pinned.")
     if memory.size == 0:
         return "none"

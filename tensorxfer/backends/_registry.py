@@ -9,8 +9,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from tensorxfer import _core
-from tensorxfer._system import limits, rdma, settings
-from tensorxfer._system import nccl as libnccl
+from tensorxfer._system import limits, nccl, rdma, settings
 from tensorxfer.backends.interface import Backend
 from tensorxfer.errors import BackendUnavailable, TransferError
 
@@ -33,7 +32,7 @@ def start_transport(name: str, host: str, rdma_only: bool, device: int) -> _core
     """The core calls this on its backend thread. Only ours are ever asked for `rdma_only`."""
     try:
         if name == "nccl":
-            return libnccl.start(device)
+            return nccl.start(device)
         _core.set_cache_limit(_cache_limit())
         before = rdma.opened()
         if name in OURS:

@@ -4,7 +4,7 @@ import os
 import re
 import uuid
 
-from tensorxfer import BackendUnavailable, _core
+from tensorxfer import BackendUnavailable, system
 from tensorxfer.bench._errors import UsageError
 
 CPU = "cpu"
@@ -24,12 +24,12 @@ def ordinal(device: str) -> int:
 def require_gpu(device: str) -> str:
     """Returns its name. This is quick: it imports no library, and makes no context."""
     try:
-        gpus = _core.gpus()
+        gpus = system.cuda_info()["gpus"]
     except BackendUnavailable as error:
         raise UsageError(f"cannot use {device}: {error}.") from None
     if ordinal(device) >= len(gpus):
         raise UsageError(f"cannot use {device}: the last GPU is cuda:{len(gpus) - 1}.")
-    return gpus[ordinal(device)].name
+    return str(gpus[ordinal(device)]["name"])
 
 
 def pose_as_two_hosts() -> dict[str, str]:

@@ -2,15 +2,17 @@
 
 import os
 import re
+from pathlib import Path
 from unittest import mock
 
-from tensorxfer._system import libucp, rdma
-from tensorxfer.backends import _registry as registry
+from tensorxfer import system
 from tensorxfer.bench._errors import BenchError, describe
 from tensorxfer.bench._gpu_doctor import examine_gpus
 from tensorxfer.bench._machine import Machine, read_setting
 from tensorxfer.bench._trial import FAILURES, TRIAL, attempt, show
 
+_UCX_BACKENDS = ("ucx", "nixl")
+_ONLY_RDMA = "^tcp,sm,cuda_ipc"  # a value of UCX_TLS
 _REMEDIES = {
     "shm": "Allow memfd_create and Unix sockets in the sandbox. Until then, auto uses tcp.",
     "tcp": "Bring loopback up (ip link set lo up), and let the firewall pass its connections.",
@@ -30,7 +32,7 @@ def doctor() -> None:
     print(f"tensorxfer {machine.tensorxfer}, Python {machine.python}, {machine.platform}")
     print(f"Sending {TRIAL.name} between two processes on each route, with the bytes checked.\n")
     working = [route for route in _REMEDIES if _examine(route)]
-    working += [name for name in registry.names() if _examine_backend(name)]
+    working += [name for name in system.backend_info()["backends"] if _examine_backend(name)]
     examine_gpus()  # last, since UCX would pin memory once there is a CUDA context
     if backend := os.environ.get("TENSORXFER_BACKEND"):
         print(f"\nTENSORXFER_BACKEND is {backend!r}: endpoints use that in place of auto.")
@@ -63,26 +65,27 @@ def _examine_backend(name: str) -> bool:
         show(name, "does not work", UCX=_ucx_under(name), why=why)
         return False
     show(name, "works", UCX=_ucx_under(name))
-    if name in registry.OURS:
+    if name in _UCX_BACKENDS:
         _examine_rdma(name, "\n".join(account))
     return True
 
 
 def _ucx_under(name: str) -> str:
     """The library that a backend has loaded. ucx is tried first, so it finds no other's."""
-    ours = (path for path in libucp.loaded() if name == "ucx" or name in path.parent.name)
-    return str(next(ours, ""))
+    loaded = system.backend_info()["loaded_ucx"]
+    return next((path for path in loaded if name == "ucx" or name in Path(path).parent.name), "")
 
 
 def _examine_rdma(name: str, account: str) -> None:
     row = f"{name} over RDMA"
     if not (device := re.search(r"over RDMA on (.+)", account)):
         why = "".join(re.findall(r"no RDMA: (.+)", account))
-        show(row, "does not work", why=why, remedy="" if rdma.devices() else _NO_DEVICE_REMEDY)
+        remedy = "" if system.backend_info()["rdma_devices"] else _NO_DEVICE_REMEDY
+        show(row, "does not work", why=why, remedy=remedy)
         return
     try:
         # On one host, UCX would rather use shared memory than a device, working or not.
-        with mock.patch.dict(os.environ, {"UCX_TLS": libucp.ONLY_RDMA} | os.environ):
+        with mock.patch.dict(os.environ, {"UCX_TLS": _ONLY_RDMA} | os.environ):
             attempt(name)
     except FAILURES as error:
         show(row, "does not work", device=device[1], why=describe(error), remedy=_DEVICE_REMEDY)

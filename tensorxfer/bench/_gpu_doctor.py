@@ -1,7 +1,6 @@
 """The part of `doctor` that is about GPUs: what is installed, and which routes work."""
 
-from tensorxfer import BackendUnavailable, _core
-from tensorxfer._system import nccl as libnccl
+from tensorxfer import BackendUnavailable, system
 from tensorxfer.bench._devices import SHARED_GPU_NOTE, pose_as_two_hosts
 from tensorxfer.bench._errors import UsageError, describe
 from tensorxfer.bench._places import gpu_library
@@ -23,13 +22,14 @@ _REMEDIES = {
 
 def examine_gpus() -> None:
     try:
-        gpus, version = _core.gpus(), _core.cuda_version()
+        cuda = system.cuda_info()
     except BackendUnavailable as error:
         show("GPU routes", "not tried", why=describe(error), remedy=_NO_GPU_REMEDY)
         return
-    show("NVIDIA driver", f"for CUDA {version // 1000}.{version % 1000 // 10}")
-    for ordinal, gpu in enumerate(gpus):
-        show(f"cuda:{ordinal}", gpu.name, UUID=gpu.uuid)
+    major, minor = cuda["version"]
+    show("NVIDIA driver", f"for CUDA {major}.{minor}")
+    for ordinal, gpu in enumerate(cuda["gpus"]):
+        show(f"cuda:{ordinal}", gpu["name"], UUID=gpu["uuid"])
     try:
         library = gpu_library()  # first, since torch may bring an NCCL of its own
     except UsageError as error:
@@ -46,11 +46,11 @@ def examine_gpus() -> None:
 
 def _examine_nccl() -> bool:
     try:
-        version = libnccl.load().version
+        version = system.nccl_version()
     except BackendUnavailable as error:
         show("NCCL", "does not load", why=describe(error))
         return False
-    show("NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}")
+    show("NCCL", ".".join(map(str, version)))
     return True
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 import tensorxfer as tx
-from tensorxfer.bench import _tensors as tensors
+from tensorxfer.bench import _tensors
 from tensorxfer.bench._cases import Case
 from tensorxfer.bench._devices import CPU
 from tensorxfer.bench._errors import EXPECTED, BenchError, describe
@@ -58,9 +58,9 @@ class _Receiver:
 
     def serve(self, case: Case, seed: int, checks: int) -> int:
         endpoint, sender = self._endpoint, self._sender
-        post = self._poster(tensors.allocate(case, self._place) if case.into else None)
-        reply = tensors.allocate(REPLY, self._host)
-        tensors.fill(reply, self._host, seed)
+        post = self._poster(_tensors.allocate(case, self._place) if case.into else None)
+        reply = _tensors.allocate(REPLY, self._host)
+        _tensors.fill(reply, self._host, seed)
         before = endpoint.stats()
 
         self._answer_rounds(post, reply)
@@ -69,8 +69,8 @@ class _Receiver:
         for checked in range(seed + 1, seed + 1 + checks):
             receive = post()
             endpoint.send(answer, sender)
-            wrong += tensors.count_wrong(receive(), self._place, case, checked)
-            tensors.fill(answer := reply, self._host, checked)
+            wrong += _tensors.count_wrong(receive(), self._place, case, checked)
+            _tensors.fill(answer := reply, self._host, checked)
         endpoint.send(answer, sender)
         endpoint.send({"wrong_bytes": wrong, **_route_between(before, endpoint.stats())}, sender)
         return wrong

@@ -8,7 +8,7 @@ import time
 from argparse import Namespace
 
 import tensorxfer as tx
-from tensorxfer.bench import _plot as plot
+from tensorxfer.bench import _plot
 from tensorxfer.bench._cases import Case, sweep
 from tensorxfer.bench._child import LOOPBACK, local_receiver
 from tensorxfer.bench._devices import CPU, SHARED_GPU_NOTE, pose_as_two_hosts, require_gpu
@@ -151,7 +151,7 @@ def _judge(report: Report, min_gbps: float | None) -> None:
 
 def _require_outputs(options: Namespace) -> None:
     if options.plot is not None:
-        plot.require(options.plot)
+        _plot.require(options.plot)
     require_writable(options.json)
     require_writable(options.plot)
 
@@ -162,4 +162,4 @@ def _save(report: Report, options: Namespace) -> None:
     finally:
         if options.plot and report.results:
             with writing(options.plot):
-                plot.draw(report, options.plot)
+                _plot.draw(report, options.plot)

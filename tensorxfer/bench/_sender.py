@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import tensorxfer as tx
-from tensorxfer.bench import _tensors as tensors
+from tensorxfer.bench import _tensors
 from tensorxfer.bench._cases import Case
 from tensorxfer.bench._errors import BenchError
 from tensorxfer.bench._machine import Machine
@@ -87,8 +87,8 @@ class Sender:
         endpoint, peer, seed = self._endpoint, self._peer, self._seed
         self._seed += 1 + checks
         place, host = self._place, self._host
-        value, reply = tensors.allocate(case, place), tensors.allocate(REPLY, host)
-        tensors.fill(value, place, seed)  # untouched pages are all one, which would flatter a copy
+        value, reply = _tensors.allocate(case, place), _tensors.allocate(REPLY, host)
+        _tensors.fill(value, place, seed)  # untouched pages are all one, which would flatter a copy
 
         with self._explaining_failures():
             endpoint.send({"case": asdict(case), "seed": seed, "checks": checks}, peer)
@@ -100,9 +100,9 @@ class Sender:
 
             wrong = 0
             for checked in range(seed + 1, seed + 1 + checks):
-                tensors.fill(value, place, checked)
+                _tensors.fill(value, place, checked)
                 endpoint.send(value, peer)
-                wrong += tensors.count_wrong(endpoint.recv(peer, into=reply), host, REPLY, checked)
+                wrong += _tensors.count_wrong(endpoint.recv(peer, into=reply), host, REPLY, checked)
             verdict = endpoint.recv(peer)
 
         p50, p99 = map(float, np.percentile(seconds, [50, 99], method="inverted_cdf"))

@@ -1,12 +1,12 @@
 """Sizes as people type and read them. Every unit is a power of 1024, as in nccl-tests."""
 
-from tensorxfer._system import settings
+from tensorxfer import system
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def parse_size(text: str) -> int:
-    if (size := settings.parse_size(text)) < 1:
+    if (size := system.parse_size(text)) < 1:
         raise ValueError(f"{text!r} is less than a byte.")
     return size
 

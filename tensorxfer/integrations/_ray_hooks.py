@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import importlib
 import pkgutil
 import queue
 import time
@@ -46,6 +47,13 @@ _BLOCKS = ".remote() blocks until an actor that sends or receives with tensorxfe
 _options_by_id: dict[str, Options] = {}
 _starting: dict[object, Future[Any]] = {}  # by actor id
 _wrapped: set[Callable[..., Any]] = set()
+_transport_module = ""
+
+
+def enable(transport_module: str) -> None:
+    """Turns the wrappers on, and names the module that a worker imports to get the transport."""
+    global _transport_module
+    _transport_module = transport_module
 
 
 # Passing options on
@@ -64,18 +72,20 @@ def _options_to_pass(*, without: str | None = None) -> tuple[str, Options]:
 
 def _loader(options_id: str, options: Options, *, inherit: bool) -> Callable[[], None]:
     """A function that is pickled by value, so that a worker without tensorxfer can still run it."""
+    transport_module = _transport_module
 
     def load() -> None:
         try:
             from tensorxfer.integrations._ray_hooks import _load
         except ImportError:
             return
-        _load(options_id, options, inherit)
+        _load(transport_module, options_id, options, inherit)
 
     return load
 
 
-def _load(options_id: str, options: Options, inherit: bool) -> None:
+def _load(transport_module: str, options_id: str, options: Options, inherit: bool) -> None:
+    enable(transport_module)
     _options_by_id[options_id] = options
     if inherit:
         settings.inherited = options
@@ -161,7 +171,7 @@ def _register_defaults(register: Any) -> None:
     """Ray calls this before every lookup of a transport."""
     register()
     with contextlib.suppress(ImportError):  # without torch, Ray leaves out its own transports too
-        import tensorxfer.integrations.ray_transport  # noqa: F401
+        importlib.import_module(_transport_module)
 
 
 def _await_registration(wait: Any, manager: Any, actor: Any) -> None:
@@ -232,6 +242,8 @@ def _wrap(path: str, hook: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not _transport_module:
+            return original(*args, **kwargs)
         return hook(original, *args, **kwargs)
 
     owner, _, name = path.replace(":", ".").rpartition(".")

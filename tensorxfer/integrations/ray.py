@@ -42,11 +42,13 @@ def register(**options: Any) -> None:
             f"Upgrade Ray to {oldest} or newer."
         )
     try:
-        from tensorxfer.integrations import _ray_settings as ray_settings
-        from tensorxfer.integrations import ray_transport  # noqa: F401
+        from tensorxfer.integrations import (
+            _ray_settings,
+            ray_transport,  # noqa: F401
+        )
     except ImportError as error:
         raise tx.BackendUnavailable(
             f"ray: version {ray.__version__} has changed its interface for transports ({error}). "
             f"Upgrade tensorxfer, or install Ray {oldest}."
         ) from error
-    ray_settings.settings.own = ray_settings.settings.own | options
+    _ray_settings.settings.own = _ray_settings.settings.own | options

@@ -24,8 +24,7 @@ from ray.experimental import (
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 import tensorxfer as tx
-from tensorxfer.integrations import _ray_inline as ray_inline
-from tensorxfer.integrations._ray_hooks import NAME
+from tensorxfer.integrations import _ray_hooks, _ray_inline
 from tensorxfer.integrations._ray_settings import Settings, settings
 
 _REMEMBERED_ABORTS = 4096  # each has to last only while its receive waits in Ray's queue
@@ -35,7 +34,7 @@ _REMEMBERED_ABORTS = 4096  # each has to last only while its receive waits in Ra
 class Contents(TensorTransportMetadata):
     """An object's tensors, or the ticket to them."""
 
-    source: ray_inline.Packed | tx.Ticket = field(default_factory=list, repr=False)
+    source: _ray_inline.Packed | tx.Ticket = field(default_factory=list, repr=False)
 
 
 @dataclass
@@ -67,7 +66,7 @@ class Transport(TensorTransportManager):
         self._aborting = threading.Lock()
 
     def tensor_transport_backend(self) -> str:
-        return NAME
+        return _ray_hooks.NAME
 
     @staticmethod
     def is_one_sided() -> bool:
@@ -86,8 +85,8 @@ class Transport(TensorTransportManager):
         return Delivery()
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> Contents:
-        limit = settings.options.get("inline_bytes", ray_inline.MOST_BYTES)
-        source: ray_inline.Packed | tx.Ticket | None = ray_inline.pack(rdt_object, limit)
+        limit = settings.options.get("inline_bytes", _ray_inline.MOST_BYTES)
+        source: _ray_inline.Packed | tx.Ticket | None = _ray_inline.pack(rdt_object, limit)
         device = "cpu"
         if source is None:
             endpoint = settings.endpoint()
@@ -114,7 +113,7 @@ class Transport(TensorTransportManager):
         source = tensor_transport_metadata.source
         if isinstance(source, tx.Ticket):
             return Fetch(obj_id, [], settings.endpoint().ifetch(source, into=target_buffers))
-        tensors = ray_inline.unpack(source, tensor_transport_metadata.tensor_meta)
+        tensors = _ray_inline.unpack(source, tensor_transport_metadata.tensor_meta)
         if target_buffers is not None:
             with torch.inference_mode():  # the one mode in which every tensor may be written
                 for target, tensor in zip(target_buffers, tensors, strict=True):
@@ -178,4 +177,5 @@ def _error(cls: type[tx.TransferError], message: str) -> Exception:
     return both(message)
 
 
-register_tensor_transport(NAME, ["cpu", "cuda"], Transport, torch.Tensor)
+_ray_hooks.enable(__name__)
+register_tensor_transport(_ray_hooks.NAME, ["cpu", "cuda"], Transport, torch.Tensor)

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorxfer import _core
-from tensorxfer.backends import Backend, Read
-from tensorxfer.backends import _registry as registry
+from tensorxfer.backends import Backend, Read, _registry
 
 Handle = list[_core.Registration]  # emptying it ends the registration
 
 
 class NativeBackend(Backend):
     def __init__(self, host: str, name: str = "ucx") -> None:
-        self._transport, _ = registry.start_ours(name, host, rdma_only=False)
+        self._transport, _ = _registry.start_ours(name, host, rdma_only=False)
         self.address = self._transport.address()
 
     def register(self, address: int, size: int) -> tuple[Handle, bytes]:
@@ -48,5 +47,5 @@ class NativeBackend(Backend):
 def start(name: str, host: str) -> Backend:
     """Any backend by its name."""
     return (
-        NativeBackend(host, name) if name in registry.OURS else registry.start_backend(name, host)
+        NativeBackend(host, name) if name in _registry.OURS else _registry.start_backend(name, host)
     )

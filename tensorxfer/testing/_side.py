@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorxfer.backends import Read
-from tensorxfer.testing import _native as native
+from tensorxfer.testing import _native
 from tensorxfer.testing._process import PATIENCE
 
 HOST = "127.0.0.1"
@@ -61,7 +61,7 @@ class Copy(NamedTuple):
 
 class Side:
     def __init__(self, name: str, seed: int) -> None:
-        self._backend = native.start(name, HOST)
+        self._backend = _native.start(name, HOST)
         self.address = self._backend.address
         self._pages = mmap.mmap(-1, BLOCK, mmap.MAP_PRIVATE)
         self._block = np.frombuffer(self._pages, np.uint8)

@@ -1,57 +1,22 @@
-"""The arrays that the native core leaves to Python: odd dtypes, subclasses, and other libraries.
+"""Converts the arrays that the core leaves to Python: rare dtypes, subclasses, JAX and CuPy.
 
-There is an adapter for each library, imported when its first array is met. It has these functions:
-
-- `export(array, writable)` shows the array's memory, without copying it. It refuses with a
-  TypeError or a ValueError whose text follows the array's path: "is a sparse tensor. ..."
-- `adopt(memory, dtype, shape)` makes an array of the library over bytes received on the host.
-
-And for GPUs, where `tensorxfer._values.gpu` calls them:
-
-- `current(device)` gives the calling thread's device, unless one is named, and its stream there;
-  or None, if the library has not started.
-- `current_stream(device)` gives the handle of that stream, or None if there is no need to wait.
-- `allocator(device, stream)` selects both for good, on the calling thread. It gives a function from
-  a dtype and a shape to a new array and its address; and the handle of the stream, or None.
-- `clone(array)` copies an array, on the current stream.
+Each library has an adapter, which is imported when the first of its arrays is seen. interface.py
+lists an adapter's functions.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
 from tensorxfer._system import limits
+from tensorxfer._values.arrays.interface import CUPY, JAX, TORCH, Exported
 
-# Each library's module and array class, in the order of Library in csrc/protocol/manifest.h.
+# Each library's module and array class, in the order of NUMPY, TORCH, JAX and CUPY.
 _LIBRARIES = (("numpy", "ndarray"), ("torch", "Tensor"), ("jax", "Array"), ("cupy", "ndarray"))
-NUMPY, TORCH, JAX, CUPY = range(len(_LIBRARIES))
-
-Allocator = tuple[Callable[[str, list[int]], tuple[Any, int]], int | None]
-
-
-class GpuMemory(NamedTuple):
-    device: int
-    address: int
-    shape: Sequence[int]
-    strides: Sequence[int]
-    """In bytes."""
-    itemsize: int
-    owner: object
-    """Keeps it alive."""
-
-
-class Exported(NamedTuple):
-    library: int
-    memory: NDArray[Any] | GpuMemory
-    """Has the array's address, shape, strides and item size, and keeps its memory alive."""
-    dtype: str
-    signs: int = 0
-    """Sign bits, as in csrc/memory/local_copy.h."""
 
 
 def export(value: object, writable: bool) -> Exported | None:

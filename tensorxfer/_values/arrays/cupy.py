@@ -6,7 +6,8 @@ from typing import Any
 
 import cupy
 
-from tensorxfer._values.arrays import CUPY, Allocator, Exported, GpuMemory, numpy
+from tensorxfer._values.arrays import numpy
+from tensorxfer._values.arrays.interface import CUPY, Allocator, Exported, GpuMemory
 
 _PER_THREAD_STREAM = 2  # a handle that names another stream on each thread
 

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorxfer._values.arrays import JAX, Allocator, Exported, GpuMemory, numpy
+from tensorxfer._values.arrays import numpy
+from tensorxfer._values.arrays.interface import JAX, Allocator, Exported, GpuMemory
 from tensorxfer.errors import BackendUnavailable
 
 _enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorxfer._values.arrays import NUMPY, Exported
+from tensorxfer._values.arrays.interface import NUMPY, Exported
 
 _SWAPPED = "byte-swapped "
 

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from tensorxfer import _core
 from tensorxfer._system import log, settings
-from tensorxfer._values.arrays import TORCH, Allocator, Exported, GpuMemory, torch_layout
+from tensorxfer._values.arrays import torch_layout
+from tensorxfer._values.arrays.interface import TORCH, Allocator, Exported, GpuMemory
 from tensorxfer.errors import BackendUnavailable
 
 LAYOUT = torch_layout.measure()
