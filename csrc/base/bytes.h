@@ -1,4 +1,5 @@
-// Writing plain values to a byte string, and reading them back with every bound checked.
+// Writes plain values to a byte string, and reads them back with every bound checked.
+// A Writer or a Reader is used by one thread at a time.
 #pragma once
 
 #include <bit>
@@ -17,7 +18,7 @@ static_assert(std::endian::native == std::endian::little, "the wire format is li
 constexpr size_t KiB = 1 << 10;
 constexpr size_t MiB = 1 << 20;
 
-// A type that can go on the wire as it is: no padding, so no stray bytes of ours go with it.
+// A type that can go on the wire as it is. It has no padding, so no uninitialised bytes are sent.
 template <class T>
 concept Plain = std::has_unique_object_representations_v<T>;
 
@@ -26,6 +27,7 @@ std::string_view bytes_of(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
+// Appends to `out`. A text or an array is preceded by its size in bytes, as a uint32_t.
 class Writer {
  public:
   explicit Writer(std::string& out) : out_(out) {}
@@ -51,6 +53,7 @@ class Writer {
   std::string& out_;
 };
 
+// Reads what a Writer wrote. Malformed input throws kPeerLost, as require() does.
 class Reader {
  public:
   explicit Reader(std::string_view in) : in_(in) {}
@@ -80,6 +83,7 @@ class Reader {
     return items;
   }
 
+  // The bytes that have not been read yet.
   std::string_view rest() const { return in_; }
 
  private:

@@ -1,4 +1,4 @@
-// One clock, and one type for deadlines.
+// The library's clock, and its types for deadlines and durations. Thread-safe.
 #pragma once
 
 #include <chrono>

@@ -16,8 +16,9 @@ namespace {
 // A slice is long enough to hide a system call, and short enough that cancelling is prompt.
 constexpr size_t kSmallestSlice = 128 * KiB, kLargestSlice = 2 * MiB;
 constexpr size_t kSmallestSharedJob = 512 * KiB;  // a smaller one is over before a helper wakes
-constexpr size_t kGrain = 4 * KiB;
-// A few cores use up a socket's memory bandwidth; more would only take them from the application.
+constexpr size_t kSliceAlignment = 4 * KiB;
+// A few cores saturate a CPU socket's memory bandwidth. More helpers would only take cores from the
+// application.
 constexpr int kMostHelpers = 3;
 
 int usable_cores() {
@@ -33,20 +34,23 @@ int wanted_helpers() { return std::clamp(usable_cores() - 1, 0, kMostHelpers); }
 void Job::plan(const std::vector<size_t>& sizes, bool parallel) {
   parallel_ = parallel;
   size_t total = std::accumulate(sizes.begin(), sizes.end(), size_t(0));
-  // One for each thread, if they are short enough: at the start of each, direct copies contend for
-  // the lock of a page table.
+  // Aim for one slice per thread, up to kLargestSlice. More slices would be slower, since direct
+  // copies contend for a page table's lock at the start of each slice.
   static const size_t threads = 1 + wanted_helpers();
-  size_t slice_size = total < kSmallestSharedJob || !parallel
-                          ? kLargestSlice
-                          : std::clamp(total / threads + kGrain, kSmallestSlice, kLargestSlice);
+  size_t slice_size =
+      total < kSmallestSharedJob || !parallel
+          ? kLargestSlice
+          : std::clamp(total / threads + kSliceAlignment, kSmallestSlice, kLargestSlice);
   size_t filled = slice_size;
   for (size_t item = 0; item < sizes.size(); ++item) {
     for (size_t offset = 0; offset < sizes[item];) {
-      if (filled + kGrain > slice_size || pieces_.size() - starts_.back() == kPiecesPerSlice) {
+      if (filled + kSliceAlignment > slice_size ||
+          pieces_.size() - starts_.back() == kPiecesPerSlice) {
         starts_.push_back(pieces_.size());
         filled = 0;
       }
-      size_t size = std::min(sizes[item] - offset, (slice_size - filled) / kGrain * kGrain);
+      size_t size =
+          std::min(sizes[item] - offset, (slice_size - filled) / kSliceAlignment * kSliceAlignment);
       pieces_.push_back({item, offset, size});
       offset += size;
       filled += size;
@@ -77,7 +81,7 @@ Copier::~Copier() {
     std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  wanted_.notify_all();
+  has_work_.notify_all();
   for (std::thread& helper : helpers_) helper.join();
 }
 
@@ -90,7 +94,7 @@ void Copier::submit(std::shared_ptr<Job> job) {
       try {
         helpers_.reserve(kMostHelpers);
         for (int i = wanted_helpers(); i > 0; --i) {
-          helpers_.push_back(start_thread("tx-copy", [this] { help(); }));
+          helpers_.push_back(start_thread("tx-copy", [this] { run_helper(); }));
         }
       } catch (const std::exception&) {
         // Out of threads or memory: the copies run on fewer cores.
@@ -99,10 +103,10 @@ void Copier::submit(std::shared_ptr<Job> job) {
   }
   if (!shareable) return;
   keep_helpers_off_this_core();
-  wanted_.notify_all();
+  has_work_.notify_all();
 }
 
-// With no core idle, the scheduler wakes a helper on the core of the thread that it should help.
+// With no core idle, the kernel would wake a helper on the core of the thread that it should help.
 void Copier::keep_helpers_off_this_core() {
   int core = sched_getcpu();
   cpu_set_t cores;
@@ -130,10 +134,10 @@ void Copier::forget(Job& job) {
   if (job.queued_at_) jobs_.erase(*std::exchange(job.queued_at_, std::nullopt));
 }
 
-void Copier::help() {
+void Copier::run_helper() {
   std::unique_lock lock(mutex_);
   while (true) {
-    wanted_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
+    has_work_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
     if (stopping_) return;
     lock.unlock();
     while (work(true)) continue;

@@ -13,7 +13,8 @@
 namespace tx {
 namespace {
 
-// Never destroyed. Equal ones are used again, so they do not grow with the number of starts.
+// Never destroyed, since a thread may still be reading them. Equal strings and arrays are reused,
+// so these containers do not grow each time a library is started.
 auto& assignments = *std::make_unique<std::set<std::string>>().release();
 auto& environments = *std::make_unique<std::list<std::vector<char*>>>().release();
 

@@ -1,8 +1,8 @@
-// Environment variables for libraries that take some settings in no other way.
+// Sets environment variables for a while, for libraries that take some settings in no other way.
 //
-// setenv() and unsetenv() change the environment's array in place, which can crash a thread that
-// is in getenv(). This points `environ` at another array instead, and never frees or changes one.
-// Used under the GIL, which also guards Python's own calls of setenv().
+// setenv() and unsetenv() change the environment's array in place, which can crash a thread that is
+// in getenv(). This class points `environ` at another array instead, and never frees or changes an
+// array. Used under the GIL, which also guards Python's own calls of setenv().
 #pragma once
 
 #include <map>
@@ -18,6 +18,7 @@ class TemporaryEnvironment {
   TemporaryEnvironment(const TemporaryEnvironment&) = delete;
   ~TemporaryEnvironment() { restore(); }
 
+  // Removes the variables that the constructor added.
   void restore();
 
  private:

@@ -1,4 +1,5 @@
-// The one exception of the native core. Each Fault becomes one Python exception class.
+// Error, the only exception type of the native core. Each ErrorCode becomes one Python exception
+// class. Nothing here has shared state.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +33,7 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
+// Its text is the concatenation of `parts`.
 class Error : public std::runtime_error {
  public:
   template <class... Parts>
@@ -44,7 +46,8 @@ class Error : public std::runtime_error {
   ErrorCode code_;
 };
 
-// "Lost PEER: CAUSE." The causes that come up from below are clauses, or whole sentences.
+// Adds context to an error and keeps its code: "<what> <whom>: <cause>.", as in "Lost PEER: CAUSE."
+// The cause may be a clause or a whole sentence, so the full stop is added only if it is missing.
 inline Error about(std::string_view what, std::string_view whom, const Error& cause) {
   std::string_view text = cause.what();
   return Error(cause.code(), what, " ", whom, ": ", text, text.ends_with('.') ? "" : ".");
@@ -54,7 +57,8 @@ inline Error about(std::string_view what, std::string_view whom, const Error& ca
   throw Error(ErrorCode::kPeerLost, "it sent malformed data (", what, ")");
 }
 
-// Rejects what a peer sent. The connection that it came on ends; nothing else does.
+// Validates a peer's input. A failure throws kPeerLost, which ends only the connection that the
+// input came on.
 inline void require(bool well_formed, const char* what) {
   if (!well_formed) reject_as_malformed(what);
 }

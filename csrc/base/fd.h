@@ -1,7 +1,8 @@
-// Descriptors that no child process keeps.
+// File descriptors that no child process inherits, and helpers for forks and for system errors.
 //
-// A child that held one of our sockets would hide this process's death from its peers. O_CLOEXEC
-// covers exec; for a bare fork, every Fd is on a list that the child closes. Thread-safe.
+// A child that held one of this process's sockets would hide this process's death from its peers.
+// O_CLOEXEC covers exec. For a fork without exec, every Fd is on a list that the child closes.
+// Thread-safe.
 #pragma once
 
 #include <atomic>
@@ -18,8 +19,8 @@ namespace tx {
 class Fd {
  public:
   Fd() = default;
-  // Owns what `open` returns, with no moment at which a fork could miss it. On a negative result
-  // the Fd is empty and errno is as `open` left it.
+  // Calls `open` and owns the descriptor that it returns. No fork can happen between the two steps.
+  // On a negative result the Fd is empty and errno is as `open` left it.
   explicit Fd(const std::function<int()>& open);
   Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Fd& operator=(Fd other) noexcept {
@@ -35,12 +36,12 @@ class Fd {
   int fd_ = -1;
 };
 
-// Differs between a process and its forked children. An object made under another generation has
+// A number that increases in the child at each fork. An object made under another generation has
 // lost its descriptors and threads, and must be neither used nor destroyed.
 unsigned fork_generation();
 
-// The one T of this process. It is never destroyed, since threads may outlast main. A forked child
-// gets a new one: the parent's locks may be held, and its threads are gone.
+// Returns this process's singleton T, which is never destroyed, since threads may outlast main. A
+// forked child gets a new T, because the parent's may have locks held and has lost its threads.
 template <class T>
 T& of_this_process() {
   struct Instance {
@@ -55,7 +56,8 @@ T& of_this_process() {
   }
 }
 
-// "Could not <action>: <reason>." Exhaustion is kLimitExceeded, and names the limit to raise.
+// Makes the error "Could not <action>: <reason>." from an errno. Running out of descriptors or
+// memory is kLimitExceeded, and the text names the limit to raise.
 Error os_error(std::string_view action, int code = errno);
 
 }  // namespace tx

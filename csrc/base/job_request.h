@@ -1,4 +1,5 @@
-// A long copy as a Request. Whoever polls it copies a slice, and the copier's helpers do others.
+// Presents a copy Job as a Request. Each poll copies one slice, and the Copier's helper threads
+// copy the others. Thread-safe, except that only one thread at a time calls progress().
 #pragma once
 
 #include "base/copier.h"
@@ -24,7 +25,8 @@ class JobRequest : public Request {
   }
 
  protected:
-  // Called in each poll from then on, until it finishes the request. Returns as progress() does.
+  // Called in each poll once the job has ended, until it finishes the request or throws. Returns
+  // what progress() should return.
   virtual bool after_last_slice() {
     if (job_->complete()) return finish(), true;
     throw Error(ErrorCode::kOther, job_->failure()

@@ -19,7 +19,7 @@ void Poller::add(const Fd& fd, uint64_t token) {
 
 void Poller::add_with(const Fd& fd, uint32_t events, uint64_t token) {
   epoll_event event{events, {.u64 = token}};
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd.get(), &event)) throw os_error("watch a socket");
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd.get(), &event)) throw os_error("poll a socket");
 }
 
 std::span<const epoll_event> Poller::wait(Events& events, Duration timeout) {

@@ -1,4 +1,5 @@
-// Waiting on many descriptors. Thread-safe; at most one thread at a time waits with a timeout.
+// Waits on many descriptors, with epoll.
+// Thread-safe; at most one thread at a time waits with a timeout.
 #pragma once
 
 #include <sys/epoll.h>
@@ -17,13 +18,14 @@ class Poller {
 
   Poller();
 
-  // Edge-triggered, both ways. An event may still come after its descriptor has closed, which is
-  // why it carries a token and not a pointer. Tokens are not 0.
+  // Adds a descriptor, edge-triggered, for both reading and writing. An event may still come after
+  // its descriptor has closed, so it carries a token and not a pointer. The token must not be 0.
   void add(const Fd& fd, uint64_t token);
 
   std::span<const epoll_event> wait(Events& events, Duration timeout);
 
-  // Ends every wait, now and later, until rearm(). It shows as an event with token 0.
+  // Makes the current wait and all later ones return at once, with an event whose token is 0, until
+  // rearm() is called.
   void interrupt();
   void rearm();
 

@@ -27,7 +27,7 @@ void require_memory(std::string_view action, size_t bytes) {
   munmap(taken, bytes);
 }
 
-// Each level holds one thread while the next tries for another.
+// Each level of the recursion keeps one thread alive while the next level starts another.
 void require_threads(std::string_view action, size_t count) {
   if (count == 0) return;
   struct Placeholder {
@@ -35,7 +35,7 @@ void require_threads(std::string_view action, size_t count) {
       if (!thread.joinable()) return;
       held.unlock();
       thread.join();
-      // It counts against the limit for a moment longer.
+      // A joined thread still counts against the limit until the kernel has removed it.
       while (syscall(SYS_tgkill, getpid(), id, 0) == 0) usleep(50);
     }
 
@@ -44,11 +44,11 @@ void require_threads(std::string_view action, size_t count) {
     std::thread thread;
     long id = 0;
   } one;
-  auto stay = [&one] {
+  auto wait_for_release = [&one] {
     one.id = syscall(SYS_gettid);
     std::lock_guard until_released(one.mutex);
   };
-  one.thread = start_thread("tx-room", stay, action);
+  one.thread = start_thread("tx-preflight", wait_for_release, action);
   require_threads(action, count - 1);
 }
 

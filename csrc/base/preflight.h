@@ -1,6 +1,8 @@
-// Checks ahead of code that would abort or hang if it ran out of something half way: UCX, a new
-// thread, an event loop. They reserve nothing, so another thread may still take the room.
-// Each throws kLimitExceeded, as "Could not <action>", with the limit to raise. Thread-safe.
+// Preflight checks that descriptors, memory or threads are available.
+//
+// They run ahead of code that would abort or hang if it ran out half way: UCX, a new thread, an
+// event loop. They reserve nothing, so another thread may still take the resources. Each throws
+// kLimitExceeded, as "Could not <action>", with the limit to raise. Thread-safe.
 #pragma once
 
 #include <cstddef>

@@ -52,7 +52,8 @@ void Request::finish(std::optional<Error> error) noexcept {
   if (done()) return;
   error_ = std::move(error);
   done_.store(true, std::memory_order_release);
-  while (queue_ && error_of([&] { queue_->push(token_); })) usleep(1000);  // it must not be lost
+  // The completion must not be lost, so retry until there is memory to queue it.
+  while (queue_ && error_of([&] { queue_->push(token_); })) usleep(1000);
 }
 
 }  // namespace tx

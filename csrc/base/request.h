@@ -1,5 +1,9 @@
-// An operation that ends later: a batch of reads, a copy, a wait for a stream, or a slow call.
-// Thread-safe, except that only one thread at a time calls progress().
+// Request, the handle of an asynchronous operation: a batch of reads, a copy, a wait for a stream,
+// or a slow call on a service thread.
+//
+// A request is either polled, and does its work in progress(), or is finished by another thread.
+// The Scheduler wakes a task when the request that it waits for is done. Thread-safe, except that
+// only one thread at a time calls progress().
 #pragma once
 
 #include <atomic>
@@ -16,13 +20,15 @@ namespace tx {
 
 class Copier;
 
-// Numbers that other threads leave for an engine.
+// A queue through which other threads report completions to an engine. A number is the token of a
+// finished request, or the serial number of a registration that has ended.
 class CompletionQueue {
  public:
-  // Sets the function that ends the engine's sleep. It may be empty.
+  // Sets the function that wakes the engine from its sleep. The function may be empty.
   void set_wakeup(std::function<void()> wakeup);
   void push(uint64_t number, bool wake = true);
   bool empty() const { return empty_; }
+  // Removes and returns all the numbers.
   std::vector<uint64_t> take();
   void wake();
 
@@ -33,28 +39,29 @@ class CompletionQueue {
   std::atomic<bool> empty_ = true;
 };
 
-// A plain Request is finished by whichever thread does its work.
+// The base class is not polled: the thread that does the work calls finish().
 class Request {
  public:
   virtual ~Request() = default;
 
-  // Whether it moves on only in progress().
+  // Whether the request needs calls of progress() in order to advance.
   virtual bool is_polled() const { return false; }
-  // Does a bounded amount of work, outside the engine's lock. False if it could only wait. It may
-  // throw in place of finishing with an error.
+  // Does a bounded amount of work, outside the engine's lock. Returns false if there was nothing to
+  // do but wait. Throwing an Error finishes the request with that error.
   virtual bool progress(Copier&) { return false; }
-  // Asks it to end soon. It must not block, and the request may succeed all the same.
+  // Asks the request to end soon. This must not block, and the request may still succeed.
   virtual void cancel() {}
 
-  // Says that its memory will not be touched again. Only the first call counts.
+  // Completes the request, which promises that the operation will not touch its memory again. Only
+  // the first call has an effect.
   void finish(std::optional<Error> error = {}) noexcept;
   bool done() const { return done_.load(std::memory_order_acquire); }
-  // Valid once it is done.
+  // Valid once done() is true.
   const std::optional<Error>& error() const { return error_; }
 
-  // The bytes that have arrived, where a request can tell.
+  // The number of bytes that have arrived so far. It stays 0 if the request cannot tell.
   std::atomic<uint64_t> moved = 0;
-  // How long it should take. It is polled without a pause for that long.
+  // How long the request should take. The scheduler busy-polls it for that long before backing off.
   Duration expected{};
 
  private:
@@ -65,20 +72,21 @@ class Request {
   std::optional<Error> error_;
   std::shared_ptr<CompletionQueue> queue_;
   uint64_t token_ = 0;
-  Time due_;  // for its next poll
+  Time due_;  // the time of its next poll
 };
 using RequestPtr = std::shared_ptr<Request>;
 
+// Allocates nothing.
 Error out_of_memory();
 inline Error cancelled(const char* work) {
   return Error(ErrorCode::kCancelled, "the ", work, " was cancelled");
 }
 
-// The pause between two polls of something that has shown no progress for this long. It is a small
-// part of that time, so that a stopped peer or a long kernel costs almost no CPU.
+// The backoff between two polls of something that has shown no progress for `waited`. It is 0 at
+// first and then a fraction of `waited`, so a stopped peer or a long kernel costs almost no CPU.
 Duration pause_after(Duration waited);
 
-// Runs `work`, and returns what it throws.
+// Runs `work`, and returns the Error that it throws, if any. std::bad_alloc becomes an Error too.
 template <class Work>
 std::optional<Error> error_of(Work&& work) noexcept {
   try {

@@ -45,11 +45,11 @@ void Scheduler::cancel(const RequestPtr& request) {
 }
 
 void Scheduler::after_poll(Polled::node_type node, bool worked) {
-  Tracked& track = node.mapped();
-  const bool done = track.request->done();
-  if (done && !error_of([&] { wake(*track.task); })) return;
-  if (worked) track.busy_until = std::max(track.busy_until, now_);
-  node.key() = track.request->due_ = now_ + pause_after(now_ - track.busy_until);
+  Tracked& tracked = node.mapped();
+  const bool done = tracked.request->done();
+  if (done && !error_of([&] { wake(*tracked.task); })) return;
+  if (worked) tracked.busy_until = std::max(tracked.busy_until, now_);
+  node.key() = tracked.request->due_ = now_ + pause_after(now_ - tracked.busy_until);
   polled_.insert(std::move(node));
 }
 

@@ -1,8 +1,9 @@
 // Runs an endpoint's state machines when something that they wait for has happened.
 //
-// A Task looks at its own state in advance(), does what it can, and says what should wake it next.
-// Waking one too often is harmless. A task never calls another's advance(), so none is re-entered.
-// The time is passed in. Used under the engine's lock.
+// Each state machine is a Task. In advance() it checks its own state, does what it can, and
+// arranges its next wake-up: by a timer, a Request or a WaitList. A spurious wake-up is harmless. A
+// task never calls another task's advance(), so none is re-entered. The scheduler reads no clock:
+// its caller sets the time. Used under the engine's lock.
 #pragma once
 
 #include <map>
@@ -29,25 +30,29 @@ class Scheduler {
   Time now() const { return now_; }
   void set_time(Time now) { now_ = now; }
 
+  // Queues the task for run().
   void wake(Task& task);
   // A timer does not keep its task alive.
   void wake_at(Time when, Task& task) { timers_.emplace(when, task.weak_from_this()); }
-  // Polls the request if it needs that, and wakes the task at its end. Both live until then.
+  // Wakes the task when the request is done, and polls the request meanwhile if it is_polled().
+  // Keeps both alive until then. Returns `request`.
   RequestPtr track(RequestPtr request, Task& task);
-  // The request may be null, or done.
+  // Cancels the request, and makes its next poll due at once. The request may be null or done.
   void cancel(const RequestPtr& request);
 
   // Advances the tasks that are due. False if there were none.
   bool run();
-  // Polls the request that is due first, with `lock` released. False if it could only wait.
+  // Polls the request that is due first, with `lock` released. False if no work was done.
   template <class Lock>
   bool progress(Lock& lock, Copier& copier);
 
   bool has_ready_tasks() const { return !ready_.empty() || !completions->empty(); }
+  // Whether a request is due to be polled.
   bool is_polling() const { return !polled_.empty() && polled_.begin()->first <= now_; }
-  // Whether other threads are working for it, and may need a core.
+  // Whether a request is waiting to be finished by another thread, which may need a core.
   bool waits_for_threads() const { return !tracked_.empty(); }
   bool idle() const { return ready_.empty() && tracked_.empty() && polled_.empty() && !polling_; }
+  // When the next timer or poll is due, or kNever.
   Time next_timer() const;
 
   const std::shared_ptr<CompletionQueue> completions = std::make_shared<CompletionQueue>();
@@ -56,7 +61,8 @@ class Scheduler {
   struct Tracked {
     RequestPtr request;
     std::shared_ptr<Task> task;
-    Time busy_until = {};  // its last progress, or the time at which it was expected to end
+    // The backoff counts from here: the request's last progress, or its expected end if later.
+    Time busy_until = {};
   };
   using Polled = std::multimap<Time, Tracked>;
 
@@ -65,13 +71,14 @@ class Scheduler {
   Time now_;
   std::vector<std::shared_ptr<Task>> ready_;
   std::multimap<Time, std::weak_ptr<Task>> timers_;
-  std::unordered_map<uint64_t, Tracked> tracked_;  // by token
+  std::unordered_map<uint64_t, Tracked> tracked_;  // requests that are not polled, by token
   uint64_t last_token_ = 0;
+  // Ordered by the time of the next poll.
   Polled polled_;
   size_t polling_ = 0;  // requests that a thread has taken out of polled_
 };
 
-// The tasks that wait for one change.
+// Tasks that wait for the same event. wake_all() empties the list, which keeps no task alive.
 class WaitList {
  public:
   void add(Task& task) { tasks_.push_back(task.weak_from_this()); }

@@ -1,4 +1,4 @@
-// Secrets, and proofs of knowing one.
+// Random 128-bit secrets, and a keyed hash with which to prove knowledge of one. Thread-safe.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ Secret random_secret();
 // SipHash-2-4 with 128 bits of output: unpredictable to whoever does not know the key.
 Secret derive(const Secret& key, std::string_view message);
 
-// Takes the same time wherever the two differ.
+// Compares in constant time.
 inline bool same_secret(const Secret& a, const Secret& b) {
   return ((a[0] ^ b[0]) | (a[1] ^ b[1])) == 0;
 }

@@ -37,7 +37,7 @@ RequestPtr Service::call(std::function<void()> work) {
 
 void Service::discard(std::shared_ptr<const void> object) noexcept {
   std::lock_guard lock(mutex_);
-  // With no memory for the list it is dropped here, which is slow but safe.
+  // If the list cannot grow, the object is dropped on this thread, which is slow but safe.
   error_of([&] { discarded_.push_back(std::move(object)); });
   changed_.notify_one();
 }

@@ -1,5 +1,8 @@
-// A thread for slow calls, such as starting a library, connecting and registering memory. It runs
-// them one at a time, in order, and has no CUDA context current between them. Thread-safe.
+// A service thread, which makes the slow calls: those that may block, such as starting a library,
+// connecting and registering memory, and so must not run under the engine's lock.
+//
+// The thread makes the calls one at a time, in order, and has no CUDA context current between them.
+// It also destroys objects whose destructors are slow. Thread-safe.
 #pragma once
 
 #include <condition_variable>
@@ -11,22 +14,25 @@ namespace tx {
 
 class Service {
  public:
-  // Runs the whole life of the thread, and so can give it a state of its own.
+  // Wraps the thread's main loop, `serve`, so that it can set up thread-local state around it.
   using Wrapper = void (*)(const std::function<void()>& serve);
 
-  // The thread ends once the result has been dropped and all that is due has run.
-  // Throws kLimitExceeded.
+  // Starts the thread, which ends once the returned pointer has been dropped and every call that is
+  // due has run. Throws kLimitExceeded.
   static std::shared_ptr<Service> start(const char* name, Wrapper wrapper = nullptr);
 
+  // Runs `work` on the thread, no earlier than `when`. An Error that it throws is ignored.
   void post(std::function<void()> work, Time when = {});
-  // The request ends with what `work` throws, once `work` has been destroyed.
+  // Runs `work` on the thread. The request finishes, with the Error that `work` threw if any, once
+  // `work` and all discarded objects have been destroyed.
   RequestPtr call(std::function<void()> work);
-  // Drops a reference on the thread, before its next call.
+  // Hands a reference to the service thread, which drops it before its next call.
   void discard(std::shared_ptr<const void> object) noexcept;
-  // Drops those references now. Only for the thread itself.
+  // Drops at once the references that were passed to discard(). Only for the service thread.
   void collect();
 
-  // Runs one call that is due. A service that was not started has no thread, and needs this.
+  // Runs one call that is due, and returns false if there was nothing to do. A Service that was not
+  // made by start() has no thread, and is driven through this method.
   bool run_one(Time now);
 
  private:
@@ -40,7 +46,8 @@ class Service {
 };
 using ServicePtr = std::shared_ptr<Service>;
 
-// Shares an object whose destructor is a slow call.
+// Returns a pointer to `object` whose last copy hands the object to the service thread to be
+// destroyed. It is for objects whose destructor is a slow call.
 template <class T>
 std::shared_ptr<T> destroyed_on(ServicePtr service, std::shared_ptr<T> object) {
   T* pointer = object.get();

@@ -1,5 +1,7 @@
-// A library that is loaded at run time. It is never closed: UCX hooks munmap, and UCX, NIXL and
-// NCCL all have threads that may outlive their last user.
+// Loads a shared library at run time and looks up its functions.
+//
+// The library is never closed: UCX hooks munmap, and UCX, NIXL and NCCL all have threads that may
+// outlive their last user. Thread-safe.
 #pragma once
 
 #include <dlfcn.h>
@@ -11,10 +13,10 @@ namespace tx {
 // Its methods throw kBackendUnavailable.
 class SharedLibrary {
  public:
-  // `need` says which version has every function, for the error about one that is missing.
-  SharedLibrary(std::string path, std::string need)
+  // `required_version` names a version that has every function, for the error about a missing one.
+  SharedLibrary(std::string path, std::string required_version)
       : path_(std::move(path)),
-        need_(std::move(need)),
+        required_version_(std::move(required_version)),
         handle_(dlopen(path_.c_str(), RTLD_NOW | RTLD_LOCAL)) {
     if (!handle_) throw Error(ErrorCode::kBackendUnavailable, dlerror());
   }
@@ -22,11 +24,12 @@ class SharedLibrary {
   template <class Function>
   Function find(const char* name) const {
     if (void* symbol = dlsym(handle_, name)) return reinterpret_cast<Function>(symbol);
-    throw Error(ErrorCode::kBackendUnavailable, path_, " has no ", name, "; ", need_, " has");
+    throw Error(ErrorCode::kBackendUnavailable, path_, " has no ", name, "; ", required_version_,
+                " has");
   }
 
  private:
-  const std::string path_, need_;
+  const std::string path_, required_version_;
   void* const handle_;
 };
 

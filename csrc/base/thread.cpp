@@ -59,7 +59,8 @@ std::thread start_thread(const char* name, std::function<void()> body, std::stri
     has_started.wait();
     return thread;
   } catch (const std::system_error&) {
-    // pthread_create() returns EAGAIN for no stack too, but glibc leaves the cause in errno.
+    // pthread_create() also returns EAGAIN if it cannot allocate a stack, but then glibc leaves
+    // ENOMEM in errno.
     if (errno == ENOMEM) throw os_error(action);
     throw Error(ErrorCode::kLimitExceeded, "Could not ", action, ": Too many threads. ",
                 "Raise the limit on threads (ulimit -u, or the container's pids.max).");

@@ -1,4 +1,4 @@
-// Starting the library's threads, and spinning in them.
+// Starts the library's threads, and has helpers for threads that spin. Thread-safe.
 #pragma once
 
 #include <pthread.h>
@@ -13,17 +13,18 @@
 
 namespace tx {
 
-// The thread blocks every signal, so that Ctrl-C goes to a thread that can answer it.
+// The new thread blocks every signal, so that Ctrl-C goes to a thread that can handle it.
 // Throws kLimitExceeded, as "Could not <action>".
 std::thread start_thread(const char* name, std::function<void()> body,
                          std::string_view action = "start a thread");
 
-// A library's thread-local data is allocated on first use, and glibc aborts if that fails. The C++
-// runtime's would otherwise be first used to throw the very error that says memory has run out.
-// start_thread() calls this, and a thread of ours that Python starts must do so before it waits.
+// Allocates the calling thread's thread-local data ahead of its first use. glibc allocates a shared
+// library's thread-local data lazily, and aborts if that fails. Without this call, the C++
+// runtime's data could first be needed to throw an out-of-memory error. start_thread() calls this
+// function, and a library thread that Python starts must call it before it waits.
 void claim_thread_local_data();
-// Set as the library is loaded, by the one file that has a thread-local object with a destructor.
-// Registering that destructor allocates too.
+// Called by claim_thread_local_data(). memory/pool.cpp sets it at load time, because that file has
+// a thread-local object with a destructor, and registering the destructor allocates too.
 inline void (*thread_local_initializer)() = nullptr;
 
 // Tells the CPU that this thread is spinning.
@@ -35,7 +36,8 @@ inline void cpu_relax() {
 #endif
 }
 
-// A mutex whose holder can tell that others want it, and so spin without ever unlocking in vain.
+// A mutex that tells whether other threads are waiting for it, so that a thread can spin while
+// holding it and unlock only when it has to.
 class WaiterAwareMutex {
  public:
   void lock() {
@@ -46,6 +48,7 @@ class WaiterAwareMutex {
   }
   bool try_lock() { return mutex_.try_lock(); }
   void unlock() { mutex_.unlock(); }
+  // Whether a thread is blocked in lock().
   bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
 
  private:

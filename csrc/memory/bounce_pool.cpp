@@ -8,10 +8,12 @@
 namespace tx {
 namespace {
 
-// Past this size it grows only slowly: stopped peers may hold it all, and must not hold up others.
-constexpr size_t kUsualBytes = 256 * MiB;
-constexpr Duration kSlowGrowth = 1s;
-constexpr Duration kLongestWait = 5s;  // then a buffer is recalled
+// Past this size the pool grows only slowly. It does still grow, since stopped peers may hold every
+// buffer and must not block the other peers.
+constexpr size_t kSoftLimit = 256 * MiB;
+constexpr Duration kSlowGrowthInterval = 1s;
+// If claims wait this long with none served, the oldest buffer of another Holder is reclaimed.
+constexpr Duration kWaitBeforeReclaiming = 5s;
 constexpr Duration kIdleBeforeShrinking = 2s;
 
 }  // namespace
@@ -26,7 +28,7 @@ BouncePool::Claim::~Claim() {
   (buffer_ ? pool_->served_ : pool_->waiting_).erase(place_);
   if (!buffer_) return;
   pool_->last_returned_ = pool_->scheduler_.now();
-  pool_->free_.push_back(std::move(buffer_));  // the room has been reserved
+  pool_->free_.push_back(std::move(buffer_));  // cannot throw: the capacity is reserved
   error_of([&] { pool_->scheduler_.wake(*pool_); });
 }
 
@@ -57,12 +59,12 @@ void BouncePool::advance() {
   if (call_ && call_->done()) {
     free_.reserve(size() + 1);
     if (call_->error()) registrar_->counters->note_refusal(*call_->error());
-    if (call_->error() && !pending_) next_growth_ = scheduler_.now() + kSlowGrowth;
+    if (call_->error() && !pending_) next_growth_ = scheduler_.now() + kSlowGrowthInterval;
     if (pending_) free_.push_back(std::move(pending_));
     call_.reset();
   }
   serve();
-  if (!call_) waiting_.empty() ? shrink() : relieve_shortage();
+  if (!call_) waiting_.empty() ? shrink() : grow_or_reclaim();
 }
 
 void BouncePool::serve() {
@@ -70,7 +72,7 @@ void BouncePool::serve() {
     Claim& claim = *waiting_.front();
     if (claim.gpu_ != kHost && !free_.back()->serves_gpu) {
       if (call_) return;
-      // Without a pin the driver stages each copy once more, so a refusal is no failure.
+      // Pinning may fail. The buffer still works then, but the driver stages each copy once more.
       start([this, gpu = claim.gpu_, buffer = free_.back()] {
         buffer->serves_gpu = true;
         buffer->pin = gpus_.pin(gpu, buffer->address, buffer_size);
@@ -86,17 +88,17 @@ void BouncePool::serve() {
   }
 }
 
-void BouncePool::relieve_shortage() {
+void BouncePool::grow_or_reclaim() {
   const Time now = scheduler_.now();
-  if (now >= last_served_ + kLongestWait) {
+  if (now >= last_served_ + kWaitBeforeReclaiming) {
     const Holder* own = waiting_.front()->holder_;
     auto oldest = std::ranges::find_if(
         served_, [&](const Claim* claim) { return claim->holder_ && claim->holder_ != own; });
     if (oldest != served_.end()) (*oldest)->holder_->reclaim();
     last_served_ = now;
   }
-  const bool large = size() * buffer_size >= kUsualBytes;
-  const Time growth = std::max(next_growth_, large ? last_served_ + kSlowGrowth : now);
+  const bool large = size() * buffer_size >= kSoftLimit;
+  const Time growth = std::max(next_growth_, large ? last_served_ + kSlowGrowthInterval : now);
   if (growth > now) return set_timer(growth);
   start([this] { pending_ = make_buffer(); });
 }

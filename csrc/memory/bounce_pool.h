@@ -1,9 +1,9 @@
-// Bounce buffers: our own memory, registered once, for the bytes that cannot be moved in place.
-// Used under the engine's lock.
+// A pool of bounce buffers: memory that is registered once, through which the bytes are staged that
+// a transport cannot move in place.
 //
-// A pool always has one buffer, so a claim may wait but never fails. Claims are served in order. It
-// grows while they wait, and shrinks when it is idle, but for the buffers that serve a GPU: freeing
-// those would stall it.
+// A pool always has at least one buffer, so a claim may wait but never fails. Claims are served in
+// order. The pool grows while claims wait, and shrinks when it is idle. Buffers that a GPU uses are
+// kept, since freeing them would stall that GPU. Used under the engine's lock.
 #pragma once
 
 #include <list>
@@ -17,32 +17,34 @@ namespace tx {
 struct BounceBuffer {
   std::shared_ptr<void> memory;
   uintptr_t address;
-  std::shared_ptr<void> pin = {};
+  std::shared_ptr<void> pin = {};  // keeps host memory pinned for CUDA
   RegistrationPtr registration = {};
-  bool serves_gpu = false;
+  bool serves_gpu = false;  // it is GPU memory, or host memory that has been claimed for a GPU
 };
 using BounceBufferPtr = std::shared_ptr<BounceBuffer>;
 
 class BouncePool final : public Task {
  public:
-  // Whoever keeps buffers for a peer, which may never finish with them.
+  // Holds buffers on behalf of a peer, which may stall and never finish reading them.
   class Holder {
    public:
-    // Drops its claims as soon as it can, whatever becomes of its transfers.
+    // Called when other claims have waited too long. The holder must drop its claims as soon as it
+    // can, even if that fails its transfers.
     virtual void reclaim() = 0;
 
    protected:
     ~Holder() = default;
   };
 
-  // A place in the queue, and then a buffer. Dropping it gives either back.
+  // A request for one buffer. It waits in the pool's queue, and then holds the buffer. Destroying
+  // it leaves the queue or returns the buffer.
   class Claim {
    public:
     Claim(std::shared_ptr<BouncePool> pool, int gpu, Task& task, Holder* holder);
     Claim(const Claim&) = delete;
     ~Claim();
 
-    // Null until it has been served.
+    // Null until the claim has been served.
     const BounceBuffer* buffer() const { return buffer_.get(); }
 
    private:
@@ -59,21 +61,22 @@ class BouncePool final : public Task {
   BouncePool(Scheduler& scheduler, std::shared_ptr<Registrar> registrar, Gpus& gpus, int device,
              size_t buffer_size);
 
-  // A slow call, which comes before any other.
+  // A slow call, which must come before any other call of the pool.
   void add_first_buffer() { free_.push_back(make_buffer()); }
-  // `gpu` is the one that will copy to or from the buffer, or kHost. The task is woken if it has to
-  // wait. Both it and the holder outlive the claim.
+  // `gpu` is the device that will copy to or from the buffer, or kHost. `task` is woken when the
+  // claim is served. The task and the holder must outlive the claim.
   std::unique_ptr<Claim> claim(int gpu, Task& task, Holder* holder = nullptr);
-  // For a pool with no claims. It ends the registrations, and returns what keeps the memory mapped.
+  // Ends the registrations, and returns the references that keep the buffers' memory mapped. The
+  // pool must have no claims.
   std::vector<std::shared_ptr<void>> close();
 
-  const int device;
+  const int device;  // where the buffers are: a GPU's ordinal, or kHost
   const size_t buffer_size;
 
  private:
   void advance() override;
   void serve();
-  void relieve_shortage();
+  void grow_or_reclaim();
   void shrink();
   void start(std::function<void()> slow_call);
   void set_timer(Time when);
@@ -85,8 +88,8 @@ class BouncePool final : public Task {
   Gpus& gpus_;
 
   std::vector<BounceBufferPtr> free_;
-  std::list<Claim*> waiting_, served_;  // the oldest first
-  RequestPtr call_;                     // makes or pins `pending_`
+  std::list<Claim*> waiting_, served_;  // oldest first
+  RequestPtr call_;                     // the slow call that makes or pins `pending_`
   BounceBufferPtr pending_;
   Time last_served_, last_returned_, next_growth_, timer_;
 };

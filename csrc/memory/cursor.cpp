@@ -7,7 +7,7 @@
 namespace tx {
 namespace {
 
-// Tall enough for whole tiles of a wide transposed matrix, small enough to stay in the L2 cache.
+// Large enough for whole tiles of a wide transposed matrix, small enough to stay in the L2 cache.
 constexpr size_t kScratchSize = 512 * KiB;
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Presents a list of regions as one stream of bytes, for scatter/gather I/O.
 //
-// Contiguous regions are handed out in place. Strided ones pass through a scratch block.
+// Contiguous regions are handed out in place. Strided regions are packed into, or unpacked from, a
+// scratch block. Used by one thread at a time.
 #pragma once
 
 #include <sys/uio.h>
@@ -15,6 +16,7 @@ namespace tx {
 
 class Cursor {
  public:
+  // A source's regions are read, and a sink's are written.
   enum class Role { kSource, kSink };
 
   Cursor() = default;
@@ -23,9 +25,10 @@ class Cursor {
   size_t remaining() const { return remaining_; }
 
   // Fills `pieces` with up to `limit` of the next bytes, and returns how many pieces it used.
-  // Returns 0 once the cursor is abandoned, which it does itself if a region has moved.
+  // Returns 0 once the cursor is abandoned. A cursor abandons itself if a region's memory has
+  // moved.
   size_t peek(std::span<iovec> pieces, size_t limit);
-  // Passes over bytes that were read from the last peek, or written to it.
+  // Consumes `size` bytes of the last peek(), which the caller has read or written.
   void advance(size_t size);
 
   // Whether peek() gives the regions' own memory, and not the scratch block.
@@ -33,7 +36,7 @@ class Cursor {
     return !abandoned_ && index_ < regions_.size() && regions_[index_].view.contiguous();
   }
 
-  // From now on no region is touched.
+  // After this call the cursor touches no region.
   void abandon() { abandoned_ = true; }
   bool abandoned() const { return abandoned_; }
 
@@ -42,13 +45,13 @@ class Cursor {
 
   Role role_ = Role::kSource;
   std::vector<Region> regions_;
-  size_t index_ = 0;   // the current region,
-  size_t offset_ = 0;  // and the position in its packed form
+  size_t index_ = 0;   // of the current region
+  size_t offset_ = 0;  // in the current region's packed form
   size_t remaining_ = 0;
   bool abandoned_ = false;
 
   pool::Block scratch_;
-  size_t scratch_begin_ = 0;  // the range of the current region that the scratch block stands for
+  size_t scratch_begin_ = 0;  // the range of the current region that the scratch block holds
   size_t scratch_end_ = 0;
 };
 

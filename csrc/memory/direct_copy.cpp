@@ -16,8 +16,8 @@ Probe Probe::of(const Secret& word) {
 std::string probe_direct_copy(pid_t process, const Probe& probe) {
   if (process == 0) return "the peer is in another PID namespace";
   Secret found{};
-  iovec ours{&found, sizeof found}, theirs{reinterpret_cast<void*>(probe.address), sizeof found};
-  if (process_vm_readv(process, &ours, 1, &theirs, 1, 0) < 0) return why_direct_copy_failed(errno);
+  iovec local{&found, sizeof found}, remote{reinterpret_cast<void*>(probe.address), sizeof found};
+  if (process_vm_readv(process, &local, 1, &remote, 1, 0) < 0) return why_direct_copy_failed(errno);
   return Probe::of(found).digest == probe.digest ? ""
                                                  : "the peer's process id names another process";
 }
@@ -38,18 +38,18 @@ DirectCopy::DirectCopy(pid_t process, std::vector<Read> reads)
 
 int DirectCopy::copy(std::span<const Piece> slice) {
   // On the stack, since a helper thread could not report a failed allocation.
-  std::array<iovec, kPiecesPerSlice> ours{}, theirs{};
+  std::array<iovec, kPiecesPerSlice> local{}, remote{};
   size_t total = 0;
   for (size_t i = 0; i < slice.size(); ++i) {
     auto [item, offset, size] = slice[i];
     const Read& read = reads_[item];
     if (!read.to.intact()) return EFAULT;
-    ours[i] = {read.to.view.data + offset, size};
-    theirs[i] = {reinterpret_cast<void*>(read.address + offset), size};
+    local[i] = {read.to.view.data + offset, size};
+    remote[i] = {reinterpret_cast<void*>(read.address + offset), size};
     total += size;
   }
   ssize_t copied =
-      process_vm_readv(process_, ours.data(), slice.size(), theirs.data(), slice.size(), 0);
+      process_vm_readv(process_, local.data(), slice.size(), remote.data(), slice.size(), 0);
   return copied < 0 ? errno : size_t(copied) < total ? EFAULT : 0;
 }
 

@@ -1,7 +1,7 @@
 // The direct copy: reading another process's memory with process_vm_readv(2).
 //
-// Only the receiver ever copies. Were the sender to write its half, a sender that was stopped
-// could go on writing into memory that the receiver had long taken back.
+// Only the receiver copies. If the sender wrote a part of the bytes, a sender that was stopped and
+// later resumed could write into memory that the receiver had already reused. Thread-safe.
 #pragma once
 
 #include <sys/types.h>
@@ -14,27 +14,28 @@
 
 namespace tx {
 
-// Lets a peer check that a process id is ours, by reading a random word of our memory. The id that
-// a socket reports may be wrong: older gVisor gives each caller its own.
+// Lets a peer verify this process's id, by reading a random word of this process's memory. The id
+// that a Unix socket reports may be wrong: older gVisor reports the caller's own id.
 //
-// No other process may hold the word. So each connection draws its own, when the peer's process
-// already exists and cannot inherit it through a fork, and the peer is told only its digest.
+// No other process may hold the word. So each connection draws a new word when the peer's process
+// already exists and cannot inherit it through a fork, and the peer is told only the digest.
 struct Probe {
   static Probe of(const Secret& word);
 
-  uint64_t address = 0;
+  uint64_t address = 0;  // of the word
   Secret digest{};
 };
 
-// Checks that the probe's word can be read in that process. Returns why not, or "".
+// Checks that the probe's word can be read in `process`. Returns "" if so, or else the reason.
 std::string probe_direct_copy(pid_t process, const Probe& probe);
+// Explains an errno of process_vm_readv to the user.
 std::string why_direct_copy_failed(int code);
 
 class DirectCopy final : public Job {
  public:
   struct Read {
-    uint64_t address;
-    Region to;  // contiguous
+    uint64_t address;  // in the other process
+    Region to;         // contiguous
   };
 
   DirectCopy(pid_t process, std::vector<Read> reads);

@@ -12,7 +12,8 @@ Coverage GpuCache::find(uintptr_t address, size_t size) {
 }
 
 Coverage GpuCache::find(const Gpus::Allocation& allocation, uintptr_t end) {
-  // Memory that is mapped piece by piece can change under one address and one id.
+  // Memory that is mapped piece by piece (CUDA's virtual memory API) can change while its address
+  // and id stay the same.
   if (!allocation.shareable || allocation.start + allocation.size < end) {
     return Staging::kUnshareable;
   }

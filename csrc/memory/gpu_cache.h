@@ -1,8 +1,9 @@
-// One transport's registration cache for GPU memory. Thread-safe.
+// One transport's registration cache for GPU memory.
 //
-// An entry is one of the driver's allocations. Nothing tells of its free. But its id is never given
-// to another, so a stale entry can answer for nothing, and a sweep ends it soon: until then it may
-// keep the memory from being used again.
+// An entry covers one whole allocation of the CUDA driver, and is keyed by the allocation's id. The
+// driver does not report frees, but it never reuses an id, so a stale entry never matches a lookup.
+// A periodic sweep deregisters stale entries, since their registrations may keep the freed memory
+// from being reused. Thread-safe.
 #pragma once
 
 #include <unordered_map>
@@ -18,15 +19,17 @@ class GpuCache : public std::enable_shared_from_this<GpuCache> {
       : gpus_(gpus), counters_(std::move(counters)), service_(std::move(service)) {}
   ~GpuCache() { clear(); }
 
-  // As HostCache's. A coverage with neither a registration nor a reason needs acquire().
+  // Looks up the registration of these bytes, and makes no slow call. A result with neither a
+  // registration nor a reason to stage is a miss, which needs acquire().
   Coverage find(uintptr_t address, size_t size);
+  // Like find(), but registers the allocation on a miss. Only for the registrar's service thread.
   Coverage acquire(Registrar& registrar, uintptr_t address, size_t size, int device);
   void clear();
 
  private:
   struct Entry {
     Gpus::Allocation allocation;
-    RegistrationPtr registration;  // it is in use while there is another reference
+    RegistrationPtr registration;  // in use while another reference to it exists
   };
   using Entries = std::unordered_map<uint64_t, Entry>;  // by id
 

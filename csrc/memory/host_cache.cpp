@@ -7,14 +7,15 @@
 namespace tx {
 namespace {
 
-// Memory with no free hook is registered whole only if the transfer is at least this part of it.
+// An allocation that cannot have a free hook is registered whole only if the transfer's size is at
+// least 1 / kWorthwhilePart of the allocation's.
 constexpr size_t kWorthwhilePart = 4;
 
 }  // namespace
 
 const Registration* HostCache::Entry::of(const Registrar& registrar) const {
-  for (const auto& [whose, registration] : registrations) {
-    if (whose == &registrar) return registration.get();
+  for (const auto& [registered_by, registration] : registrations) {
+    if (registered_by == &registrar) return registration.get();
   }
   return nullptr;
 }
@@ -37,7 +38,7 @@ RegistrationPtr HostCache::find(const Registrar& registrar, uintptr_t address, s
   const auto entry = covering(address, size);
   const Registration* registration = entry && (*entry)->hook ? (*entry)->of(registrar) : nullptr;
   if (!registration) return nullptr;
-  take(*entry);
+  add_user(*entry);
   lock.unlock();
   return share(*entry, registration);
 }
@@ -53,7 +54,7 @@ Coverage HostCache::acquire(Registrar& registrar, uintptr_t address, size_t size
     if (!entry->hook && (!kept_alive || entry->first_user != &registrar)) return Staging::kOverlap;
     const size_t growth = entry->end - entry->start - entry->counted_bytes();
     if (growth && used_bytes_ + growth > limit_) return Staging::kOverLimit;
-    take(entry);
+    add_user(entry);
     if (growth) evict_for(0, 0);
   } else if (Coverage refusal = add(registrar, range, entry); refusal.staging) {
     return refusal;
@@ -79,7 +80,7 @@ Coverage HostCache::acquire(Registrar& registrar, uintptr_t address, size_t size
   if (!error && !coverage.staging)
     return share(entry, std::exchange(coverage, {}).registration.get());
   lock.lock();
-  release(entry);
+  remove_user(entry);
   return coverage.staging.value_or(Staging::kRefused);
 }
 
@@ -106,18 +107,19 @@ std::optional<HostCache::Entries::iterator> HostCache::covering(uintptr_t addres
   return after->second;
 }
 
-// Makes an entry that has one user, or says why not.
+// Adds an entry with one user and returns an empty Coverage, or returns the reason to stage.
 Coverage HostCache::add(Registrar& registrar, const Allocation& range, Entries::iterator& added) {
   auto after = by_start_.lower_bound(range.start + range.size);
   if (after != by_start_.begin() && (--after)->second->end > range.start) return Staging::kOverlap;
-  const bool first_sight = registrar.rdma_devices > 1;
-  if (first_sight && !range.hookable) return Staging::kSeenOnce;
-  if (!evict_for(first_sight ? 0 : range.size, 1)) return Staging::kOverLimit;
+  const bool defer_registration = registrar.rdma_devices > 1;
+  if (defer_registration && !range.hookable) return Staging::kSeenOnce;
+  if (!evict_for(defer_registration ? 0 : range.size, 1)) return Staging::kOverLimit;
 
   Entries fresh{Entry{range.start, range.start + range.size, nullptr, &registrar}};
   added = fresh.begin();
   if (range.hookable) {
-    // The hook runs under a lock that this cache takes too, so it leaves the work to a thread.
+    // The hook runs under the lock of storage.cpp, which the cache takes while holding its own
+    // lock. So the hook leaves the work to the service thread.
     added->hook = std::make_shared<FreeHook>(
         range.start, range.size, [this, service = registrar.service](uintptr_t address) {
           error_of([&] { service->post([this, address] { on_freed(address); }); });
@@ -125,22 +127,22 @@ Coverage HostCache::add(Registrar& registrar, const Allocation& range, Entries::
   }
   by_start_.emplace(range.start, added);
   idle_.splice(idle_.end(), fresh);
-  if (first_sight) return Staging::kSeenOnce;
-  take(added);
+  if (defer_registration) return Staging::kSeenOnce;
+  add_user(added);
   return {};
 }
 
 bool HostCache::evict_for(size_t bytes, size_t entries) {
   if (used_bytes_ + bytes > limit_ || used_.size() + entries > most_entries_) return false;
   while (bytes_ + bytes > limit_ || by_start_.size() + entries > most_entries_) {
-    for (const auto& [whose, registration] : idle_.front().registrations)
-      ++whose->counters->evictions;
+    for (const auto& [registered_by, registration] : idle_.front().registrations)
+      ++registered_by->counters->evictions;
     remove(idle_.begin());
   }
   return true;
 }
 
-void HostCache::take(Entries::iterator entry) {
+void HostCache::add_user(Entries::iterator entry) {
   const size_t size = entry->end - entry->start;
   bytes_ += size - entry->counted_bytes();
   if (entry->users++ > 0) return;
@@ -148,15 +150,16 @@ void HostCache::take(Entries::iterator entry) {
   used_.splice(used_.end(), idle_, entry);
 }
 
-// For an entry that has been taken. If this throws, it has been released.
+// Returns a pointer whose last copy calls remove_user(). The caller has called add_user(). If this
+// throws, the user has been removed.
 RegistrationPtr HostCache::share(Entries::iterator entry, const Registration* registration) {
   return {registration, [this, entry](const Registration*) {
             std::lock_guard lock(mutex_);
-            release(entry);
+            remove_user(entry);
           }};
 }
 
-void HostCache::release(Entries::iterator entry) {
+void HostCache::remove_user(Entries::iterator entry) {
   if (entry->users > 1) return void(--entry->users);
   used_bytes_ -= entry->end - entry->start;
   idle_.splice(idle_.end(), used_, entry);
@@ -172,11 +175,11 @@ void HostCache::on_freed(uintptr_t address) {
   if (found->second->users == 0) remove(found->second);
 }
 
-// For an entry among the idle ones.
+// The entry must be in `idle_`.
 void HostCache::remove(Entries::iterator entry) {
   bytes_ -= entry->counted_bytes();
-  for (const auto& [whose, registration] : entry->registrations) {
-    whose->counters->registered_bytes -= entry->end - entry->start;
+  for (const auto& [registered_by, registration] : entry->registrations) {
+    registered_by->counters->registered_bytes -= entry->end - entry->start;
   }
   by_start_.erase(entry->start);
   idle_.erase(entry);

@@ -1,6 +1,6 @@
-// The index arithmetic of strided memory, for the host's copy and the GPU's alike.
+// The index arithmetic of strided memory, which the host's copy and the GPU's kernel share.
 //
-// NVRTC compiles it too, and has no standard headers.
+// NVRTC compiles this file too, and has no standard headers. Nothing here has shared state.
 #pragma once
 
 #ifdef __CUDACC__
@@ -27,8 +27,8 @@ struct Axis {
   }
 };
 
-// Where the byte at `position` of the packed form lies, counted from the first element. The axes
-// are a View's: none for contiguous memory, and otherwise the last one counts bytes.
+// Returns the offset from the first element of the byte at `position` of the packed (row-major)
+// form. The axes are a View's: none for contiguous memory, and otherwise the last counts bytes.
 TX_EVERYWHERE int64_t offset_of(const Axis* axes, uint32_t rank, uint64_t position) {
   if (rank == 0) return position;
   int64_t offset = 0;

@@ -23,12 +23,12 @@ bool place(const Region& from, const Placement::Target& to, size_t offset, size_
     unpack(from.view.data + offset, to.region.view, offset, size);
     return true;
   }
-  std::byte bounce[16 * KiB];
-  for (size_t end = offset + size; offset < end; offset += sizeof bounce) {
-    size_t step = std::min(sizeof bounce, end - offset);
-    pack(from.view, offset, step, bounce);
-    flip_signs(bounce, step, to.flip);
-    unpack(bounce, to.region.view, offset, step);
+  std::byte scratch[16 * KiB];
+  for (size_t end = offset + size; offset < end; offset += sizeof scratch) {
+    size_t step = std::min(sizeof scratch, end - offset);
+    pack(from.view, offset, step, scratch);
+    flip_signs(scratch, step, to.flip);
+    unpack(scratch, to.region.view, offset, step);
   }
   return true;
 }

@@ -1,4 +1,5 @@
-// Copies within this process: from where a tensor's bytes landed to where they belong.
+// Copies within this process: from where a tensor's bytes arrived to their final destinations,
+// flipping signs on the way where needed. Thread-safe.
 #pragma once
 
 #include "base/copier.h"
@@ -6,7 +7,7 @@
 
 namespace tx {
 
-// torch's lazy conj and neg views show their memory with a sign changed. These bits say which.
+// torch's lazy conj and neg views read their memory with a sign flipped. These bits say which sign.
 enum Sign : uint8_t { kNegateReal = 1, kNegateImaginary = 2 };
 
 // Flips sign bits in floating-point elements of `itemsize` bytes.
@@ -16,6 +17,7 @@ struct SignFlip {
   bool complex = false;
 };
 
+// One tensor's bytes, and the destinations that they are copied to.
 struct Placement {
   struct Target {
     Region region;
@@ -27,7 +29,8 @@ struct Placement {
   std::vector<Target> targets;
 };
 
-// Copies and flips part of one tensor. False if one of its regions has moved.
+// Copies a byte range of one tensor's packed form, and flips its signs. Returns false if the memory
+// of either region has moved.
 bool place(const Region& from, const Placement::Target& to, size_t offset, size_t size);
 
 class LocalCopy final : public Job {

@@ -13,10 +13,11 @@
 namespace tx {
 namespace {
 
-// A file's page that has been written looks anonymous too. Up to this size a mistake costs little.
-constexpr size_t kLargestJudgedByOnePage = 2 << 20;
+// A range up to this size is taken to be anonymous if its first page is. That can be wrong, since a
+// file's page looks anonymous once it has been written, but for a small range it costs little.
+constexpr size_t kLargestCheckedByFirstPage = 2 << 20;
 
-// This takes microseconds, and reading the list of mappings takes up to a millisecond.
+// This takes microseconds, whereas reading /proc/self/maps takes up to a millisecond.
 bool is_anonymous_page(uintptr_t address) {
   constexpr uint64_t kPresent = uint64_t(1) << 63, kOfFileOrShared = uint64_t(1) << 61;
   const Fd pages([] { return open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC); });
@@ -38,7 +39,7 @@ std::shared_ptr<std::byte> map_pages(size_t size) {
 }
 
 bool is_private_file_mapping(uintptr_t address, size_t size) {
-  if (size <= kLargestJudgedByOnePage && is_anonymous_page(address)) return false;
+  if (size <= kLargestCheckedByFirstPage && is_anonymous_page(address)) return false;
   std::ifstream mappings("/proc/self/maps");
   for (std::string line; std::getline(mappings, line);) {
     uintptr_t end;

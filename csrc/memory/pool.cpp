@@ -21,7 +21,7 @@ namespace tx::pool {
 namespace {
 
 constexpr size_t kAlignment = 64;
-constexpr size_t kLargestFromMalloc = 64 * KiB;  // up to here, malloc keeps memory warm by itself
+constexpr size_t kLargestFromMalloc = 64 * KiB;  // up to this size, malloc reuses memory itself
 constexpr size_t kHugePage = 2 * MiB;
 constexpr Duration kIdleTime = 2s;
 
@@ -41,7 +41,7 @@ struct Cache {
   std::mutex mutex;
   size_t limit = 0;
   Spares by_age;
-  std::multimap<size_t, Spares::iterator> by_size;  // equal sizes stand oldest first
+  std::multimap<size_t, Spares::iterator> by_size;  // among equal sizes, oldest first
   size_t bytes = 0;
   size_t users = 0;
   std::map<const std::byte*, size_t> mapped;  // every large block, spare or not
@@ -71,7 +71,8 @@ void Unmap::operator()(std::byte* data) const {
   free_when_unused(data, size, [](void* memory, size_t size) { munmap(memory, size); });
 }
 
-// Other locks may still be held for the fork, so the spares are unmapped with no questions asked.
+// The lock that free_when_unused() takes may still be held for the fork, so the spare blocks are
+// unmapped directly.
 void reset_in_child() {
   cache.users = 0;
   for (Spare& spare : cache.evict_while([](const Spare&) { return true; })) {
@@ -90,7 +91,7 @@ void evict_older_than(Time time) {
   evicted = cache.evict_while([&](const Spare& spare) { return spare.since < time; });
 }
 
-// Eight classes for each doubling, so that tensors of nearly one size share blocks.
+// Eight size classes per power of two, so that tensors of nearly the same size share blocks.
 size_t size_class(size_t size) {
   size_t step = std::bit_floor(size) / 8;
   return (size + step - 1) / step * step;
@@ -100,10 +101,10 @@ Mapping reuse(size_t size) {
   std::lock_guard lock(cache.mutex);
   auto [oldest, end] = cache.by_size.equal_range(size);
   if (oldest == end) return {nullptr, {size}};
-  auto warmest = std::prev(end);
-  Mapping mapping = std::move(warmest->second->mapping);
-  cache.by_age.erase(warmest->second);
-  cache.by_size.erase(warmest);
+  auto newest = std::prev(end);
+  Mapping mapping = std::move(newest->second->mapping);
+  cache.by_age.erase(newest->second);
+  cache.by_size.erase(newest);
   cache.bytes -= size;
   return mapping;
 }
@@ -118,7 +119,7 @@ Mapping map(size_t size) {
   return mapping;
 }
 
-void keep_warm(Mapping mapping) noexcept try {
+void keep_for_reuse(Mapping mapping) noexcept try {
   size_t size = mapping.get_deleter().size;
   Spares moving;
   moving.push_back({std::move(mapping), Clock::now()});
@@ -129,7 +130,7 @@ void keep_warm(Mapping mapping) noexcept try {
   cache.bytes += size;
   moving = cache.evict_while([](const Spare&) { return cache.bytes > cache.limit; });
 } catch (const std::bad_alloc&) {
-  // With no memory left for the bookkeeping, the block is better off unmapped.
+  // With no memory left for the bookkeeping, the block is unmapped instead of cached.
 }
 
 [[noreturn]] void out_of_memory(size_t size) {
@@ -138,8 +139,9 @@ void keep_warm(Mapping mapping) noexcept try {
 
 using Header = Block::Header;
 
-// A batch makes and frees tensors by the dozen, which is more than malloc's own per-thread cache
-// holds. This one takes no lock, and holds at most a few hundred kilobytes.
+// A per-thread cache of the smallest blocks. A message may allocate and free dozens of tensors,
+// which is more than malloc's own per-thread cache holds. This cache takes no lock, and holds at
+// most a few hundred kilobytes.
 class TinyBlocks {
  public:
   static constexpr size_t kLargest = 1 * KiB;
@@ -148,27 +150,27 @@ class TinyBlocks {
     for (size_t capacity = 0; capacity <= kLargest; capacity += kAlignment) {
       while (Header* header = take(capacity)) std::free(header);
     }
-    room_ = 0;  // the thread may free more tensors on its way out
+    vacancies_ = 0;  // the exiting thread may free more tensors after this destructor
   }
 
   Header* take(size_t capacity) {
     Header* header = spares_[capacity / kAlignment];
     if (!header) return nullptr;
     spares_[capacity / kAlignment] = header->next_spare;
-    ++room_;
+    ++vacancies_;
     return header;
   }
 
   bool keep(Header* header) {
-    if (room_ == 0) return false;
+    if (vacancies_ == 0) return false;
     header->next_spare = std::exchange(spares_[header->capacity / kAlignment], header);
-    --room_;
+    --vacancies_;
     return true;
   }
 
  private:
   std::array<Header*, kLargest / kAlignment + 1> spares_{};
-  size_t room_ = 512;
+  size_t vacancies_ = 512;
 };
 
 thread_local TinyBlocks tiny_blocks;
@@ -177,7 +179,7 @@ thread_local TinyBlocks tiny_blocks;
   thread_local_initializer = [] { std::free(tiny_blocks.take(0)); };
 }
 
-// The header, followed by `extra` bytes.
+// Allocates a header, followed by `extra` bytes.
 Header* new_header(size_t extra, size_t capacity) {
   void* raw = std::malloc(sizeof(Header) + extra);
   if (!raw) out_of_memory(capacity);
@@ -215,7 +217,7 @@ Block allocate(size_t size) {
 
 void Block::recycle(Header* header) noexcept {
   if (header->capacity <= TinyBlocks::kLargest && tiny_blocks.keep(header)) return;
-  if (header->capacity > kLargestFromMalloc) keep_warm({header->data, {header->capacity}});
+  if (header->capacity > kLargestFromMalloc) keep_for_reuse({header->data, {header->capacity}});
   std::free(header);
 }
 

@@ -1,7 +1,7 @@
-// The memory that tensors are received into.
+// The receive pool, which allocates the host memory that tensors are received into.
 //
-// Faulting in fresh pages costs several times more than copying into warm ones, so large blocks
-// are kept for reuse: up to a limit, and only while they are in demand. There is one pool for the
+// Faulting in fresh pages costs several times more than copying into resident ones, so large blocks
+// are cached for reuse: up to a limit, and only while they are in demand. There is one pool for the
 // process, since tensors outlive endpoints. Thread-safe.
 #pragma once
 
@@ -13,8 +13,8 @@
 
 namespace tx::pool {
 
-// Shared ownership of 64-byte aligned memory. Each block is an allocation of its own, so keeping
-// one keeps no other alive. Unlike a shared_ptr it is one word, which C interfaces can carry.
+// Shared ownership of 64-byte aligned memory. Each block is a separate allocation, so keeping one
+// block keeps no other alive. Unlike a shared_ptr it fits in a void*, so C interfaces can hold it.
 class Block {
  public:
   struct Header {
@@ -53,18 +53,19 @@ class Block {
 
 // Throws kLimitExceeded.
 Block allocate(size_t size);
-// The pool keeps large blocks only while a Keeper exists, whose owner calls trim() now and then.
+// The pool caches large blocks only while a CacheUser exists. Whoever holds a CacheUser calls
+// trim() periodically.
 class CacheUser {
  public:
   CacheUser();
   CacheUser(const CacheUser&) = delete;
   ~CacheUser();
 
-  // Returns the blocks that nobody has asked for lately to the system.
+  // Unmaps the cached blocks that have not been reused lately.
   void trim();
 };
 
-// Of the large blocks that are kept for reuse. None is, until this is called.
+// Limits the total size of the cached large blocks. The limit is 0 until this is called.
 void set_limit(size_t bytes);
 size_t cached_bytes();
 

@@ -1,9 +1,12 @@
-// A tensor's memory, and how to tell that it has moved.
+// Region: a tensor's memory, with the means to detect that the memory has been moved or freed.
 //
-// A torch storage's memory can be freed or moved under a live tensor. What that cannot hide is the
-// storage's own pointer and size, which any thread can read without the GIL. A Region checks them
-// before its memory is touched, and again at the end; a Reprieve covers the time in between. Every
-// copy asks intact() first, which needs a reprieve to be true, so none can run unprotected.
+// A torch storage's memory can be freed or moved while its tensor is alive. That always changes the
+// storage's data pointer or size, which any thread can read without the GIL. A Region checks both
+// before its memory is touched and again at the end, and a FreeGuard keeps the memory allocated in
+// between. Every copy first checks intact(), which is false without a guard, so no copy can run
+// unprotected.
+//
+// Any thread may call the const methods. The others need exclusive use of the Region.
 #pragma once
 
 #include <cstddef>
@@ -30,7 +33,7 @@ class Region {
   Region() = default;
   explicit Region(View memory) : view(std::move(memory)) {}
 
-  // Starts watching the storage. False if the view reaches outside it already.
+  // Ties the region to a torch storage. False if the view already reaches outside the storage.
   bool track(StorageFields storage) {
     storage_ = storage;
     base_ = load(storage.data);
@@ -39,18 +42,20 @@ class Region {
   }
 
   bool on_gpu() const { return device != kHost; }
+  // Whether the memory belongs to a tracked storage, and so can be moved or freed at any time.
   bool movable() const { return storage_.data != nullptr; }
 
-  // Whether its memory is held, and is still the tensor's.
+  // Whether the memory is safe to touch: it cannot move, or it is held and is still the tensor's.
   bool intact() const { return !movable() || (guard_ && is_in_storage()); }
+  // Like intact(), for a caller that has a GlobalFreeGuard and so need not call hold().
   bool intact_under(const GlobalFreeGuard&) const {
     if (movable()) storage_.hook();
     return !has_moved();
   }
-  // For memory that will not be touched again.
+  // This check needs no guard, so it suits only memory that will not be touched again.
   bool has_moved() const { return movable() && !is_in_storage(); }
 
-  // Points the view at where the storage is now. False if the storage no longer holds all of it.
+  // Points the view at the storage's current memory. False if the view no longer fits in it.
   bool follow() {
     if (!movable()) return true;
     uintptr_t base = load(storage_.data);
@@ -59,14 +64,15 @@ class Region {
     return base != 0 && is_in_storage();
   }
 
-  // Follows, and keeps that memory valid for as long as this region, or a copy of it, exists.
+  // Calls follow(), and keeps that memory allocated for as long as this region or a copy of it
+  // exists. Returns whether the region is intact.
   bool hold() {
     if (!follow()) return false;
     if (movable() && !guard_) guard_ = std::make_shared<FreeGuard>(storage_);
     return intact();
   }
 
-  // The allocation that it lies in; empty if that is unknown. A movable region must be held.
+  // The allocation that the region lies in; empty if unknown. A movable region must be held first.
   Allocation allocation() const {
     if (!movable()) return array_allocation;
     Allocation whole{base_, load(storage_.size), storage_.is_hookable()};
@@ -76,7 +82,7 @@ class Region {
   View view;
   int device = kHost;
   int pinned_by = kHost;        // the GPU whose context has pinned all of this host memory
-  Allocation array_allocation;  // of a NumPy array
+  Allocation array_allocation;  // set if the memory is a NumPy array's
 
  private:
   template <class T>
@@ -89,8 +95,8 @@ class Region {
   }
 
   StorageFields storage_;
-  uintptr_t base_ = 0;
-  size_t needed_ = 0;
+  uintptr_t base_ = 0;  // the storage's data pointer when `view` was last updated
+  size_t needed_ = 0;   // the smallest storage size that contains the view
   std::shared_ptr<FreeGuard> guard_;
 };
 

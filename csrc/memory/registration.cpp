@@ -10,7 +10,7 @@ RegistrationPtr Registrar::add(uintptr_t address, size_t size, int device,
   };
   static std::atomic<uint64_t> last_serial = 0;
 
-  service->collect();  // one of those may overlap this one
+  service->collect();  // a discarded registration may overlap the new one
   auto guarded = std::make_shared<Guarded>();
   guarded->registration = register_memory(address, size, device);
   Registration* registration = guarded->registration.get();
@@ -19,7 +19,7 @@ RegistrationPtr Registrar::add(uintptr_t address, size_t size, int device,
   guarded->guard = std::move(guard);
   auto end = [device, guarded = std::move(guarded), service = service,
               ended = ended](Registration* ending) mutable {
-    // A peer's mapping of GPU memory keeps it from being used again, so that is urgent.
+    // Wake the engine only for GPU memory, which cannot be reused until the peer has unmapped it.
     error_of([&] { ended->push(ending->serial, device != kHost); });
     std::exchange(service, nullptr)->discard(std::move(guarded));
   };

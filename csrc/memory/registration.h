@@ -1,4 +1,5 @@
-// Memory that a transport has registered, and what the caches need of that transport.
+// Memory registration: what a registration is, and Registrar, the part of a transport that the
+// registration caches and the bounce pool use. Thread-safe, except where a method says otherwise.
 #pragma once
 
 #include <array>
@@ -8,16 +9,22 @@
 
 namespace tx {
 
-// Up to this size a copy is quicker, and malloc packs the memory in with its neighbours'.
+// Host memory up to this size is staged instead of registered: a copy is quicker, and malloc puts
+// such allocations in the same pages as others.
 constexpr size_t kLargestUnregistered = 64 << 10;
 
-// Destroying it ends the registration, which is a slow call.
+// A registered memory region. A transport subclasses it to hold its own handle. The destructor
+// deregisters, which is a slow call.
 struct Registration {
   virtual ~Registration() = default;
 
-  std::string key;         // what a peer needs to read it
-  uint64_t serial = 0;     // names the key on the wire; never 0, and never used again
-  bool transient = false;  // nothing tells of its memory's free, so it ends with its last user
+  // The packed remote key: all that a peer needs to read the memory. The transport sets it, and the
+  // peer passes it to Connection::attach().
+  std::string key;
+  // Identifies the key on the wire. It is never 0 and never reused. Set by Registrar::add().
+  uint64_t serial = 0;
+  // The memory has no free hook, so the registration ends with its last user. Set by add() too.
+  bool transient = false;
 };
 using RegistrationPtr = std::shared_ptr<const Registration>;
 
@@ -48,15 +55,16 @@ struct Coverage {
   std::optional<Staging> staging;
 };
 
-// One endpoint's, which its transports share. Thread-safe.
+// The registration statistics of one endpoint, which all of its transports share. Thread-safe.
 class RegistrationCounters {
  public:
+  // Records the error with which registering or pinning last failed.
   void note_refusal(const Error& error);
   std::string last_refusal() const;
 
   std::atomic<uint64_t> hits = 0, misses = 0, evictions = 0;
   std::atomic<uint64_t> registered_bytes = 0, bounce_bytes = 0;
-  std::array<std::atomic<uint64_t>, kStagingNames.size()> staged_bytes{};
+  std::array<std::atomic<uint64_t>, kStagingNames.size()> staged_bytes{};  // indexed by Staging
 
  private:
   mutable std::mutex mutex_;
@@ -64,26 +72,31 @@ class RegistrationCounters {
 };
 using RegistrationCountersPtr = std::shared_ptr<RegistrationCounters>;
 
-// Thread-safe.
+// The base class of Transport, which registers memory. Thread-safe.
 class Registrar {
  public:
   explicit Registrar(ServicePtr service) : service(std::move(service)) {}
   virtual ~Registrar() = default;
 
-  // Only for the service thread. `guard` keeps the memory from being freed, and is dropped after
-  // the registration has ended. Host memory without one is transient.
+  // Calls register_memory(), and returns a registration that any thread may drop: it is then
+  // destroyed on the service thread. `guard` keeps the memory from being freed, and is dropped
+  // after the registration has ended. Host memory with no guard is transient. Only for the service
+  // thread.
   RegistrationPtr add(uintptr_t address, size_t size, int device, std::shared_ptr<void> guard);
 
-  // Makes its slow calls.
+  // The thread that makes this transport's slow calls.
   const ServicePtr service;
-  // The serial numbers of the registrations that have ended.
+  // The serial numbers of the registrations that have ended, whose keys are to be revoked at peers.
   const std::shared_ptr<CompletionQueue> ended = std::make_shared<CompletionQueue>();
-  // Memory is registered on each RDMA device. With several, that costs more than one copy.
+  // The number of RDMA devices in use. Memory is registered on each, so with several devices
+  // registering costs more than one copy, and host memory is staged the first time it is seen.
   size_t rdma_devices = 0;
-  // Replaced by those of its endpoint before it registers anything.
+  // Replaced by the endpoint's counters before anything is registered.
   RegistrationCountersPtr counters = std::make_shared<RegistrationCounters>();
 
-  // A slow call. For GPU memory that GPU's context is current, and for host memory none is.
+  // Registers a range, or throws an Error, in which case the caches stage those bytes. `device` is
+  // a GPU's ordinal or kHost. A slow call. For GPU memory that GPU's context is current, and for
+  // host memory none is.
   virtual std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size,
                                                         int device) = 0;
 };

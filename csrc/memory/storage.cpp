@@ -13,7 +13,7 @@ namespace tx {
 namespace {
 
 struct Entry {
-  size_t guards = 0, watches = 0;
+  size_t guards = 0, hooks = 0;
   size_t size = 0;
   std::function<void(uintptr_t)> on_freed;
   SizedDeleter deleter = nullptr;  // set once the memory has been freed
@@ -29,17 +29,17 @@ struct Table {
 // Never destroyed: tensors may be freed at any point of the process's exit.
 Table& table = *std::make_unique<Table>().release();
 
-void forget_watches_in_child() {
+void forget_hooks_in_child() {
   for (auto& [memory, entry] : table.entries) {
-    entry.watches = 0;
+    entry.hooks = 0;
     std::construct_at(&entry.on_freed);  // the old one refers to threads that are gone
   }
   std::erase_if(table.entries, [](const auto& item) { return item.second.guards == 0; });
   table.mutex.unlock();
 }
 
-// False if nothing holds the memory.
-bool postpone_free(void* memory, size_t size, SizedDeleter deleter) {
+// Returns false if the memory has no guard or hook, in which case the caller frees it.
+bool defer_free(void* memory, size_t size, SizedDeleter deleter) {
   std::lock_guard lock(table.mutex);
   const auto found = table.entries.find(memory);
   if (found == table.entries.end()) return false;
@@ -47,11 +47,11 @@ bool postpone_free(void* memory, size_t size, SizedDeleter deleter) {
   entry.size = size;
   entry.deleter = deleter;
   ++entry.frees;
-  if (entry.watches > 0) entry.on_freed(reinterpret_cast<uintptr_t>(memory));
+  if (entry.hooks > 0) entry.on_freed(reinterpret_cast<uintptr_t>(memory));
   return true;
 }
 
-// These two stay in place for good: putting the original back could race with a resize.
+// The two replacement deleters are never removed: restoring the original could race with a resize.
 void free_plain(void* memory) {
   free_when_unused(memory, 0, [](void* memory, size_t) { table.deleters.plain(memory); });
 }
@@ -61,22 +61,22 @@ void free_borrowed(void* context) {
   auto free_later = [](void* context, size_t) {
     table.deleters.call_with_gil(table.deleters.borrowed[kKind], context);
   };
-  if (!postpone_free(context, 0, free_later)) table.deleters.borrowed[kKind](context);
+  if (!defer_free(context, 0, free_later)) table.deleters.borrowed[kKind](context);
 }
 
-void let_go(void* memory, size_t Entry::* count) {
+void drop_reference(void* memory, size_t Entry::* count) {
   std::unique_lock lock(table.mutex);
   auto found = table.entries.find(memory);
   --(found->second.*count);
-  if (found->second.guards + found->second.watches > 0) return;
+  if (found->second.guards + found->second.hooks > 0) return;
   const Entry entry = std::move(found->second);
   table.entries.erase(found);
   lock.unlock();
   for (size_t left = entry.frees; left > 0; --left) entry.deleter(memory, entry.size);
 }
 
-[[maybe_unused]] const int fork_hooks = pthread_atfork(
-    [] { table.mutex.lock(); }, [] { table.mutex.unlock(); }, forget_watches_in_child);
+[[maybe_unused]] const int fork_hooks =
+    pthread_atfork([] { table.mutex.lock(); }, [] { table.mutex.unlock(); }, forget_hooks_in_child);
 
 }  // namespace
 
@@ -94,7 +94,7 @@ bool StorageFields::is_hookable() const { return std::atomic_ref(*deleter).load(
 void set_deleters(const Deleters& deleters) { table.deleters = deleters; }
 
 void free_when_unused(void* memory, size_t size, SizedDeleter deleter) {
-  if (!postpone_free(memory, size, deleter)) deleter(memory, size);
+  if (!defer_free(memory, size, deleter)) deleter(memory, size);
 }
 
 FreeGuard::FreeGuard(const StorageFields& storage)
@@ -104,7 +104,7 @@ FreeGuard::FreeGuard(const StorageFields& storage)
   storage.hook();
 }
 
-FreeGuard::~FreeGuard() { let_go(context_, &Entry::guards); }
+FreeGuard::~FreeGuard() { drop_reference(context_, &Entry::guards); }
 
 GlobalFreeGuard::GlobalFreeGuard() : lock_(table.mutex) {}
 
@@ -112,19 +112,19 @@ FreeHook::FreeHook(uintptr_t memory, size_t size, std::function<void(uintptr_t)>
     : memory_(reinterpret_cast<void*>(memory)), generation_(fork_generation()) {
   std::lock_guard lock(table.mutex);
   Entry& entry = table.entries[memory_];
-  ++entry.watches;
+  ++entry.hooks;
   entry.on_freed.swap(on_freed);
   entry.deleter ? entry.on_freed(memory) : void(entry.size = size);
 }
 
 FreeHook::~FreeHook() {
-  if (generation_ == fork_generation()) let_go(memory_, &Entry::watches);
+  if (generation_ == fork_generation()) drop_reference(memory_, &Entry::hooks);
 }
 
 size_t FreeHook::size_of(void* memory) {
   std::lock_guard lock(table.mutex);
   auto found = table.entries.find(memory);
-  return found != table.entries.end() && found->second.watches > 0 ? found->second.size : 0;
+  return found != table.entries.end() && found->second.hooks > 0 ? found->second.size : 0;
 }
 
 }  // namespace tx

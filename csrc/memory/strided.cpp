@@ -28,7 +28,8 @@ template <size_t kRun>
 
 template <size_t kRun>
 void copy_line(const std::byte* from, std::byte* to, Loop loop, size_t run) {
-  // With constant steps too it vectorises: every other element, reversed, and broadcast.
+  // With constant steps too, the compiler vectorises the loop. The cases are every other element,
+  // reversed, and broadcast.
   constexpr int64_t kStep = kRun;
   if (kRun && loop.to == kStep) {
     if (loop.from == 2 * kStep) return copy_runs<kRun>(from, to, {loop.count, 2 * kStep, kStep}, 0);
@@ -38,8 +39,9 @@ void copy_line(const std::byte* from, std::byte* to, Loop loop, size_t run) {
   copy_runs<kRun>(from, to, loop, run);
 }
 
-// A plane that one side holds by rows and the other by columns. Going tile by tile uses each cache
-// line whole on both sides. `row` is the destination's tight loop, `column` the source's.
+// Copies a plane that one side stores by rows and the other by columns. Going tile by tile uses
+// whole cache lines on both sides. `row` is the loop with the smallest step in the destination, and
+// `column` the loop with the smallest step in the source.
 template <size_t kRun>
 void copy_plane(const std::byte* from, std::byte* to, Loop column, Loop row, size_t run) {
   constexpr int64_t kTile = 32;
@@ -73,7 +75,7 @@ void copy_nest(const std::byte* from, std::byte* to, std::span<const Loop> loops
   }
 }
 
-// Copies `run` bytes at each point of a box, in whichever order is kindest to the cache.
+// Copies `run` bytes at each index of the nested loops, which it reorders for cache locality.
 void copy_box(const std::byte* from, std::byte* to, std::span<Loop> loops, size_t run) {
   constexpr size_t kCacheLine = 64;
   if (loops.empty()) return void(std::memcpy(to, from, run));

@@ -1,7 +1,8 @@
 // Copies between memory of any layout and packed bytes.
 //
 // A tensor's "packed" form is its elements in row-major order. Every function here works on any
-// byte range of that form, so a tensor can be streamed in chunks or split between threads.
+// byte range of that form, so a tensor can be streamed in chunks or split between threads. Nothing
+// here has shared state.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +16,7 @@ namespace tx {
 
 constexpr size_t kMaxRank = 64;  // NumPy's limit
 
+// The address and layout of a tensor's memory, which the View does not own.
 struct View {
   View() = default;
   View(const void* start, size_t bytes)
@@ -24,14 +26,15 @@ struct View {
   bool contiguous() const { return axes.empty(); }
   // The offsets from `data` of the lowest byte, and of the end of the highest.
   std::pair<int64_t, int64_t> bounds() const;
-  // Whether two elements may share a byte. Errs towards yes, for layouts that interleave.
+  // Whether two elements may share a byte. It may be true for interleaved layouts where none do.
   bool overlaps_itself() const;
   bool operator==(const View&) const = default;
 
   std::byte* data = nullptr;
   size_t size = 0;  // of the packed form
-  // Outermost first, with neighbours merged where they can be. The last one counts bytes: it is
-  // the contiguous run, one element or more. Empty if that run is the whole view.
+  // The axes, outermost first, with adjacent axes merged where possible. The last axis counts the
+  // bytes of the innermost contiguous run, which is one element or more. Empty if the whole view is
+  // contiguous.
   std::vector<Axis> axes;
 };
 

@@ -1,4 +1,4 @@
-// Vector kernels that transpose a small tile, chosen for the CPU at run time.
+// Vector kernels that transpose a small tile, chosen for the CPU at run time. Thread-safe.
 #pragma once
 
 #include <cstddef>

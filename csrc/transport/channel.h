@@ -1,4 +1,12 @@
-// A reliable, ordered stream of bytes to and from one peer. Nothing here blocks.
+// Channel: a reliable, ordered stream of bytes to and from one peer. No method blocks.
+//
+// There are two interfaces in this folder. shm and tcp implement Channel. A channel carries all the
+// frames of a link (the authenticated connection between two endpoints): control messages, small
+// tensors, and large tensors that nothing else moves. ucx, nixl, cuda_ipc and nccl implement
+// Transport (transport.h). A transport moves only tensor bytes, and relies on a link for its
+// addresses, keys and control messages.
+//
+// Each channel has a socket, which the engine polls with edge-triggered epoll.
 // Used under the engine's lock.
 #pragma once
 
@@ -13,27 +21,29 @@ class Channel {
  public:
   virtual ~Channel() = default;
 
-  // Both return the bytes moved, which is 0 if none can be now. Only read() reports the end of the
-  // stream, by throwing, and only after the last byte: what a dying peer wrote is never lost.
+  // Both return the number of bytes moved, which is 0 if the call would block. Only read() reports
+  // the end of the stream, by throwing, and only after the last byte, so what a dying peer wrote is
+  // never lost.
   virtual size_t read(std::span<const iovec> pieces) = 0;
   virtual size_t write(std::span<const iovec> pieces) = 0;
 
-  // Like write(), but the channel may refer to the memory in place of copying it, until the peer
-  // has read that far. The first piece is always copied if `header`. Once some of a range has been
-  // lent, the rest of it has to be written next; if it is replaced, either version may arrive.
+  // Like write(), but the channel may keep a reference to the memory instead of copying it, until
+  // the peer has read those bytes. If `header` is true, the first piece is always copied. After a
+  // partial write the channel may already refer to the rest of the range, so that rest has to be
+  // written next. If other bytes are written in its place, either version may arrive.
   virtual size_t write_zero_copy(std::span<const iovec> pieces, bool /*header*/) {
     return write(pieces);
   }
 
-  // The channel's descriptor has changed state.
+  // Called when epoll reports an event on the channel's socket.
   virtual void notify(bool hung_up) = 0;
-  // Makes sure that the descriptor fires when there is more to read or, if asked, room to write.
-  // False if there already is.
+  // Arranges for an event on the socket when there is more to read or, if `wants_to_write`, space
+  // to write. Returns false if there already is, in which case the caller must not sleep.
   virtual bool prepare_to_sleep(bool wants_to_write) = 0;
 
   // Bytes written that would be lost if this process ended now.
   virtual size_t undelivered() const = 0;
-  // Called about once a second, to give back memory that is not in use, and to check on the peer.
+  // Called about once a second, to free unused memory and to check that the peer is reachable.
   virtual void trim() = 0;
 };
 

@@ -21,16 +21,17 @@ int seconds_between_probes(Duration timeout) {
 }
 
 // A kernel may accept an option that it does not implement, so this reads it back.
-bool enforce(const Fd& socket, int level, int name, int value) {
+bool set_and_verify(const Fd& socket, int level, int name, int value) {
   set_option(socket, level, name, value);
   return get_option(socket, level, name) == value;
 }
 
 bool keep_alive(const Fd& socket, Duration timeout) {
-  return enforce(socket, IPPROTO_TCP, TCP_KEEPIDLE, std::max(seconds_until_probing(timeout), 1)) &&
-         enforce(socket, IPPROTO_TCP, TCP_KEEPINTVL, seconds_between_probes(timeout)) &&
-         enforce(socket, IPPROTO_TCP, TCP_KEEPCNT, kMostProbes) &&
-         enforce(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  return set_and_verify(socket, IPPROTO_TCP, TCP_KEEPIDLE,
+                        std::max(seconds_until_probing(timeout), 1)) &&
+         set_and_verify(socket, IPPROTO_TCP, TCP_KEEPINTVL, seconds_between_probes(timeout)) &&
+         set_and_verify(socket, IPPROTO_TCP, TCP_KEEPCNT, kMostProbes) &&
+         set_and_verify(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
 tcp_info info_of(const Fd& socket) {
@@ -48,7 +49,7 @@ Error partitioned() {
 }
 
 bool limit_handshake(const Fd& socket, Duration timeout) {
-  // Older Linux rounds the value to its ticks, so it may read back as another.
+  // Older Linux rounds the value to its ticks, so it may read back slightly different.
   set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, timeout / 1ms);
   return keep_alive(socket, timeout) && get_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT) > 0;
 }
@@ -65,8 +66,8 @@ PartitionDetector::PartitionDetector(const Fd& socket, Options options)
 
 bool PartitionDetector::expired_by_tcp_info() {
   const tcp_info info = info_of(socket_);
-  // A shut window is probed more and more seldom. So a long silence counts only if the question
-  // has been out since the last look.
+  // The kernel probes a zero window at growing intervals. So a long silence counts only if data or
+  // a probe has been unanswered since the previous call.
   const bool unanswered = info.tcpi_unacked > 0 || info.tcpi_probes > 0;
   const auto silence = 1ms * std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv);
   return std::exchange(was_unanswered_, unanswered) && unanswered && silence >= options_.timeout;
@@ -87,7 +88,7 @@ bool PartitionDetector::expired_by_checks() {
                                    ", which a firewall may be dropping"));
     silence_ = 0s;
   }
-  // The kernel repeats a SYN more and more seldom, so a check is replaced at a steady rate.
+  // The kernel retransmits a SYN at growing intervals, so start a new check at a steady rate.
   const auto due_for = silence_.count() - seconds_until_probing(options_.timeout);
   if (due_for >= 0 && due_for % seconds_between_probes(options_.timeout) == 0) start_check();
   return false;

@@ -1,6 +1,7 @@
-// Notices that a TCP peer's host has fallen silent. Its kernel acknowledges data and answers
-// probes, so a process that is only busy or stopped is never taken for lost.
-// Used under the engine's lock.
+// Detects a network partition: a TCP peer whose host has stopped answering.
+//
+// The peer's kernel acknowledges data and answers keepalive probes, so a process that is only busy
+// or stopped is never reported as lost. Used under the engine's lock.
 #pragma once
 
 #include "base/clock.h"
@@ -8,32 +9,34 @@
 
 namespace tx {
 
+// The kPeerLost error that reports a partition.
 Error partitioned();
 
-// Until a PartitionDetector takes over, the connected socket fails with ETIMEDOUT after this much
-// silence. False if the kernel ignores the options for that.
+// Makes the connected socket fail with ETIMEDOUT after `timeout` of silence, until a
+// PartitionDetector takes over. Returns false if the kernel ignores the socket options for that.
 bool limit_handshake(const Fd& socket, Duration timeout);
 
-// TCP_USER_TIMEOUT would be simpler, but it also ends a connection whose window stays shut, as a
-// stopped receiver's does. So this turns keepalive on, and reads TCP_INFO.
+// Turns keepalive on and reads TCP_INFO. TCP_USER_TIMEOUT would be simpler, but it also ends a
+// connection whose receive window stays at zero, as a stopped receiver's does.
 //
-// gVisor may ignore the first, or leave the second empty. There a silent peer gets checks: attempts
-// to connect to its closed port, which its kernel answers with a reset. Its listening port would
-// not do, since checks would fill a stopped process's backlog and then go unanswered.
+// gVisor may ignore keepalive, or leave TCP_INFO empty. There the detector sends a silent peer
+// "checks": attempts to connect to a port that the peer keeps closed, which the peer's kernel
+// answers with a reset. The listening port would not do, since checks would fill a stopped
+// process's backlog and then go unanswered.
 class PartitionDetector {
  public:
   struct Options {
     Duration timeout;
-    uint16_t closed_port;  // the peer's
-    // Hears, perhaps repeatedly, why a partition would go unnoticed.
+    uint16_t closed_port;  // the peer's port for checks
+    // Called, perhaps repeatedly, with the reason why a partition would go unnoticed.
     std::function<void(std::string_view why)> on_ineffective;
   };
 
   PartitionDetector(const Fd& socket, Options options);
 
-  // The connection has shown that the peer's host is there.
-  void note_life() { alive_ = true; }
-  // To be asked once a second.
+  // Records that traffic on the connection has shown the peer's host to be reachable.
+  void note_peer_alive() { alive_ = true; }
+  // Whether the peer's host has been silent for the timeout. It must be called once a second.
   bool expired() { return checked_address_ ? expired_by_checks() : expired_by_tcp_info(); }
 
  private:
@@ -46,12 +49,12 @@ class PartitionDetector {
   const Options options_;
   bool was_unanswered_ = false;
 
-  std::optional<SocketAddress> checked_address_;
+  std::optional<SocketAddress> checked_address_;  // set only if checks are used
   Fd check_;
-  // It grows by a second with each call, so time in which this process was stopped does not count.
+  // Each call of expired() adds a second, so time in which this process was stopped does not count.
   std::chrono::seconds silence_{0};
   bool alive_ = false;
-  bool checks_work_ = false;  // one has been answered, so no firewall drops them
+  bool checks_work_ = false;  // a check has been answered, so no firewall drops them
 };
 
 }  // namespace tx

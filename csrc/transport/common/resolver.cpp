@@ -12,7 +12,7 @@ void answer(Resolver::Query& query) noexcept try {
     query.failure = error.what();
   }
 } catch (const std::bad_alloc&) {
-  query.failure = "out of memory";  // short enough to need none
+  query.failure = "out of memory";  // short enough to need no allocation
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
-// Looks host names up without blocking the caller. Thread-safe.
+// Looks host names up on a background thread, so that the caller does not block.
 //
-// getaddrinfo() cannot be interrupted, so its thread is never joined: it holds all that it uses,
-// and ends when it runs out of names.
+// getaddrinfo() cannot be interrupted, so the thread is never joined: it shares ownership of all
+// that it uses, and ends when no query is left. Thread-safe.
 #pragma once
 
 #include <list>
@@ -17,14 +17,15 @@ namespace tx {
 class Resolver {
  public:
   struct Query {
-    uint64_t token;
+    uint64_t token;  // chosen by the caller, to recognise the answer
     std::string host;
     uint16_t port;
     std::vector<SocketAddress> addresses = {};
-    std::string failure = {};  // why there are none
+    std::string failure = {};  // why `addresses` is empty
   };
 
   void ask(Query query);
+  // Removes and returns the queries that have been answered.
   std::list<Query> take_answers();
 
  private:

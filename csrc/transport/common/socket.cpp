@@ -53,7 +53,7 @@ std::string numeric_host(const sockaddr* address) {
 }
 
 // The first address, by interface order, that another host could dial. IPv4 is preferred.
-std::string outward_host(bool ipv6_too) {
+std::string reachable_host(bool ipv6_too) {
   ifaddrs* first = nullptr;
   getifaddrs(&first);
   std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
@@ -124,7 +124,7 @@ bool is_loopback(std::string_view host) {
 std::vector<SocketAddress> resolve(const std::string& host, uint16_t port) {
   std::vector<SocketAddress> found;
   if (int status = look_up(host, port, 0, found)) {
-    require_descriptors("look up a host name", 1);  // with none, every name seems unknown
+    require_descriptors("look up a host name", 1);  // without one, every lookup fails as unknown
     throw Error(ErrorCode::kBadValue, "the host name \"", host, "\" does not resolve (",
                 gai_strerror(status), ")");
   }
@@ -171,7 +171,7 @@ TcpListener listen_tcp(const std::string& host, uint16_t port) {
     std::string numeric = numeric_host(bound.get());
     bool wildcard = numeric == "0.0.0.0" || numeric == "::";
     auto [reservation, closed_port] = reserve_port(bound);
-    return {std::move(socket), wildcard ? outward_host(numeric == "::") : host, bound.port(),
+    return {std::move(socket), wildcard ? reachable_host(numeric == "::") : host, bound.port(),
             std::move(reservation), closed_port};
   }
   int code = errno;
@@ -192,9 +192,9 @@ Fd start_connecting(const SocketAddress& address) {
 
 namespace {
 
-// A message of one piece, with room for one descriptor.
-struct Envelope {
-  Envelope(const char* bytes, size_t size) : piece{const_cast<char*>(bytes), size} {
+// A msghdr with one iovec and space for one descriptor.
+struct FdMessage {
+  FdMessage(const char* bytes, size_t size) : piece{const_cast<char*>(bytes), size} {
     message.msg_iov = &piece;
     message.msg_iovlen = 1;
     message.msg_control = control;
@@ -209,32 +209,32 @@ struct Envelope {
 }  // namespace
 
 bool send_short(const Fd& socket, std::string_view bytes, const Fd& attached) {
-  Envelope envelope(bytes.data(), bytes.size());
+  FdMessage fd_message(bytes.data(), bytes.size());
   if (int fd = attached.get(); attached) {
-    cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
+    cmsghdr* header = CMSG_FIRSTHDR(&fd_message.message);
     header->cmsg_len = CMSG_LEN(sizeof fd);
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
     std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
   } else {
-    envelope.message.msg_controllen = 0;
+    fd_message.message.msg_controllen = 0;
   }
-  return sendmsg(socket.get(), &envelope.message, MSG_NOSIGNAL) == ssize_t(bytes.size());
+  return sendmsg(socket.get(), &fd_message.message, MSG_NOSIGNAL) == ssize_t(bytes.size());
 }
 
 ssize_t receive_short(const Fd& socket, char* bytes, size_t size, Fd& attached) {
-  Envelope envelope(bytes, size);
+  FdMessage fd_message(bytes, size);
   ssize_t result = 0;
   Fd received([&] {
     int fd = -1;
-    result = recvmsg(socket.get(), &envelope.message, MSG_CMSG_CLOEXEC);
-    cmsghdr* header = result > 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
+    result = recvmsg(socket.get(), &fd_message.message, MSG_CMSG_CLOEXEC);
+    cmsghdr* header = result > 0 ? CMSG_FIRSTHDR(&fd_message.message) : nullptr;
     if (header && header->cmsg_type == SCM_RIGHTS) std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
     return fd;
   });
   if (received) {
     attached = std::move(received);
-  } else if (result > 0 && (envelope.message.msg_flags & MSG_CTRUNC)) {
+  } else if (result > 0 && (fd_message.message.msg_flags & MSG_CTRUNC)) {
     throw os_error("accept shared memory", EMFILE);
   }
   return result;

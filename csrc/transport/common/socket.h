@@ -1,5 +1,7 @@
-// Listening, dialling and naming: the socket calls that come before a channel.
-// Every socket is non-blocking. Only resolve() and listen_tcp(), given a host name, can block.
+// The socket calls that come before a channel exists: listening, dialling and naming addresses.
+//
+// Every socket is non-blocking. Only resolve(), interface_of() and listen_tcp() can block, and only
+// if they are given a host name. Thread-safe.
 #pragma once
 
 #include <sys/socket.h>
@@ -29,15 +31,17 @@ struct SocketAddress {
 // can reach it.
 SocketAddress local_address(std::string_view name);
 
+// Whether `host` is an IP address, and so needs no lookup.
 bool is_numeric(const std::string& host);
 bool is_loopback(std::string_view host);
 // Throws kBadValue if the name is unknown.
 std::vector<SocketAddress> resolve(const std::string& host, uint16_t port);
 
-// The network interface that has this host's address; "" for a wildcard.
+// The name of the network interface that has the address `host`; "" for a wildcard.
 std::string interface_of(const std::string& host);
 
-// Equal in two processes if they share a loopback interface.
+// A hash of the boot id and the network namespace, which is equal in two processes if they share a
+// loopback interface.
 uint32_t network_fingerprint();
 
 struct TcpListener {
@@ -60,15 +64,15 @@ bool send_short(const Fd& socket, std::string_view bytes, const Fd& attached = {
 // Like recv(2), but keeps a descriptor that comes with the bytes.
 ssize_t receive_short(const Fd& socket, char* bytes, size_t size, Fd& attached);
 
-// The process at the other end of a Unix socket; 0 if it is in a PID namespace that we cannot see.
+// The process at the other end of a Unix socket; 0 if its PID namespace is not visible from here.
 pid_t peer_process(const Fd& socket);
-// Nothing if the connection has ended.
+// Returns nullopt if the connection has ended.
 std::optional<SocketAddress> peer_address(const Fd& socket);
-// The process or the host at the other end, in words.
+// Describes the process or the host at the other end, for messages.
 std::string origin_of(const Fd& socket);
 
 void set_option(const Fd& socket, int level, int name, int value);
-// -1 if the kernel does not tell.
+// Returns -1 if the kernel does not report the option.
 int get_option(const Fd& socket, int level, int name);
 
 }  // namespace tx

@@ -1,7 +1,7 @@
-// Sends memory to a socket without copying it, by passing its pages through a pipe.
+// Zero-copy send: passes memory's pages to a socket through a pipe, with vmsplice and splice.
 //
-// MSG_ZEROCOPY would need no pipe, but it counts against RLIMIT_MEMLOCK, and copies after all when
-// the peer is on the same machine, as containers often are.
+// MSG_ZEROCOPY would need no pipe, but it counts against RLIMIT_MEMLOCK, and it still copies when
+// the peer is on the same machine, as containers often are. Used under the engine's lock.
 #pragma once
 
 #include <sys/uio.h>
@@ -14,10 +14,11 @@ namespace tx {
 
 class Splicer {
  public:
-  // Puts the first of these bytes into the empty pipe; none, if that cannot be done here.
+  // Puts as many of these bytes as fit into the pipe, which must be empty. It puts none in if the
+  // pipe cannot be made or vmsplice fails.
   void load(std::span<const iovec> pieces);
   bool loaded() const { return loaded_ > 0; }
-  // Moves up to `limit` of them on. Like send(2) with MSG_NOSIGNAL.
+  // Moves up to `limit` bytes from the pipe to the socket. Behaves like send(2) with MSG_NOSIGNAL.
   ssize_t send(const Fd& socket, size_t limit);
   // Closes the pipe if it has not been used since the last call.
   void trim();
@@ -28,7 +29,7 @@ class Splicer {
   Fd read_end_, write_end_;
   size_t loaded_ = 0;
   bool used_ = false;
-  bool failed_ = false;  // until the next trim()
+  bool failed_ = false;  // load() does nothing until the next trim()
 };
 
 }  // namespace tx

@@ -1,16 +1,20 @@
-// UCX says why a call failed only in its log. This keeps what it logs during our calls, for the
-// error to quote, and off the terminal. It serves NIXL's UCX too, and needs no header of UCX's.
+// Captures UCX's log, which is the only place where UCX says why a call failed.
+//
+// The errors and warnings that UCX logs during this library's calls are kept for an Error to quote,
+// and are not printed. This works for the UCX inside NIXL too, and needs no UCX header. Each thread
+// has its own captured text.
 #pragma once
 
 #include <string>
 
 namespace tx::ucx {
 
-// For the libucp at `path`, which is loaded already. With `echo`, what is kept is printed all the
-// same. Used under the GIL.
+// Installs the log handler in the libucp at `path`, which must be loaded already. With `echo`,
+// captured lines are also printed. Used under the GIL.
 void hook_log(const std::string& path, bool echo);
 
-// Keeps what this thread logs. The application's own use of UCX is left alone.
+// Captures what UCX logs on this thread while the object exists. The application's own use of UCX
+// is not affected.
 class LogCapture {
  public:
   LogCapture();
@@ -21,7 +25,7 @@ class LogCapture {
   const bool was_capturing_;
 };
 
-// The first errors and warnings since the last call, or since the capture began.
+// Returns the first errors and warnings captured since the last call, or since the capture began.
 std::string take_log();
 
 }  // namespace tx::ucx

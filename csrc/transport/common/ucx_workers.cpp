@@ -10,29 +10,31 @@ namespace tx::ucx {
 namespace {
 
 constexpr size_t kMessageSize = 255 * KiB;  // with its headers, one segment of UCX's TCP
-// The owner copies a batch all at once, and keeps that until it has gone.
+// The owner copies a whole batch at once, and keeps the copy until it has been sent.
 constexpr size_t kPushedBatchSize = 4 * MiB;
-// A core copies it three times, and it should still be in the cache for each.
+// Without an RDMA device the CPU copies a staged chunk three times (pack, transfer and unpack), so
+// the chunk should fit in the cache.
 constexpr size_t kCopiedChunkSize = 1 * MiB;
 
 std::atomic<size_t> running = 0;
 std::atomic<unsigned> running_generation = 0;
 
-// A UCX that cannot take a connection only logs that, and leaves the other side waiting.
-void require_room_for_peer(size_t workers) {
+// If UCX lacks the resources for a connection, it only logs that and leaves the peer waiting.
+void preflight_connection(size_t workers) {
   require_descriptors("connect with UCX", 4 + 2 * workers);
   require_memory("connect with UCX", 32 * MiB);
 }
 
 // UCX's CUDA module allocates GPU memory as it sets up a worker, an endpoint or a protocol, even
 // for host memory. That would break a graph capture on any other thread.
-void spare_graph_captures() {
+void protect_graph_captures() {
   if (cuda::started()) error_of(cuda::relax_capture_mode);
 }
 
 using TransportRef = std::shared_ptr<WorkerTransport>;
 
-// Each slice goes to whichever worker is free. Where a core copies, the slice is then complete.
+// Posts each slice of a batch to whichever worker is free. Where the CPU does the copying, a slice
+// is complete once it has been posted and tested. Other slices stay in `in_flight_`.
 class ReadJob final : public Job {
  public:
   ReadJob(TransportRef transport, std::shared_ptr<Peer> peer, std::vector<Read> reads,
@@ -43,16 +45,16 @@ class ReadJob final : public Job {
     plan(sizes, !by_device && transport_->locks.size() > 1);
   }
 
-  // A helper thread may keep the job for a moment longer.
-  void let_go() {
+  // Drops the references early, since a helper thread may keep the job alive a moment longer.
+  void drop_connection() {
     peer_.reset();
     transport_.reset();
   }
 
-  bool is_put_off() const { return transport_ && transport_->busy; }
+  bool is_postponed() const { return transport_ && transport_->busy; }
 
-  // For a job that has ended. True if no read is left in flight.
-  bool test_the_rest() {
+  // Polls the reads that are in flight, and returns true if none is left. The job must have ended.
+  bool test_in_flight() {
     std::erase_if(in_flight_, [&](InFlight& one) {
       std::lock_guard lock(transport_->locks[one.worker]);
       return test(one.reads);
@@ -81,9 +83,9 @@ class ReadJob final : public Job {
     if (worker == locks.size()) locks[worker = slice.front().offset / MiB % locks.size()].lock();
     std::lock_guard lock(locks[worker], std::adopt_lock);
 
-    spare_graph_captures();
+    protect_graph_captures();
     std::list<InFlight> posted;
-    note(error_of([&] {
+    record_error(error_of([&] {
       const LogCapture capture;
       InFlight& one = posted.emplace_back(InFlight{worker, nullptr});
       one.reads = peer_->post(worker, {parts.data(), slice.size()});
@@ -97,12 +99,12 @@ class ReadJob final : public Job {
   bool test(std::unique_ptr<PostedReads>& reads) {
     const LogCapture capture;
     bool ended = true;
-    note(error_of([&] { ended = reads->test(); }));
+    record_error(error_of([&] { ended = reads->test(); }));
     if (ended) reads.reset();
     return ended;
   }
 
-  void note(std::optional<Error> failure) {
+  void record_error(std::optional<Error> failure) {
     if (!failure) return;
     std::lock_guard guard(mutex_);
     if (!error) error = std::move(failure);
@@ -120,13 +122,13 @@ class ReadRequest final : public JobRequest {
   explicit ReadRequest(std::shared_ptr<ReadJob> job) : JobRequest(job), job_(*job) {}
 
   bool progress(Copier& copier) override {
-    return !job_.is_put_off() && JobRequest::progress(copier);
+    return !job_.is_postponed() && JobRequest::progress(copier);
   }
 
  private:
   bool after_last_slice() override {
-    if (!job_.test_the_rest()) return std::exchange(just_posted_, false);
-    job_.let_go();
+    if (!job_.test_in_flight()) return std::exchange(just_posted_, false);
+    job_.drop_connection();
     if (job_.error) throw *job_.error;
     return JobRequest::after_last_slice();
   }
@@ -144,7 +146,7 @@ class PushSend final : public Request {
   void cancel() override { cancelled_ = true; }
 
   bool progress(Copier&) override {
-    spare_graph_captures();
+    protect_graph_captures();
     const LogCapture capture;
     for (size_t sent = 0; sent < kMessageSize && next_.span < spans_.size();) {
       if (cancelled_) throw cancelled("push");
@@ -167,7 +169,8 @@ class PushSend final : public Request {
 
 }  // namespace
 
-// It is written to, and finished, under the transport's `receives_mutex_`.
+// The reader's half of a pushed batch. Its spans are written, and it is finished, under the
+// transport's `receives_mutex_`.
 class WorkerTransport::PushReceive final : public Request {
  public:
   PushReceive(WorkerTransport& transport, uint64_t batch, std::vector<Span> spans)
@@ -184,13 +187,13 @@ class WorkerTransport::PushReceive final : public Request {
     transport_.receives_.erase(batch_);
   }
 
-  // True if that was the last.
-  bool take(const PushHeader& label, std::string_view bytes) {
+  // Copies one message to its span. Returns true if the receive is done.
+  bool take(const PushHeader& header, std::string_view bytes) {
     if (done()) return true;
-    if (label.span >= spans_.size()) return false;
-    const auto [address, room] = spans_[label.span];
-    if (label.offset > room || bytes.size() > room - label.offset) return false;
-    bytes.copy(reinterpret_cast<char*>(address + label.offset), bytes.size());
+    if (header.span >= spans_.size()) return false;
+    const auto [address, capacity] = spans_[header.span];
+    if (header.offset > capacity || bytes.size() > capacity - header.offset) return false;
+    bytes.copy(reinterpret_cast<char*>(address + header.offset), bytes.size());
     if ((moved += bytes.size()) == size_) finish();
     return done();
   }
@@ -202,7 +205,7 @@ class WorkerTransport::PushReceive final : public Request {
   size_t size_ = 0;
 };
 
-// Only the side that reads or pushes connects.
+// Only the end that reads or pushes creates a Peer, and so a UCX endpoint.
 class WorkerTransport::WorkerConnection final : public Connection {
  public:
   explicit WorkerConnection(TransportRef transport) : state_(std::make_shared<State>()) {
@@ -285,19 +288,19 @@ WorkerTransport::WorkerTransport(size_t workers, uint8_t read_methods)
     : Transport(Service::start("tx-service",
                                [](const std::function<void()>& serve) {
                                  const LogCapture capture;
-                                 spare_graph_captures();
+                                 protect_graph_captures();
                                  serve();
                                })),
       locks(workers),
       read_methods_(read_methods) {
-  spare_graph_captures();
+  protect_graph_captures();
   running_generation = fork_generation();
   ++running;
 }
 
 WorkerTransport::~WorkerTransport() { --running; }
 
-// The child lacks UCX's thread, and would add its descriptors to the parent's epoll.
+// A forked child lacks UCX's thread, and would add its descriptors to the parent's epoll set.
 void WorkerTransport::check_not_inherited() {
   if (running > 0 && running_generation != fork_generation()) {
     throw Error(ErrorCode::kBackendUnavailable,
@@ -307,15 +310,15 @@ void WorkerTransport::check_not_inherited() {
 }
 
 std::unique_ptr<Connection> WorkerTransport::accept(const Peering&) {
-  spare_graph_captures();
-  require_room_for_peer(locks.size());
+  protect_graph_captures();
+  preflight_connection(locks.size());
   return std::make_unique<WorkerConnection>(shared_from_this());
 }
 
 std::unique_ptr<Connection> WorkerTransport::connect(const Peering& peer,
                                                      std::string_view address) {
-  spare_graph_captures();
-  require_room_for_peer(locks.size());
+  protect_graph_captures();
+  preflight_connection(locks.size());
   const uint8_t common =
       read_methods() & Reader(address).get<uint8_t>() & (peer.direct_copy ? ~0 : ~kCma);
   auto connection = std::make_unique<WorkerConnection>(shared_from_this());
@@ -327,10 +330,10 @@ std::unique_ptr<Connection> WorkerTransport::connect(const Peering& peer,
   return connection;
 }
 
-void WorkerTransport::deliver(const PushHeader& label, std::string_view bytes) {
+void WorkerTransport::deliver(const PushHeader& header, std::string_view bytes) {
   std::lock_guard lock(receives_mutex_);
-  const auto found = receives_.find(label.batch);
-  if (found != receives_.end() && found->second->take(label, bytes)) receives_.erase(found);
+  const auto found = receives_.find(header.batch);
+  if (found != receives_.end() && found->second->take(header, bytes)) receives_.erase(found);
 }
 
 }  // namespace tx::ucx

@@ -1,10 +1,14 @@
-// What `ucx` and `nixl` share, since both run on UCX's workers: reads that several threads work on,
-// and pushes for where UCX cannot really read.
+// The base of the ucx and nixl transports, which both run on UCX workers. It spreads a batch of
+// reads over workers and threads, and implements pushes for where UCX has no true one-sided read.
 //
 // With neither an RDMA device nor process_vm_readv, UCX would emulate a read in the owner's
-// process, and that code takes the owner down with a reader that fails. It aborts if a reply cannot
-// be sent, follows a pointer that it never set if it drops one, and serves any address, freed or
-// not. Its messages have none of these faults, so the owner sends each batch as messages.
+// process, and that code can crash the owner when a reader fails. It aborts if a reply cannot be
+// sent, follows an uninitialised pointer if it drops a reply, and serves any address, freed or not.
+// UCX's messages have none of these problems, so in that case the owner pushes each batch as
+// messages.
+//
+// A subclass implements register_memory(), make_peer(), Peer and PostedReads. Each worker is used
+// under its own lock. Otherwise the thread rules are those of transport/transport.h.
 #pragma once
 
 #include <deque>
@@ -16,60 +20,68 @@
 
 namespace tx::ucx {
 
-// How a transport can read. It reads from a peer with which it shares one of these.
+// The ways in which a transport can do one-sided reads, as bits: with an RDMA device, with
+// process_vm_readv (cross-memory attach), or by UCX's emulation if the user has asked for that. A
+// connection reads if its two ends have a method in common, and otherwise pushes.
 enum ReadMethod : uint8_t { kDevice = 1, kCma = 2, kEmulation = 4 };
 
-// Goes with each message of a push, and says where its bytes belong.
+// Precedes each message of a push. The bytes belong at `offset` in the batch's `span`th span.
 struct PushHeader {
   uint64_t batch, span, offset;
 };
 
-// Reads that a worker has been given.
+// Reads that have been posted to one worker. Used under that worker's lock.
 class PostedReads {
  public:
   virtual ~PostedReads() = default;
-  // Drives the worker for as long as that gets anywhere. True once all have ended. If one has
-  // failed, it throws in place of that.
+  // Drives the worker for as long as it makes progress, and returns true once all the reads have
+  // ended. If any has failed, it throws instead of returning true.
   virtual bool test() = 0;
 };
 
-// A connection from all of our workers to one peer. Each method that names a worker is called under
-// that worker's lock; the others take the locks that they need.
+// A connection from all of this transport's workers to one peer. post() is called under the lock of
+// the worker that it names. The other methods take the locks that they need.
 class Peer {
  public:
   virtual ~Peer() = default;
   virtual std::unique_ptr<RemoteKey> attach(std::string_view key) = 0;
   virtual std::unique_ptr<PostedReads> post(size_t worker, std::span<const Read> reads) = 0;
-  // Sends a copy of the bytes. A failure may show only in a later call.
-  virtual void push(const PushHeader& label, Span bytes) = 0;
-  // Waits for no peer. The reads in flight fail if they can, and pushes go on.
+  // Sends a copy of the bytes as one message. A failure may be reported only by a later call.
+  virtual void push(const PushHeader& header, Span bytes) = 0;
+  // Does not wait for the peer. Reads in flight fail if the library can stop them, and messages
+  // that have been pushed are still sent.
   virtual void close() = 0;
 };
 
 class WorkerTransport : public Transport, public std::enable_shared_from_this<WorkerTransport> {
  public:
-  // Without a device it is a core that copies, so there may be two workers to share each batch.
+  // Without an RDMA device a CPU core does the copying, so there may be two workers to share each
+  // batch. `read_methods` is a set of ReadMethod bits, to which kDevice is added if `device` is
+  // set.
   WorkerTransport(size_t workers, uint8_t read_methods);
   ~WorkerTransport() override;
 
-  // Throws kBackendUnavailable in a child that was forked while one was running.
+  // Throws kBackendUnavailable in a child that was forked while a WorkerTransport was running.
   static void check_not_inherited();
 
   std::unique_ptr<Connection> accept(const Peering& peer) override;
   std::unique_ptr<Connection> connect(const Peering& peer, std::string_view address) override;
 
   virtual std::unique_ptr<Peer> make_peer(std::string_view address) = 0;
-  // Takes in the pushes that have arrived, if no thread of its own does. False if there were none.
+  // Calls deliver() for each message that has arrived, and returns false if there were none. A
+  // subclass with no thread of its own for that overrides this and sets `polls_for_pushes_`.
   virtual bool collect_pushes() { return false; }
-  // Writes a message where it belongs, or drops it if no receive waits for it. Thread-safe.
-  void deliver(const PushHeader& label, std::string_view bytes);
+  // Copies a pushed message to its destination, or drops it if no receive waits for it.
+  // Thread-safe.
+  void deliver(const PushHeader& header, std::string_view bytes);
 
   std::deque<WaiterAwareMutex> locks;  // one for each worker
-  // Set while a slow call holds those. Reads are put off, so that no thread of the engine waits.
+  // Set while a slow call holds the workers' locks. Reads are postponed meanwhile, so that no
+  // thread of the engine blocks on a lock.
   std::atomic<bool> busy = false;
 
  protected:
-  std::string address_;
+  std::string address_;  // the first worker's, which the subclass sets
   bool polls_for_pushes_ = false;
 
  private:

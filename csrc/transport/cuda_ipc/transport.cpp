@@ -9,8 +9,9 @@ namespace {
 
 using cuda::Address, cuda::Api, cuda::Context, cuda::Owned;
 
-// How long a handle may be refused for a stale mapping that no thread of ours is closing yet.
-constexpr Duration kPatienceWithStaleMappings = 5s;
+// How long attach() retries a handle that the driver refuses because of a stale mapping, while no
+// thread is closing a mapping.
+constexpr Duration kStaleMappingTimeout = 5s;
 
 struct Key {
   uint64_t start, size;  // in the owner's address space
@@ -20,7 +21,8 @@ struct Key {
 // What a transport shares with its connections, mappings and requests.
 struct Device {
   explicit Device(int ordinal) : context(Context::of(ordinal)), stream(ordinal) {}
-  // The process may be about to end, or to count its free memory.
+  // Waits until every mapping is closed, since the process may be about to exit or to measure its
+  // free GPU memory.
   ~Device() {
     auto unmapped = std::make_shared<std::promise<void>>();
     if (!error_of([&] { unmapper->post([unmapped] { unmapped->set_value(); }); })) {
@@ -30,7 +32,8 @@ struct Device {
 
   const cuda::ContextPtr context;
   cuda::Stream stream;
-  // Closing a handle waits for the device, whose kernels may be waiting for a transfer.
+  // Handles are closed on a separate thread, because closing one waits for the whole device, whose
+  // kernels may be waiting for a transfer.
   const ServicePtr unmapper = Service::start("tx-unmap");
 };
 
@@ -91,10 +94,10 @@ class IpcConnection final : public Connection {
  public:
   IpcConnection(std::shared_ptr<Device> device, const Peering& peer, bool reads)
       : device_(std::move(device)) {
-    // A process cannot open its own handles, and needs none. Host memory here is pinned, and only
-    // its own process can copy that.
-    const bool in_reach = reads || peer.same_process;
-    host = in_reach ? Access::kDirect : Access::kNone;
+    // A process cannot open its own handles, and needs none. Host memory on this route is pinned
+    // memory, which only the process that has it can copy.
+    const bool reaches_host = reads || peer.same_process;
+    host = reaches_host ? Access::kDirect : Access::kNone;
     gpu = reads ? Access::kDirect : Access::kRegistered;
     mode = peer.same_process ? Mode::kRead : Mode::kReadByKey;
     batch_size = kGpuBatchSize;
@@ -112,12 +115,13 @@ class IpcConnection final : public Connection {
       refused_since_.reset();
       return std::make_unique<Mapping>(device_, key, std::move(memory));
     } catch (const Error&) {
-      // The owner has freed the allocation that was at this address, and it is still mapped here.
+      // An allocation that the owner has freed at the same address may still be mapped here. Return
+      // null, so that the caller retries until that mapping has been closed.
       const Time now = Clock::now();
       if (result != cuda::kAlreadyMapped && mappings_closing == 0) throw;
-      const bool given_up = now - std::exchange(last_refused_, now) > kPatienceWithStaleMappings;
-      if (mappings_closing > 0 || !refused_since_ || given_up) refused_since_ = now;
-      if (now - *refused_since_ > kPatienceWithStaleMappings) throw;
+      const bool is_new_attempt = now - std::exchange(last_refused_, now) > kStaleMappingTimeout;
+      if (mappings_closing > 0 || !refused_since_ || is_new_attempt) refused_since_ = now;
+      if (now - *refused_since_ > kStaleMappingTimeout) throw;
       return nullptr;
     }
   }
@@ -129,7 +133,8 @@ class IpcConnection final : public Connection {
  private:
   const std::shared_ptr<Device> device_;
   std::optional<Time> refused_since_;
-  Time last_refused_;  // a transfer that ends meanwhile stops asking
+  // A long gap since this time means that the transfer which was retrying has ended.
+  Time last_refused_;
 };
 
 class IpcTransport final : public Transport {

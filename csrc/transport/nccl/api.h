@@ -1,5 +1,5 @@
-// The part of NCCL's API that we call, declared here so that a build needs no header of NCCL's.
-// tests/transports/test_declarations.py checks it against nccl.h.
+// The part of NCCL's API that the library calls, declared here so that a build needs no NCCL
+// header. tests/transports/test_declarations.py checks it against nccl.h.
 #pragma once
 
 #include <climits>
@@ -11,20 +11,20 @@ using Result = int;
 using Handle = void*;  // a communicator or a stream
 
 constexpr Result kSuccess = 0, kInProgress = 7;
-constexpr int kBytes = 1;              // as a data type
+constexpr int kBytes = 1;              // the ncclDataType_t for bytes
 constexpr int kOldestVersion = 21400;  // the first with non-blocking communicators
 
 struct UniqueId {
   char bytes[128];
 };
 
-// As that version has it. Later ones take the rest of their defaults.
+// ncclConfig_t as kOldestVersion defines it. Later versions use defaults for their further fields.
 struct Config {
   size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
   unsigned version = kOldestVersion;
   int blocking = 0;
-  int unset = INT_MIN;  // padding then, and a setting since
+  int unset = INT_MIN;  // padding in that version, and a setting in later ones
 };
 
 // clang-format off

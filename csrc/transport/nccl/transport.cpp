@@ -13,11 +13,13 @@ namespace {
 using cuda::Context;
 using cuda::LaunchLock;
 
-constexpr Duration kPatienceWithAborts = 5s;  // at the end, since the process may be about to exit
+// How long the transport's destructor waits for its communicators to be aborted. It waits because
+// the process may be about to exit.
+constexpr Duration kAbortTimeout = 5s;
 
-enum class Role { kSender, kReceiver };  // and their ranks
+enum class Role { kSender, kReceiver };  // the values are the ranks
 
-// Its methods run on its own thread, but for `aborting`.
+// Used only on the communicator's own thread, except that any thread may set `aborting`.
 class Communicator {
  public:
   Communicator(const Library& library, int device, Role role, bool launches_first)
@@ -68,7 +70,8 @@ class Communicator {
       wait_until([&] { return lock->try_lock(); });
     }
     post(spans);
-    // The first batch connects the ranks, and so is not launched until the peer has posted its own.
+    // The first batch connects the ranks, so NCCL does not launch it until the peer has posted its
+    // half. It therefore counts as launched once it is posted.
     if (!std::exchange(connected_, true)) launched.finish();
     wait_until([] { return true; });
     launched.finish();
@@ -95,16 +98,16 @@ class Communicator {
     library_.check("ncclGroupEnd", ended);
   }
 
-  // And until NCCL is ready for another call. A kernel that gives up ends too, and leaves its error
-  // in the communicator, so that is asked second.
+  // Waits until `condition` holds and NCCL is ready for another call. A kernel that fails also
+  // ends, and leaves its error in the communicator, so the error is checked after the condition.
   template <class Condition>
   void wait_until(Condition condition) {
     for (const Time began = Clock::now();;) {
-      const bool references = condition();
+      const bool satisfied = condition();
       Result state;
       library_.check("ncclCommGetAsyncError", api_.ncclCommGetAsyncError(handle_, &state));
       library_.check("NCCL", state);
-      if (references && state == kSuccess) return;
+      if (satisfied && state == kSuccess) return;
       if (aborting) throw aborted();
       const Duration pause = pause_after(Clock::now() - began);
       pause == 0s ? std::this_thread::yield() : std::this_thread::sleep_for(pause);
@@ -165,8 +168,8 @@ class NcclTransport final : public Transport {
     device = cuda::devices().at(ordinal).uuid;
   }
   ~NcclTransport() override {
-    const Time deadline = Clock::now() + kPatienceWithAborts;
-    for (const std::future<void>& end : ends_) end.wait_until(deadline);
+    const Time deadline = Clock::now() + kAbortTimeout;
+    for (const std::future<void>& end : communicators_destroyed_) end.wait_until(deadline);
   }
 
   std::unique_ptr<Connection> accept(const Peering& peer) override {
@@ -183,9 +186,10 @@ class NcclTransport final : public Transport {
 
  private:
   std::unique_ptr<Connection> make_connection(const Peering& peer, Role role, const UniqueId& id) {
-    std::erase_if(ends_, [](auto& end) { return end.wait_for(0s) == std::future_status::ready; });
+    std::erase_if(communicators_destroyed_,
+                  [](auto& end) { return end.wait_for(0s) == std::future_status::ready; });
     auto ended = std::make_shared<std::promise<void>>();
-    ends_.push_back(ended->get_future());
+    communicators_destroyed_.push_back(ended->get_future());
     auto drop = [ended](Communicator* communicator) {
       std::default_delete<Communicator>()(communicator);
       ended->set_value();
@@ -197,7 +201,7 @@ class NcclTransport final : public Transport {
   }
 
   const Library library_;
-  std::vector<std::future<void>> ends_;  // of its communicators
+  std::vector<std::future<void>> communicators_destroyed_;  // one for each communicator
 };
 
 }  // namespace

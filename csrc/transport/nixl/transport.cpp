@@ -15,10 +15,12 @@ using ucx::PushHeader;
 using Owned = std::unique_ptr<void, Status (*)(Handle)>;
 
 constexpr size_t kNameSize = 16;
-// NIXL forgets a peer's keys only all at once, along with the connection.
+// NIXL can drop a peer's keys only all at once, along with the connection. That is done when this
+// many are loaded.
 constexpr size_t kMostKeys = 1 << 17;
-// Making a request takes a fifth as long as reading 128 KiB, so recent ones are posted again. One
-// with many descriptors has paid for itself.
+// Creating a transfer request takes a fifth as long as reading 128 KiB, so recent requests are
+// cached and posted again. A request with many descriptors is not cached, since its cost is small
+// next to its reads.
 constexpr size_t kMostIdleRequests = 32, kMostKeptDescriptors = 16;
 
 void check(const char* doing, Status status) {
@@ -61,8 +63,9 @@ std::string random_name() {
   return name;
 }
 
-// Each registration has a number in place of a device id, which only some plug-ins read, and only
-// for GPUs. NIXL looks ranges up by it, so a stale key never answers for an address that is reused.
+// Identifies a registration. Its unique `number` is given to NIXL as the device id, which only some
+// plug-ins interpret, and only for GPUs. NIXL looks ranges up by device id, so a stale key never
+// matches an address that has been reused. `kind` is kHostMemory or kGpuMemory.
 struct Range {
   uint64_t number, kind;
 };
@@ -75,16 +78,17 @@ struct ReadDescriptor {
 };
 
 struct XferRequest {
-  std::vector<ReadDescriptor> descriptors;  // empty if it is not to be kept
+  std::vector<ReadDescriptor> descriptors;  // empty if the request is not to be cached
   Handle handle = nullptr;
 };
 
-// NIXL has one connection to each agent, however many peers there are.
+// A local agent's state for one remote agent. NIXL has one connection to each remote agent, which
+// all the NixlPeers for that agent (`users`) share.
 struct RemoteAgent {
   size_t users = 0, requests = 0;
-  bool connected = false, suspect = false;
-  std::set<uint64_t> loaded = {};    // the numbers of its ranges
-  std::list<XferRequest> idle = {};  // the most recent first
+  bool connected = false, has_failed = false;
+  std::set<uint64_t> loaded = {};    // the numbers of the ranges whose keys are loaded
+  std::list<XferRequest> idle = {};  // cached requests, the most recent first
 };
 
 // Used under its worker's lock.
@@ -95,10 +99,11 @@ struct Agent {
     requests.pop_back();
   }
 
-  // Forgetting a peer would end its requests, but not their writes. So it waits for them.
-  void tidy(const Api& api, const std::string& peer) {
+  // Disconnects from a remote agent that has no users, has failed, or has too many keys loaded. It
+  // does nothing while requests are in flight: disconnecting would end them but not their writes.
+  void disconnect_if_needed(const Api& api, const std::string& peer) {
     RemoteAgent& remote = remotes.at(peer);
-    if (remote.requests || (remote.users && !remote.suspect && remote.loaded.size() < kMostKeys))
+    if (remote.requests || (remote.users && !remote.has_failed && remote.loaded.size() < kMostKeys))
       return;
     while (!remote.idle.empty()) release_last(api, remote.idle);
     if (remote.connected) api.invalidate_remote_md(handle.get(), peer.c_str());
@@ -175,7 +180,7 @@ struct NixlRegistration final : Registration {
   const TransportRef transport;
   const Range range;
   const Owned list;
-  size_t agents = 0;  // that have it
+  size_t agents = 0;  // how many agents have registered it
 };
 
 struct NixlKey final : RemoteKey {
@@ -191,8 +196,8 @@ class NixlReads final : public ucx::PostedReads {
   }
   ~NixlReads() override {
     --remote_.requests;
-    remote_.suspect |= bool(failure);
-    agent_.tidy(api_, peer_);
+    remote_.has_failed |= bool(failure);
+    agent_.disconnect_if_needed(api_, peer_);
   }
 
   // A request has one kind of memory on each side.
@@ -237,7 +242,7 @@ class NixlReads final : public ucx::PostedReads {
     const auto idle = std::ranges::find_if(remote_.idle, [&](const XferRequest& request) {
       return std::ranges::equal(request.descriptors, reads, {}, {}, describe);
     });
-    if (idle != remote_.idle.end() && !remote_.suspect) {
+    if (idle != remote_.idle.end() && !remote_.has_failed) {
       return requests_.splice(requests_.end(), remote_.idle, idle);
     }
 
@@ -246,16 +251,18 @@ class NixlReads final : public ucx::PostedReads {
       return make(kDoing, api_.destroy_xfer_dlist,
                   [&](Handle* list) { return api_.create_xfer_dlist(range.kind, list); });
     };
-    const Owned ours = make_list(local(reads[0])), theirs = make_list(remote(reads[0]));
+    const Owned local_list = make_list(local(reads[0])), remote_list = make_list(remote(reads[0]));
     std::list<XferRequest> made(1);
     for (const Read& read : reads) {
       const ReadDescriptor one = describe(read);
-      check(kDoing, api_.xfer_dlist_add_desc(ours.get(), one.to, one.size, one.local_range));
-      check(kDoing, api_.xfer_dlist_add_desc(theirs.get(), one.from, one.size, one.remote_range));
+      check(kDoing, api_.xfer_dlist_add_desc(local_list.get(), one.to, one.size, one.local_range));
+      check(kDoing,
+            api_.xfer_dlist_add_desc(remote_list.get(), one.from, one.size, one.remote_range));
       if (reads.size() <= kMostKeptDescriptors) made.back().descriptors.push_back(one);
     }
-    check(kDoing, api_.create_xfer_req(agent_.handle.get(), kRead, ours.get(), theirs.get(),
-                                       peer_.c_str(), &made.back().handle, nullptr));
+    check(kDoing,
+          api_.create_xfer_req(agent_.handle.get(), kRead, local_list.get(), remote_list.get(),
+                               peer_.c_str(), &made.back().handle, nullptr));
     requests_.splice(requests_.end(), made);
   }
 
@@ -301,8 +308,8 @@ class NixlPeer final : public ucx::Peer {
     return posted;
   }
 
-  void push(const PushHeader& label, Span bytes) override {
-    std::string message(bytes_of(label));
+  void push(const PushHeader& header, Span bytes) override {
+    std::string message(bytes_of(header));
     message.append(reinterpret_cast<const char*>(bytes.address), bytes.size);
     std::lock_guard lock(transport_->locks[0]);
     Agent& agent = transport_->agents[0];
@@ -316,15 +323,17 @@ class NixlPeer final : public ucx::Peer {
     if (closed_.exchange(true)) return;
     transport_->on_each_agent([&](Agent& agent) {
       --agent.remotes.at(name_).users;
-      agent.tidy(transport_->api, name_);
+      agent.disconnect_if_needed(transport_->api, name_);
     });
   }
 
  private:
-  // Connects, and loads the key if there is one. The agent may have had to forget either.
+  // Connects, and loads the key if there is one. Either may have to be done again after
+  // disconnect_if_needed().
   void load(Agent& agent, const NixlKey* key) {
     if (closed_) throw Error(ErrorCode::kOther, "the connection was closed");
-    if (agent.name == name_) return;  // an agent knows its own memory, and refuses to be told
+    // An agent knows its own memory, and refuses to load its own metadata.
+    if (agent.name == name_) return;
     RemoteAgent& remote = agent.remotes.at(name_);
     auto load_metadata = [&](const std::string& bytes) {
       char* name = nullptr;
@@ -342,8 +351,8 @@ class NixlPeer final : public ucx::Peer {
 
   void check(Agent& agent, const char* doing, Status status) {
     if (status == kSuccess || status == kInProgress) return;
-    agent.remotes.at(name_).suspect = true;
-    agent.tidy(transport_->api, name_);
+    agent.remotes.at(name_).has_failed = true;
+    agent.disconnect_if_needed(transport_->api, name_);
     nixl::check(doing, status);
   }
 
@@ -402,8 +411,8 @@ bool NixlTransport::collect_pushes() {
           size < sizeof(PushHeader))
         continue;
       Reader in({static_cast<const char*>(bytes), size});
-      const auto label = in.get<PushHeader>();
-      deliver(label, in.rest());
+      const auto header = in.get<PushHeader>();
+      deliver(header, in.rest());
     }
   }
   return senders > 0;

@@ -17,15 +17,17 @@ namespace tx {
 namespace {
 
 constexpr size_t kCapacity = 1 * MiB;
-// Each side publishes its position this often, so that the two copies of a long write overlap.
-constexpr size_t kStride = 64 * KiB;
+// Each side publishes its position after this many bytes, so that during a long write the reader
+// copies out while the writer is still copying in.
+constexpr size_t kPublishInterval = 64 * KiB;
 constexpr size_t kControlSize = 64 * KiB;  // a whole page on every architecture
 constexpr size_t kMappedSize = kControlSize + 2 * kCapacity;
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;  // shrinking would mean SIGBUS
 
-// Positions count bytes from the start of time. A side that is about to sleep raises its flag and
-// then looks at the other's position; the other moves its position and then looks at the flag.
-// All four steps are sequentially consistent, so one of them sees the other.
+// One ring's shared state. Positions count all bytes since the ring was created. A side that is
+// about to sleep sets its flag and then loads the other side's position. The other side stores its
+// position and then loads the flag. All four steps are sequentially consistent, so at least one
+// side sees the other's store, and no wake-up is lost.
 struct Control {
   alignas(128) std::atomic<uint64_t> written;
   alignas(128) std::atomic<uint64_t> consumed;
@@ -40,8 +42,8 @@ struct Unmap {
 struct Ring {
   Control* control;
   std::byte* data;
-  uint64_t position = 0;  // ours,
-  uint64_t limit = 0;     // and how far it could go when we last looked at the peer's
+  uint64_t position = 0;  // this side's position
+  uint64_t limit = 0;     // how far `position` may go, as of the last load of the peer's position
 };
 
 class RingChannel final : public Channel {
@@ -59,20 +61,22 @@ class RingChannel final : public Channel {
         throw Error(ErrorCode::kPeerLost, "its process ended or dropped the connection");
       return 0;
     }
-    return move(in_, pieces, in_.control->consumed, in_.control->writer_asleep,
-                [](std::byte* ring, void* ours, size_t size) { std::memcpy(ours, ring, size); });
+    return move(
+        in_, pieces, in_.control->consumed, in_.control->writer_asleep,
+        [](std::byte* ring, void* buffer, size_t size) { std::memcpy(buffer, ring, size); });
   }
 
   size_t write(std::span<const iovec> pieces) override {
     if (hung_up_ || (out_.limit - out_.position < kCapacity / 2 && !refresh_output())) return 0;
-    return move(out_, pieces, out_.control->written, out_.control->reader_asleep,
-                [](std::byte* ring, void* ours, size_t size) { std::memcpy(ring, ours, size); });
+    return move(
+        out_, pieces, out_.control->written, out_.control->reader_asleep,
+        [](std::byte* ring, void* buffer, size_t size) { std::memcpy(ring, buffer, size); });
   }
 
   void notify(bool hung_up) override {
     hung_up_ |= hung_up;
-    char rings[64];
-    recv(socket_.get(), rings, sizeof rings, 0);
+    char doorbells[64];
+    recv(socket_.get(), doorbells, sizeof doorbells, 0);
   }
 
   bool prepare_to_sleep(bool wants_to_write) override {
@@ -86,7 +90,8 @@ class RingChannel final : public Channel {
 
   void trim() override {
     bool quiet = std::exchange(last_seen_, out_.position) == out_.position;
-    if (quiet && out_.position - trimmed_at_ > kStride && out_.control->consumed == out_.position) {
+    if (quiet && out_.position - trimmed_at_ > kPublishInterval &&
+        out_.control->consumed == out_.position) {
       madvise(out_.data, kCapacity, MADV_REMOVE);
       trimmed_at_ = out_.position;
     }
@@ -99,7 +104,7 @@ class RingChannel final : public Channel {
   }
 
   bool refresh_input() {
-    // The bytes are usually one cache miss behind the position; have both under way at once.
+    // Loading the position and loading the bytes usually both miss the cache, so overlap the two.
     __builtin_prefetch(in_.data + in_.position % kCapacity);
     in_.limit = in_.control->written;
     require(in_.limit - in_.position <= kCapacity, "a ring position is out of range");
@@ -124,12 +129,12 @@ class RingChannel final : public Channel {
     for (const iovec& piece : pieces) {
       for (size_t done = 0; done < piece.iov_len && ring.position != ring.limit;) {
         size_t at = ring.position % kCapacity;
-        size_t size = std::min(
-            {piece.iov_len - done, size_t(ring.limit - ring.position), kCapacity - at, kStride});
+        size_t size = std::min({piece.iov_len - done, size_t(ring.limit - ring.position),
+                                kCapacity - at, kPublishInterval});
         copy(ring.data + at, static_cast<std::byte*>(piece.iov_base) + done, size);
         done += size;
         ring.position += size;
-        if (ring.position - published >= kStride) publish();
+        if (ring.position - published >= kPublishInterval) publish();
       }
     }
     if (ring.position != published) publish();
@@ -141,8 +146,8 @@ class RingChannel final : public Channel {
   Ring in_, out_;
   const std::unique_ptr<const Secret> probe_word_;
   bool hung_up_ = false;
-  uint64_t last_seen_ = 0;   // the output position at the last trim(),
-  uint64_t trimmed_at_ = 0;  // and at the last one that gave the pages back
+  uint64_t last_seen_ = 0;   // the output position at the last trim()
+  uint64_t trimmed_at_ = 0;  // the output position when trim() last freed the ring's pages
 };
 
 }  // namespace

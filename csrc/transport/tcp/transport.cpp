@@ -18,10 +18,11 @@ namespace {
 
 // Each read also asks for this much of what follows, so that small frames cost one system call.
 constexpr size_t kReadAhead = 32 * KiB;
-constexpr size_t kReadAheadInBulk = 256;  // the next header, and little that is copied twice
+// After a large read: enough for the next header, but little else, since it is copied twice.
+constexpr size_t kReadAheadInBulk = 256;
 
-// On average. Below it, taking references to pages costs more than copying them.
-constexpr size_t kSmallestLentPiece = 16 * KiB;
+// If the pieces are smaller than this on average, referencing their pages costs more than copying.
+constexpr size_t kSmallestZeroCopyPiece = 16 * KiB;
 
 size_t total(std::span<const iovec> pieces) {
   size_t size = 0;
@@ -52,9 +53,10 @@ class TcpChannel final : public Channel {
     if (result == 0)
       throw Error(ErrorCode::kPeerLost, "its process ended or dropped the connection");
 
-    partition_detector_.note_life();
+    partition_detector_.note_peer_alive();
     size_t got = result;
-    // A short read has emptied the socket, so another edge will come; but not for its end.
+    // A short read has emptied the socket, so more data will raise another epoll event. A hang-up
+    // that has already been reported will not, so in that case keep reading.
     if (got < wanted + extra) readable_ = hung_up_;
     if (got > wanted) ahead_ = {buffer_.data(), got - wanted};
     return std::min(got, wanted);
@@ -62,13 +64,14 @@ class TcpChannel final : public Channel {
 
   size_t write(std::span<const iovec> pieces) override {
     if (!writable_) return 0;
-    return outcome(splicer_.loaded() ? splicer_.send(socket_, total(pieces)) : send(pieces, 0));
+    return handle_send_result(splicer_.loaded() ? splicer_.send(socket_, total(pieces))
+                                                : send(pieces, 0));
   }
 
   size_t write_zero_copy(std::span<const iovec> pieces, bool header) override {
     if (!writable_) return 0;
-    if (total(pieces) < kSmallestLentPiece * pieces.size()) return write(pieces);
-    if (header) return outcome(send(pieces.first(1), pieces.size() > 1 ? MSG_MORE : 0));
+    if (total(pieces) < kSmallestZeroCopyPiece * pieces.size()) return write(pieces);
+    if (header) return handle_send_result(send(pieces.first(1), pieces.size() > 1 ? MSG_MORE : 0));
     if (!splicer_.loaded()) splicer_.load(pieces);
     return write(pieces);
   }
@@ -106,9 +109,9 @@ class TcpChannel final : public Channel {
     return sendmsg(socket_.get(), &message, flags | MSG_NOSIGNAL);
   }
 
-  size_t outcome(ssize_t sent) {
-    // A full socket gets room only when the peer's host acknowledges data.
-    if (std::exchange(full_, sent < 0) && sent > 0) partition_detector_.note_life();
+  size_t handle_send_result(ssize_t sent) {
+    // A full socket gains space only when the peer's host acknowledges data.
+    if (std::exchange(full_, sent < 0) && sent > 0) partition_detector_.note_peer_alive();
     if (sent >= 0) return sent;
     if (errno == EPIPE || errno == ECONNRESET) {
       notify(true);  // read() reports it, after whatever the peer had still sent

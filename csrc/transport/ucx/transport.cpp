@@ -17,9 +17,9 @@ namespace {
 constexpr unsigned kOldestMinor = 13;         // every field and flag used here is in UCX 1.13
 constexpr unsigned kOldestMinorForGpus = 19;  // earlier ones need a context on every thread
 constexpr int kLongestSleepMs = 1000;
-constexpr Duration kLongestPause = 25ms;  // no event ends it
+constexpr Duration kLongestPause = 25ms;  // short, since no event interrupts this sleep
 constexpr int kClosingSteps = 32;
-constexpr unsigned kPushMessage = 0;
+constexpr unsigned kPushMessageId = 0;
 
 struct Api {
   explicit Api(const std::string& path)
@@ -77,7 +77,8 @@ class UcxTransport final : public WorkerTransport {
                                                 int device) override;
   std::unique_ptr<Peer> make_peer(std::string_view address) override;
 
-  // For whoever leaves work behind: the thread sleeps on what there was when it last looked.
+  // Call this after giving a worker new work. The transport's thread sleeps on the events that were
+  // armed when it last polled, and would not notice the work.
   void wake_thread(size_t worker) { api.ucp_worker_signal(workers[worker].get()); }
 
   const Api api;
@@ -88,7 +89,8 @@ class UcxTransport final : public WorkerTransport {
   void start_context(const std::map<std::string, std::string>& settings);
   void add_worker();
   void check_reaches_gpus() const;
-  // It makes connections, sends and receives pushes, and serves peers that emulate reads.
+  // The transport's thread, which completes connections, sends and receives pushes, and serves
+  // peers that emulate reads.
   void run_thread();
 
   unsigned minor_version_ = 0;  // of UCX 1
@@ -188,14 +190,14 @@ class UcxPeer final : public Peer {
     return gets;
   }
 
-  void push(const PushHeader& label, Span bytes) override {
-    struct IncomingMessage {
+  void push(const PushHeader& header, Span bytes) override {
+    struct PushMessage {
       void (*free_request)(void*);
-      PushHeader label;
+      PushHeader header;
       std::string bytes;
     };
-    auto message = std::make_unique<IncomingMessage>(IncomingMessage{
-        api_.ucp_request_free, label, {reinterpret_cast<const char*>(bytes.address), bytes.size}});
+    auto message = std::make_unique<PushMessage>(PushMessage{
+        api_.ucp_request_free, header, {reinterpret_cast<const char*>(bytes.address), bytes.size}});
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE |
                           UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
@@ -203,15 +205,15 @@ class UcxPeer final : public Peer {
     params.memory_type = UCS_MEMORY_TYPE_HOST;
     params.user_data = message.get();
     params.cb.send = [](void* request, ucs_status_t, void* sent) {
-      std::unique_ptr<IncomingMessage>(static_cast<IncomingMessage*>(sent))->free_request(request);
+      std::unique_ptr<PushMessage>(static_cast<PushMessage*>(sent))->free_request(request);
     };
     std::lock_guard lock(transport_->locks[0]);
     const ucp_ep_h to = endpoint(0);
     endpoints_[0].has_pushed = true;
-    void* request = api_.ucp_am_send_nbx(to, kPushMessage, &message->label, sizeof label,
+    void* request = api_.ucp_am_send_nbx(to, kPushMessageId, &message->header, sizeof header,
                                          message->bytes.data(), bytes.size, &params);
     if (UCS_PTR_IS_ERR(request)) api_.check("ucp_am_send_nbx", UCS_PTR_STATUS(request));
-    if (request) message.release();  // to the callback
+    if (request) message.release();  // the callback frees it
     transport_->wake_thread(0);
   }
 
@@ -222,7 +224,8 @@ class UcxPeer final : public Peer {
       if (handle) {
         ucp_request_param_t params{};
         params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-        // Forced to close with bytes unsent, UCX's TCP uses freed memory once the peer closes too.
+        // A healthy endpoint that has pushed is flushed. After a forced close with bytes unsent,
+        // UCX's TCP transport uses freed memory once the peer closes too.
         params.flags = has_pushed && failure == UCS_OK ? 0 : UCP_EP_CLOSE_FLAG_FORCE;
         void* request = api_.ucp_ep_close_nbx(std::exchange(handle, nullptr), &params);
         if (UCS_PTR_IS_PTR(request)) api_.ucp_request_free(request);
@@ -289,14 +292,15 @@ UcxTransport::UcxTransport(const std::string& library,
   ucp_am_handler_param_t params{};
   params.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
                       UCP_AM_HANDLER_PARAM_FIELD_ARG;
-  params.id = kPushMessage;
+  params.id = kPushMessageId;
   params.arg = this;
-  params.cb = [](void* self, const void* header, size_t header_size, void* bytes, size_t size,
+  params.cb = [](void* self, const void* raw_header, size_t header_size, void* bytes, size_t size,
                  const ucp_am_recv_param_t* how) {
-    PushHeader label;
-    if (header_size != sizeof label || (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)) return UCS_OK;
-    std::memcpy(&label, header, sizeof label);
-    static_cast<UcxTransport*>(self)->deliver(label, {static_cast<const char*>(bytes), size});
+    PushHeader header;
+    if (header_size != sizeof header || (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+      return UCS_OK;
+    std::memcpy(&header, raw_header, sizeof header);
+    static_cast<UcxTransport*>(self)->deliver(header, {static_cast<const char*>(bytes), size});
     return UCS_OK;
   };
   api.check("ucp_worker_set_am_recv_handler",
@@ -309,8 +313,9 @@ UcxTransport::~UcxTransport() {
   stopping_ = true;
   wake_thread(0);
   thread_.join();
-  // A connection that was closed in mid-read takes a few more steps to go, and UCX aborts if the
-  // worker goes first. They need no peer, and UCX does not tell of their end.
+  // An endpoint that was closed during a read needs a few more progress calls to be released, and
+  // UCX aborts if the worker is destroyed first. Those calls need no peer, but UCX does not report
+  // when they are done, so their number is fixed.
   for (int step = 0; step < kClosingSteps; ++step) {
     for (const auto& worker : workers) api.ucp_worker_progress(worker.get());
   }
@@ -324,7 +329,7 @@ void UcxTransport::start_context(const std::map<std::string, std::string>& setti
   std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(config, api.ucp_config_release);
   for (const auto& [name, value] : settings)
     api.ucp_config_modify(config, name.c_str(), value.c_str());
-  take_log();  // of the settings that it does not know
+  take_log();  // discard the warnings about unknown settings
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
   params.features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
@@ -371,7 +376,7 @@ void UcxTransport::check_reaches_gpus() const {
   if (minor_version_ < kOldestMinorForGpus) {
     throw Error(ErrorCode::kOther, "GPU memory needs UCX 1.", kOldestMinorForGpus, " or later");
   }
-  // It would accept the range all the same, and later read it as the host's.
+  // A UCX without CUDA support would register the range anyway, and later read it as host memory.
   ucp_context_attr_t abilities{};
   abilities.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
   api.check("ucp_context_query", api.ucp_context_query(context.get(), &abilities));

@@ -1,7 +1,8 @@
-// The part of CUDA's driver API that we call, declared here so that a build needs no toolkit.
-// tests/transports/test_declarations.py checks it against cuda.h.
+// The part of CUDA's driver API that the library calls, declared here so that a build needs no
+// toolkit. tests/transports/test_declarations.py checks it against cuda.h.
 //
-// It is the driver's API and not the runtime's, whose failures would be left for torch to find.
+// The runtime API is not used, because it records a failure as the last error, which torch would
+// later report as its own.
 #pragma once
 
 #include <cstddef>
@@ -23,7 +24,7 @@ constexpr Result kSuccess = 0, kOutOfMemory = 2, kAlreadyMapped = 208, kNotReady
                  kImplicitCapture = 906;
 constexpr unsigned kNonBlockingStream = 1, kUntimedEvent = 2, kPortablePin = 1, kLazyPeerAccess = 1;
 constexpr int kRelaxedCapture = 2, kNotCapturing = 0;
-// Attributes of a pointer, and the values of the first.
+// Pointer attributes. kHostMemory is a value of the attribute kMemoryType.
 constexpr int kMemoryType = 2, kBufferId = 7, kDeviceOrdinal = 9, kHasIpcHandle = 10,
               kRangeStart = 11, kRangeSize = 12;
 constexpr unsigned kHostMemory = 1;

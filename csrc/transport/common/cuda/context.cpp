@@ -35,12 +35,12 @@ Context::Context(int ordinal) : generation_(fork_generation()) {
 }
 
 Context::~Context() {
-  if (!ours()) return;
+  if (!is_valid()) return;
   for (Handle event : spare_events_) api().cuEventDestroy_v2(event);
   api().cuDevicePrimaryCtxRelease_v2(device_);
 }
 
-bool Context::ours() const { return generation_ == fork_generation(); }
+bool Context::is_valid() const { return generation_ == fork_generation(); }
 
 Handle Context::take_event() {
   std::lock_guard lock(mutex_);
@@ -51,13 +51,13 @@ Handle Context::take_event() {
   return event;
 }
 
-void Context::give_back(Handle event) {
-  if (!ours()) return;
+void Context::return_event(Handle event) {
+  if (!is_valid()) return;
   std::lock_guard lock(mutex_);
   if (error_of([&] { spare_events_.push_back(event); })) api().cuEventDestroy_v2(event);
 }
 
-// If this fails, so does the call that it is for.
+// A failure is ignored here, since the driver call that needs the context then fails too.
 Context::Scope::Scope(const Context& context) {
   Handle current = nullptr;
   api().cuCtxGetCurrent(&current);
@@ -91,7 +91,7 @@ Owned<Address> allocate(ContextPtr context, size_t size) {
 }
 
 EventFence::~EventFence() {
-  for (const auto& [context, event] : events_) context->give_back(event);
+  for (const auto& [context, event] : events_) context->return_event(event);
 }
 
 void EventFence::add(ContextPtr context, Handle stream) {
@@ -113,13 +113,13 @@ bool EventFence::passed() const {
 
 void EventFence::wait() const {
   relax_capture_mode();
-  // It fails only where the work has ended too.
+  // The result is ignored: cuEventSynchronize fails only if the work has ended too.
   for (const auto& [context, event] : events_) api().cuEventSynchronize(event);
 }
 
 bool is_capturing(Handle stream) {
   int status = kNotCapturing;
-  // The default stream answers with an error while a stream that it waits for is capturing.
+  // The default stream returns an error while a stream that it synchronises with is capturing.
   return api().cuStreamIsCapturing(stream, &status) == kImplicitCapture || status != kNotCapturing;
 }
 

@@ -1,7 +1,8 @@
-// What lives in a CUDA context. Each object keeps its context alive, and makes it current only for
-// the length of a call, so any thread may use or drop it.
+// CUDA contexts, and owners for what is created in them: streams, events, memory and mappings.
 //
-// Making or freeing memory, a pin or a mapping can stall the whole device: keep them for reuse.
+// Allocating or freeing memory, a pin or a mapping can stall the whole device, so callers keep them
+// for reuse. Each object keeps its context alive, and makes it current only for the length of a
+// call, so any thread may use or drop the object.
 #pragma once
 
 #include <functional>
@@ -19,14 +20,15 @@ using ContextPtr = std::shared_ptr<Context>;
 // A device's primary context, which torch, CuPy and JAX all use.
 class Context {
  public:
-  // It throws rather than create one. All users of a device share one Context.
+  // Returns the Context that all users of the device share. It never creates a primary context: if
+  // the application has none on the device, it throws kBackendUnavailable.
   static ContextPtr of(int ordinal);
 
   explicit Context(int ordinal);
   Context(const Context&) = delete;
   ~Context();
 
-  // Makes it current, unless it is already.
+  // Makes the context current on this thread for the life of the Scope.
   class Scope {
    public:
     explicit Scope(const Context& context);
@@ -37,12 +39,12 @@ class Context {
     bool pushed_ = false;
   };
 
-  // False in a forked child, which has to leave it all alone.
-  bool ours() const;
+  // False in a forked child, which must not use or destroy the context or any of its handles.
+  bool is_valid() const;
 
-  // Events are used again, so that a warm transfer makes none. The context must be current.
+  // Events are pooled, so that repeated transfers create none. The context must be current.
   Handle take_event();
-  void give_back(Handle event);
+  void return_event(Handle event);
 
  private:
   const unsigned generation_;
@@ -52,9 +54,10 @@ class Context {
   std::vector<Handle> spare_events_;
 };
 
-// While any thread captures a graph, a thread's queries and allocations would break that capture
-// unless it has said that they are safe. This says so until the calling thread restores its mode,
-// which the application's threads do as they leave the engine. Repeating either costs nothing.
+// While any thread captures a CUDA graph, another thread's queries and allocations would break the
+// capture, unless that other thread is in the relaxed capture mode. These functions put the calling
+// thread in that mode, and restore its earlier mode. The application's threads restore theirs as
+// they leave the engine. Repeating either call costs nothing.
 void relax_capture_mode();
 void restore_capture_mode();
 
@@ -71,7 +74,7 @@ class Owned {
   }
   Owned(Owned&&) = default;
   ~Owned() {
-    if (!context_ || !context_->ours()) return;
+    if (!context_ || !context_->is_valid()) return;
     Context::Scope scope(*context_);
     relax_capture_mode();
     (api().*destroy_)(handle_);
@@ -86,18 +89,18 @@ class Owned {
   T handle_{};
 };
 
-// It does not wait for the default stream, nor that for it.
+// Makes a non-blocking stream, which does not synchronise with the default stream.
 Owned<Handle> make_stream(ContextPtr context);
 Owned<Address> allocate(ContextPtr context, size_t size);
 
-// Events in some streams. Add them on one thread, and then any thread may ask.
+// A Fence made of CUDA events. One thread adds the events, and after that any thread may query.
 class EventFence final : public Fence {
  public:
   EventFence() = default;
   EventFence(const EventFence&) = delete;
   ~EventFence() override;
 
-  // The point that the stream's queue has reached. The context must be current.
+  // Records an event after the work that is queued on the stream. The context must be current.
   void add(ContextPtr context, Handle stream);
   bool empty() const { return events_.empty(); }
   bool passed() const override;
@@ -107,9 +110,11 @@ class EventFence final : public Fence {
   std::vector<std::pair<ContextPtr, Handle>> events_;
 };
 
-// An event in such a stream would become part of the graph. The context must be current.
+// Whether the stream is capturing a graph, of which an event recorded on it would become a part.
+// The context must be current.
 bool is_capturing(Handle stream);
-// For a stream that is not capturing. The context must be current.
+// Whether all of the stream's work has ended. The stream must not be capturing, and the context
+// must be current.
 bool is_idle(Handle stream);
 
 }  // namespace tx::cuda

@@ -13,7 +13,8 @@ namespace {
 
 constexpr const char* kLibrary = "libcuda.so.1";  // never closed
 
-// Looking for a library that is not there takes microseconds, so that waits for another to load.
+// Looking for a library that is not loaded takes microseconds, so the search is repeated only after
+// the process has loaded another library.
 void* driver_if_loaded() {
   static std::atomic<void*> driver = nullptr;
   static std::atomic<unsigned long long> looked_at = 0;
@@ -83,10 +84,11 @@ std::string text_of(const Uuid& uuid) {
   return text;
 }
 
-// Unlike cuPointerGetAttribute, this takes memory that CUDA has never seen for no error.
+// Queries the first `count` attributes. Unlike cuPointerGetAttribute, cuPointerGetAttributes does
+// not fail on memory that CUDA has never seen.
 Buffer query(const Api& api, uintptr_t address, unsigned count) {
   Buffer buffer{};
-  unsigned has_ipc_handle = 0;  // "a boolean", of either width
+  unsigned has_ipc_handle = 0;  // CUDA says only "a boolean", so allow for 1 or 4 bytes
   int attributes[] = {kMemoryType,   kBufferId,   kDeviceOrdinal,
                       kHasIpcHandle, kRangeStart, kRangeSize};
   void* values[] = {&buffer.type,    &buffer.id,    &buffer.device,

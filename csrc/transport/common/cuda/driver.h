@@ -1,7 +1,7 @@
-// The CUDA driver, loaded at run time, and what it knows of devices and of memory. Thread-safe.
+// Loads the CUDA driver at run time, and queries it about devices and memory.
 //
-// Nothing here needs a context. A failure throws kLimitExceeded for want of memory, and otherwise
-// kOther, with the name of the call.
+// Nothing here needs a context. A failure throws kLimitExceeded if memory has run out, and
+// otherwise kOther, with the name of the call. Thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -15,12 +15,14 @@ namespace tx::cuda {
 // Loads and initialises the driver, after which a forked child cannot use CUDA. Throws
 // kBackendUnavailable if there is no driver or no GPU.
 const Api& api();
+// Throws unless `result` is kSuccess.
 void check(const char* call, Result result);
 #define TX_CUDA(call, ...) ::tx::cuda::check(#call, ::tx::cuda::api().call(__VA_ARGS__))
 
-// Whether anything in the process has initialised the driver. It is quick, and does not do so.
+// Whether anything in the process has initialised the driver. This is quick, and does not
+// initialise the driver.
 bool started();
-// Whether there is a driver to load. This does not initialise it either.
+// Whether there is a driver to load. This does not initialise the driver either.
 bool installed();
 
 struct Device {
@@ -30,13 +32,14 @@ struct Device {
 
 int driver_version();
 std::vector<Device> devices();
-// Those that have a primary context. It starts no CUDA.
+// The ordinals of the devices that have a primary context. This does not initialise the driver.
 std::vector<int32_t> devices_in_use();
 
-// One whole allocation of the driver's, or one pin. All is 0 for memory that it does not know.
+// One whole allocation of the driver, or one pinned range. Every field is 0 for memory that the
+// driver does not know.
 struct Buffer {
-  unsigned type;
-  unsigned long long id;  // never given to another
+  unsigned type;          // a CUmemorytype, such as kHostMemory
+  unsigned long long id;  // never reused
   int device;
   bool has_ipc_handle;
   uintptr_t start;
@@ -45,14 +48,14 @@ struct Buffer {
 
 Buffer buffer_at(uintptr_t address);
 
-// The rest asks only a driver that is running already.
+// The functions below never load or initialise the driver. Without one, nothing is pinned.
 
 enum class Pinned { kNone, kPartial, kFull };
 
-// The driver answers for one address at a time, so this asks about the first byte, the last, and
-// one in every `step`. A pin or a gap that is shorter than that may be missed.
+// How much of a range is pinned. The driver answers for one address at a time, so this samples the
+// first byte, the last, and one in every `step`. A shorter pin or gap may be missed.
 Pinned pinned(uintptr_t address, size_t size, size_t step);
-// The device whose context has pinned all of the range in one piece, as a copy needs it; or -1.
+// The device whose context has pinned the whole range as one piece, which a copy requires; or -1.
 int pinned_by(uintptr_t address, size_t size);
 // Whether that one byte is pinned.
 bool is_pinned(uintptr_t address);

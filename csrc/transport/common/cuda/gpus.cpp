@@ -8,17 +8,17 @@
 namespace tx::cuda {
 namespace {
 
-// One for each device, made on first use.
+// One Stream for each device, made on first use.
 class Streams {
  public:
-  // Null if that would take a slow call.
+  // Returns null if the device's stream needs prepare() first.
   Stream* find(int device, Stream::Needs needs) {
     std::lock_guard lock(mutex_);
     const auto found = streams_.find(device);
     return found != streams_.end() && found->second->has(needs) ? found->second.get() : nullptr;
   }
 
-  // For the service thread.
+  // A slow call, only for the service thread.
   void prepare(int device, Stream::Needs needs) {
     if (!find(device, Stream::Needs::kNothing)) {
       auto stream = std::make_unique<Stream>(device);
@@ -111,7 +111,7 @@ class DriverGpus final : public Gpus {
   }
 
   std::shared_ptr<void> pin(int device, uintptr_t address, size_t size) override {
-    if (pinned_by(address, size) != kHost) return nullptr;  // the transport has
+    if (pinned_by(address, size) != kHost) return nullptr;  // the transport has pinned it
     auto make = [&](void** memory) {
       TX_CUDA(cuMemHostRegister_v2, *memory = reinterpret_cast<void*>(address), size, kPortablePin);
     };

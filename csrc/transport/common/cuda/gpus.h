@@ -1,4 +1,4 @@
-// The process's GPUs, as the protocol sees them.
+// The implementation of Gpus (memory/gpus.h) on the CUDA driver. Thread-safe.
 #pragma once
 
 #include "memory/gpus.h"

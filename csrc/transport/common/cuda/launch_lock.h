@@ -1,9 +1,12 @@
-// Keeps a communicator's first batch apart from the other batches that this process launches first.
+// A process-wide reader-writer lock that keeps an NCCL communicator's first batch from deadlocking
+// with other batches.
 //
-// Of the two ends of a batch, one launches first and the other only then (see Peering).
-// But a first batch connects the ranks, and NCCL launches its kernels in either order. The peer's
-// kernel may then wait for ours, whose launch waits for another of our kernels, which waits for a
-// launch of the peer's. So a first batch holds this lock exclusively, and the others share it.
+// Of the two ends of a batch, one launches first and the other only afterwards (see Peering in
+// transport/transport.h). The end that launches first takes this lock. A communicator's first batch
+// also connects the ranks, and NCCL launches its two kernels in either order. That allows a cycle:
+// the peer's kernel waits for this process's kernel, whose launch waits for another kernel of this
+// process, which waits for a launch by the peer. So a communicator's first batch holds the lock
+// exclusively, and all other batches share it. Thread-safe.
 #pragma once
 
 #include <list>
@@ -15,32 +18,33 @@
 
 namespace tx::cuda {
 
-// One batch's place in the process's queue. Thread-safe.
+// One batch's place in the lock's FIFO queue. Poll try_lock() to acquire, and destroy to release.
 class LaunchLock {
  public:
   explicit LaunchLock(bool exclusive) {
     std::lock_guard lock(queue().mutex);
-    ours_ = queue().entries.insert(queue().entries.end(), {exclusive, std::nullopt});
+    entry_ = queue().entries.insert(queue().entries.end(), {exclusive, std::nullopt});
   }
   LaunchLock(const LaunchLock&) = delete;
   ~LaunchLock() {
     std::lock_guard lock(queue().mutex);
-    queue().entries.erase(ours_);
+    queue().entries.erase(entry_);
   }
 
   bool try_lock() {
     std::lock_guard lock(queue().mutex);
     const Time now = Clock::now();
-    for (auto earlier = queue().entries.begin(); earlier != ours_; ++earlier) {
+    for (auto earlier = queue().entries.begin(); earlier != entry_; ++earlier) {
       const bool expired = earlier->held_since && now - *earlier->held_since > kLongestHold;
-      if ((earlier->exclusive || ours_->exclusive) && !expired) return false;
+      if ((earlier->exclusive || entry_->exclusive) && !expired) return false;
     }
-    ours_->held_since = now;
+    entry_->held_since = now;
     return true;
   }
 
  private:
-  static constexpr Duration kLongestHold = 5s;  // or a stopped peer would hold up all the others
+  // A holder is ignored after this long, or one stopped peer would block all the other batches.
+  static constexpr Duration kLongestHold = 5s;
 
   struct Entry {
     bool exclusive;
@@ -57,7 +61,7 @@ class LaunchLock {
     return queue;
   }
 
-  std::list<Entry>::iterator ours_;
+  std::list<Entry>::iterator entry_;
 };
 
 }  // namespace tx::cuda

@@ -12,13 +12,13 @@ constexpr const char* kPtx =
 #include "transport/common/cuda/gather.ptx.inc"
     ;
 
-// Below this, a call to the copy engine costs more than the kernel takes for the bytes.
+// Below this size, a cuMemcpyAsync call costs more than copying the bytes in the gather kernel.
 constexpr size_t kSmallestEngineCopy = 64 * KiB;
-constexpr size_t kTableBytes = 256 * KiB;  // about 5,000 tensors to a launch
+constexpr size_t kTableBytes = 256 * KiB;  // describes about 5,000 tensors per launch
 constexpr size_t kWidestUnit = 16;
 constexpr size_t kScratchSize = kHostBounceSize + kWidestUnit;
 
-bool takes_copy_engine(const StagedPiece& piece, size_t pieces) {
+bool uses_copy_engine(const StagedPiece& piece, size_t pieces) {
   const bool worth_a_call = piece.size >= kSmallestEngineCopy || pieces == 1;
   return !piece.region->on_gpu() || (piece.region->view.contiguous() && worth_a_call);
 }
@@ -44,17 +44,16 @@ struct Stream::Kernel {
 
   const Owned<Handle> module;
   const Owned<Address> table;
-  // It is not pinned, so the driver has read it by the time that a copy is queued.
-  const std::shared_ptr<std::byte> draft = map_pages(kTableBytes);
+  // Where the table is built. It is not pinned, so the driver has read it by the time that
+  // cuMemcpyAsync returns, and it can be overwritten at once.
+  const std::shared_ptr<std::byte> host_table = map_pages(kTableBytes);
   Handle function;
 };
 
 Stream::Stream(int device) : context_(Context::of(device)), stream_(make_stream(context_)) {}
 
 Stream::Needs Stream::needs_of(std::span<const StagedPiece> pieces, bool packed_on_host) {
-  auto is_simple = [&](const StagedPiece& piece) {
-    return takes_copy_engine(piece, pieces.size());
-  };
+  auto is_simple = [&](const StagedPiece& piece) { return uses_copy_engine(piece, pieces.size()); };
   if (std::ranges::all_of(pieces, is_simple)) return Needs::kNothing;
   return packed_on_host ? Needs::kKernelAndScratch : Needs::kKernel;
 }
@@ -87,7 +86,7 @@ void Stream::copy(uintptr_t to, uintptr_t from, size_t size) {
 void Stream::move(std::span<const StagedPiece> pieces, Direction direction, bool packed_on_host) {
   std::vector<StagedPiece> rest;
   for (const StagedPiece& piece : pieces) {
-    if (takes_copy_engine(piece, pieces.size())) {
+    if (uses_copy_engine(piece, pieces.size())) {
       const auto tensor = reinterpret_cast<uintptr_t>(piece.region->view.data) + piece.position;
       direction == Direction::kPack ? copy(piece.packed, tensor, piece.size)
                                     : copy(tensor, piece.packed, piece.size);
@@ -98,8 +97,8 @@ void Stream::move(std::span<const StagedPiece> pieces, Direction direction, bool
   if (rest.empty()) return;
   if (!packed_on_host) return launch(rest, direction, 0);
 
-  // The kernel keeps to device memory, since the host's may not be pinned. This is what to add to a
-  // packed address to get its place in the scratch memory, with the same alignment.
+  // The kernel touches only device memory, since the host memory may not be pinned. Adding `shift`
+  // to a packed address gives its place in the scratch memory, with the same alignment.
   const int64_t shift = scratch_->get() - rest.front().packed / kWidestUnit * kWidestUnit;
   if (direction == Direction::kUnpack) copy_scratch(rest, direction, shift);
   launch(rest, direction, shift);
@@ -135,11 +134,11 @@ void Stream::launch(std::span<const StagedPiece> pieces, Direction direction, in
       axes.insert(axes.end(), tensor->axes.begin(), tensor->axes.end());
       tiles += (size + kernel::kTileBytes - 1) / kernel::kTileBytes;
     }
-    std::byte* draft = kernel_->draft.get();
-    std::ranges::copy(std::as_bytes(std::span(rows)), draft);
-    std::ranges::copy(std::as_bytes(std::span(axes)), draft + rows_size());
+    std::byte* host_table = kernel_->host_table.get();
+    std::ranges::copy(std::as_bytes(std::span(rows)), host_table);
+    std::ranges::copy(std::as_bytes(std::span(axes)), host_table + rows_size());
     const Address table = kernel_->table.get();
-    copy(table, reinterpret_cast<uintptr_t>(draft), table_size());
+    copy(table, reinterpret_cast<uintptr_t>(host_table), table_size());
 
     kernel::Job job{reinterpret_cast<const kernel::Piece*>(table),
                     reinterpret_cast<const Axis*>(table + rows_size()), uint32_t(rows.size()),
@@ -171,7 +170,7 @@ bool StreamRequest::progress(Copier&) {
   try {
     return queued_ = queue(fence_);
   } catch (...) {
-    fence_.wait();  // for what other streams were given
+    fence_.wait();  // for the copies that were already queued on other streams
     throw;
   }
 }

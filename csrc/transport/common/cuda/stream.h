@@ -1,7 +1,8 @@
-// Copies to, from and within one GPU, on a stream of our own. Thread-safe.
+// Copies to, from and within one GPU, on a stream that belongs to this library.
 //
-// The stream never waits for the application's: whoever queues a copy has seen to that. So one slow
-// kernel of the application's holds up only the transfers that depend on it.
+// The stream never waits for the application's streams: a caller queues a copy only once the
+// application's work on that memory has ended. So a slow kernel of the application delays only the
+// transfers that depend on it. Thread-safe.
 #pragma once
 
 #include "transport/common/cuda/context.h"
@@ -11,19 +12,22 @@ namespace tx::cuda {
 
 class Stream {
  public:
-  // What a list of pieces needs beside the copy engine.
+  // What a list of pieces needs besides cuMemcpyAsync: the gather kernel, for small or strided
+  // tensors, and also scratch memory on the GPU if the packed bytes are in host memory.
   enum class Needs { kNothing, kKernel, kKernelAndScratch };
 
   explicit Stream(int device);
 
   static Needs needs_of(std::span<const StagedPiece> pieces, bool packed_on_host);
   bool has(Needs needs) const { return needs <= has_; }
-  // A slow call, for one thread at a time: loading the kernel may wait for the whole device.
+  // Loads the kernel and allocates the scratch memory, as needed. A slow call, since loading may
+  // wait for the whole device. Only one thread at a time may call it.
   void prepare(Needs needs);
 
-  // Has `work` queue copies, and adds their end to the fence. If it throws, none is left running.
+  // Calls `work`, which queues copies, and adds an event after them to the fence. If this throws,
+  // no copy is left running.
   void queue(EventFence& fence, const std::function<void()>& work);
-  // These two are for that work.
+  // Only `work` may call these two. copy() queues one memcpy, and move() packs or unpacks pieces.
   void copy(uintptr_t to, uintptr_t from, size_t size);
   void move(std::span<const StagedPiece> pieces, Direction direction, bool packed_on_host);
 
@@ -37,7 +41,8 @@ class Stream {
   const Owned<Handle> stream_;
   std::mutex mutex_;
   std::atomic<Needs> has_ = Needs::kNothing;
-  // Work that follows on the stream may reuse these at once.
+  // Stream order protects the kernel's table and the scratch memory, so each copy can reuse them
+  // without waiting for the previous one.
   std::shared_ptr<Kernel> kernel_;
   std::optional<Owned<Address>> scratch_;
 };
@@ -46,7 +51,8 @@ class Stream {
 // rare copies.
 void download(const Region& from, std::byte* to);
 
-// Work on streams of ours. Once it is queued it cannot be stopped, but it waits for nothing.
+// A Request for work on the library's streams. Queued work cannot be cancelled, but it ends soon,
+// since it waits for nothing else.
 class StreamRequest : public Request {
  public:
   bool is_polled() const override { return true; }
@@ -54,7 +60,7 @@ class StreamRequest : public Request {
   bool progress(Copier&) override;
 
  protected:
-  // False if it has to be tried again.
+  // Queues the work and adds its end to `fence`. Returns false if it has to be called again later.
   virtual bool queue(EventFence& fence) = 0;
 
  private:
