@@ -1,10 +1,11 @@
-// The text of addresses and tickets.
+// Parses and formats addresses and tickets.
 //
 //   address      tx1://SECRET@HOST:PORT/ID
 //   ticket       tx1://KEY@HOST:PORT/ID/PUBLICATION
 //   short form   HOST:PORT, for endpoints that share a token
 //
-// Errors here never quote their input, since it may hold a secret.
+// Errors here never quote their input, since it may hold a secret. These are plain values, which
+// any thread may use.
 #pragma once
 
 #include <algorithm>
@@ -15,10 +16,10 @@
 
 namespace tx {
 
-// Names one endpoint's life.
+// Identifies one endpoint. An endpoint that is opened later on the same port has another id.
 struct EndpointId {
-  uint64_t network = 0;  // its network_fingerprint()
-  uint64_t random = 0;   // never 0
+  uint64_t network = 0;  // the same for endpoints that share a loopback interface
+  uint64_t random = 0;   // 0 only in an empty id
 
   explicit operator bool() const { return random != 0; }
   bool operator==(const EndpointId&) const = default;
@@ -35,7 +36,7 @@ struct Address {
   static Address parse(std::string_view text);
   std::string text() const;
   std::string location() const;  // HOST:PORT
-  std::string redacted() const;  // fit for logs and errors
+  std::string redacted() const;  // without the secret, for logs and errors
 };
 
 struct Ticket {
@@ -43,7 +44,7 @@ struct Ticket {
   uint64_t publication = 0;
 
   static Ticket parse(std::string_view text);
-  // Whether it is a ticket and no address, if it is either.
+  // Tells a ticket from an address, given text that is one of the two. It validates nothing.
   static bool resembles(std::string_view text) { return std::ranges::count(text, '/') > 3; }
   std::string text() const;
 };

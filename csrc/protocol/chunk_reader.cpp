@@ -6,10 +6,11 @@ namespace {
 using Mode = Connection::Mode;
 using Cause = ChunkReader::Failure::Cause;
 
-// Patience is counted in rounds, each of which ends with an answer of the owner's. So a stall of
-// either side uses up one round at most.
-constexpr unsigned kRounds = 5;
+// The stall timeout is split into rounds, each of which ends when the owner answers a Query. So if
+// either process is paused, however long, that uses up one round at most.
+constexpr unsigned kStallRounds = 5;
 constexpr Duration kPushStallTimeout = 20s;
+// Between hosts, the batch size is halved when a batch takes longer than this.
 constexpr Duration kPacedBatchTime = 200ms;
 
 bool is_running(const RequestPtr& request) { return request && !request->done(); }
@@ -48,11 +49,11 @@ void ChunkReader::take_lease(uint64_t offer, std::string_view detail) {
 }
 
 bool ChunkReader::add(std::vector<RemotePieces> pieces) {
-  size_t told = told_;
+  size_t described = described_;
   for (const RemotePieces& one : pieces) {
-    if ((told += one.descriptor.size * one.descriptor.count) > plan_.size()) return false;
+    if ((described += one.descriptor.size * one.descriptor.count) > plan_.size()) return false;
   }
-  told_ = told;
+  described_ = described;
   remote_.erase(remote_.begin(), remote_.begin() + std::exchange(next_remote_, 0));
   remote_.empty() ? void(remote_ = std::move(pieces))
                   : void(std::ranges::move(pieces, std::back_inserter(remote_)));
@@ -65,11 +66,11 @@ void ChunkReader::on_launched() {
   wake();
 }
 
-void ChunkReader::on_released(std::string_view why_void) {
+void ChunkReader::on_released(std::string_view why_invalid) {
   require(released_, "a lease is confirmed before its release");
   confirmed_ = true;
-  if (!why_void.empty() && !failure_) {
-    failure_ = {Cause::kConnection, Error(ErrorCode::kOther, "at the peer, ", why_void), 0,
+  if (!why_invalid.empty() && !failure_) {
+    failure_ = {Cause::kConnection, Error(ErrorCode::kOther, "at the peer, ", why_invalid), 0,
                 plan_.size()};
     importer_->close(*end_);
   }
@@ -97,7 +98,7 @@ bool ChunkReader::advance() {
   }
   if (stage_ == Stage::kConfirming && (confirmed_ || failure_)) stage_ = Stage::kClosing;
   if (stage_ == Stage::kClosing) {
-    leave();
+    unregister();
     if (plan_.close(task_)) stage_ = Stage::kEnded;
   }
   return stage_ == Stage::kEnded;
@@ -127,7 +128,7 @@ void ChunkReader::read() {
       in_flight += (batch++)->stage != Batch::Stage::kUnpacking;
     }
   }
-  // One more may be unpacking meanwhile.
+  // `window` batches may be in flight, and one more may be unpacking meanwhile.
   const size_t window = matched_ ? 1 : connection_->batches_in_flight;
   while (plan_.is_prepared() && (batches_.empty() || advance_to_moving(batches_.back())) &&
          next_remote_ < remote_.size() && in_flight < window && batches_.size() <= window) {
@@ -141,7 +142,6 @@ void ChunkReader::read() {
   if (batches_.empty()) stage_ = confirm ? Stage::kConfirming : Stage::kClosing;
 }
 
-// False if it has to wait.
 bool ChunkReader::advance_to_moving(Batch& batch) {
   if (batch.stage == Batch::Stage::kBuilding && build(batch))
     batch.stage = Batch::Stage::kAttaching;
@@ -155,11 +155,11 @@ bool ChunkReader::advance_to_moving(Batch& batch) {
 bool ChunkReader::build(Batch& batch) {
   if (!plan_.claim_buffer(batch.staged, task_)) return false;
   batch.start = batch.end = plan_.position();
-  while (next_remote_ < remote_.size() && batch.reads.size() < kMostPieces &&
+  while (next_remote_ < remote_.size() && batch.reads.size() < kMaxChunkPieces &&
          batch.end - batch.start < batch_size() && !batch.ends_staged_chunk) {
     const auto& [descriptor, key, ends_staged_chunk] = remote_[next_remote_];
-    const size_t room = batch_size() - (batch.end - batch.start);
-    const auto local = plan_.next(std::min(descriptor.size - piece_offset_, room), batch.staged);
+    const size_t space = batch_size() - (batch.end - batch.start);
+    const auto local = plan_.next(std::min(descriptor.size - piece_offset_, space), batch.staged);
     if (!local) break;
     batch.reads.push_back({local->registration, local->address, nullptr,
                            descriptor.address_of(next_piece_) + piece_offset_, local->size});
@@ -187,6 +187,7 @@ bool ChunkReader::attach(Batch& batch) {
     key->is_attached ? void(batch.reads[i].remote = key->attached.get()) : missing.push_back(key);
   }
   if (missing.empty()) return true;
+  // The last attempt ended with keys that could not be attached yet, so pause before the next.
   if (std::exchange(batch.request, nullptr)) {
     const Time now = scheduler_.now();
     batch.attaching_since = batch.attaching_since.value_or(now);
@@ -247,11 +248,11 @@ Connection::Transfer ChunkReader::receive(Batch& batch) {
   return transfer;
 }
 
-void ChunkReader::ask_for_push(const Batch& batch, bool tell_launch) {
+void ChunkReader::ask_for_push(const Batch& batch, bool notify_launch) {
   std::vector<uint64_t> sizes;
   for (const Read& read : batch.reads) sizes.push_back(read.size);
   std::string body;
-  Writer(body).put(PushRequest{batch.number, tell_launch}).array(sizes);
+  Writer(body).put(PushRequest{batch.number, notify_launch}).array(sizes);
   importer_->link->post(FrameType::kPush, lease_->first, lease_->second,
                         body += connection_->address);
 }
@@ -296,14 +297,14 @@ void ChunkReader::check_stall() {
     const uint64_t arrived = moved();
     round_ = {
         .due = {}, .arrived = arrived, .silent = arrived == round_.arrived ? round_.silent + 1 : 0};
-    if (round_.silent == kRounds && !stall_timeout_) {
+    if (round_.silent == kStallRounds && !stall_timeout_) {
       throw Error(ErrorCode::kOther, "the peer answers, but what it has pushed does not arrive");
     }
-    if (round_.silent == kRounds)
+    if (round_.silent == kStallRounds)
       throw Error(ErrorCode::kTimeout, "no end within ", stall_timeout / 1s, " s");
   }
   if (!round_.due)
-    scheduler_.wake_at(*(round_.due = scheduler_.now() + stall_timeout / kRounds), task_);
+    scheduler_.wake_at(*(round_.due = scheduler_.now() + stall_timeout / kStallRounds), task_);
   if (scheduler_.now() >= *round_.due)
     importer_->has_answered(round_.query = importer_->query(), task_);
 }
@@ -317,7 +318,7 @@ void ChunkReader::fail(Cause cause, Error error, const Batch* batch) {
   if (importer_ && (cause == Cause::kConnection || has_matched_push_)) importer_->close(*end_);
 }
 
-// Cancels its requests. True if they have all ended.
+// Cancels the batches' requests. Returns true if they have all ended.
 bool ChunkReader::drain() {
   plan_.abandon();
   std::erase_if(batches_, [&](Batch& batch) {
@@ -333,7 +334,7 @@ void ChunkReader::release(bool confirm) {
   importer_->link->post(FrameType::kRelease, lease_->first, lease_->second, confirm ? "?" : "");
 }
 
-void ChunkReader::leave() {
+void ChunkReader::unregister() {
   if (lease_) importer_->readers_.erase(*lease_);
   lease_.reset();
 }

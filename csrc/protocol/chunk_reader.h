@@ -1,14 +1,17 @@
-// Reads one lease over one connection. chunks.h has the frames.
+// The reader's side of one lease: reads the chunks that the owner describes into the destination
+// tensors, over one connection. protocol/chunks.h explains the exchange.
 //
 //   stage        event                                          next
 //   Reading      every batch has arrived and been unpacked      Confirming, or Closing if granted
 //   Reading      a failure, or stop()                           Draining
 //   Draining     the requests in flight have ended              Closing
-//   Confirming   Released, a failure, or stop()                 Closing
-//   Closing      its transient registrations have ended         the end
+//   Confirming   Released arrives, a failure, or stop()         Closing
+//   Closing      its transient registrations have ended         Ended
 //
-// A batch takes the pieces that the owner has told of, until it or its bounce buffer is full. It
-// has its keys attached, is posted, arrives, and is unpacked. Batches arrive in order.
+// A batch is built from the next pieces that the owner has described, until the batch or its bounce
+// buffer is full. Then its remote keys are attached and it is posted to the transport. When it has
+// arrived, its staged bytes are unpacked. Batches are completed in order.
+//
 // No I/O, clock or thread. Used under the engine's lock.
 #pragma once
 
@@ -21,41 +24,44 @@ class ChunkReader {
  public:
   struct Failure {
     enum class Cause {
-      kConnection,   // which this has closed
-      kAnotherRead,  // which had closed it, and has the blame
-      kDestination,  // so another receive might succeed
+      kConnection,   // the connection failed, and this reader has closed it
+      kAnotherRead,  // the connection was closed already; that is not this read's failure
+      kDestination,  // the destination is unusable, so another receive might succeed
       kStopped,
     };
 
     Cause cause;
     Error error;
-    size_t start = 0, end = 0;  // the bytes that it was reading
+    size_t start = 0, end = 0;  // the range of the lease's bytes that was being read
   };
 
-  // The task owns it, calls advance() whenever it is woken, and keeps it until that returns true.
-  // With no importer there is no lease, and add() gives all the pieces.
+  // `task` owns the reader, calls advance() whenever it is woken, and keeps the reader until that
+  // returns true. If `importer` is null there is no lease, and the caller passes all the pieces to
+  // add().
   ChunkReader(Task& task, Transports& transports, Importer* importer, ReaderEndPtr end,
               std::vector<const Region*> destinations, uint64_t lease_flags);
   ChunkReader(const ChunkReader&) = delete;
-  ~ChunkReader() { leave(); }
+  ~ChunkReader() { unregister(); }
 
-  // Takes the lease that was granted, if that is the right one, and otherwise asks for one.
+  // Takes the lease that the owner has granted on this offer, if it fits this read, and otherwise
+  // sends a Lease frame. `detail` is what follows the LeaseRequest in that frame.
   void take_lease(uint64_t offer, std::string_view detail);
-  // It fails once the owner has been running for this long and nothing has arrived.
+  // Makes the read fail if no bytes arrive for this long while the owner is running.
   void set_stall_timeout(Duration stall_timeout) { stall_timeout_ = stall_timeout; }
   void stop();
-  // True once it has ended, and touches no destination again.
+  // Returns true once the read has ended. No destination is touched after that.
   bool advance();
-  // It may be set before the end.
+  // A failure may be set before advance() has returned true.
   const std::optional<Failure>& failure() const { return failure_; }
 
   // The bytes that have arrived.
   uint64_t moved() const;
 
-  // For the importer. add() is false if the pieces do not fit.
+  // The importer calls these as frames arrive. add() takes a chunk's pieces, and returns false if
+  // they would overrun the destinations.
   bool add(std::vector<RemotePieces> pieces);
   void on_launched();
-  void on_released(std::string_view why_void);
+  void on_released(std::string_view why_invalid);
   bool uses(const ReaderEnd& end) const { return end_.get() == &end; }
   void wake() { scheduler_.wake(task_); }
 
@@ -68,32 +74,33 @@ class ChunkReader {
     Stage stage = Stage::kBuilding;
     size_t start = 0, end = 0;
     std::vector<Read> reads;
-    std::vector<ImportedKeyPtr> keys;  // for each of those
+    std::vector<ImportedKeyPtr> keys;  // one for each of `reads`
     StagedBytes staged;
     bool ends_staged_chunk = false;
-    RequestPtr request;   // attaches its keys, and then moves its bytes
-    RequestPtr launched;  // of our matched receive
-    uint64_t number = 0;  // of a push
+    RequestPtr request;   // first the attaching of keys, and then the transfer
+    RequestPtr launched;  // done when this side's receive of a matched push is launched
+    uint64_t number = 0;  // identifies a pushed batch to both sides
     bool owner_launched = false;
     std::optional<Time> attaching_since;
     Time next_attempt, posted_at;
   };
 
   void read();
+  // This and the four steps below return false if the batch has to wait.
   bool advance_to_moving(Batch& batch);
   bool build(Batch& batch);
   bool attach(Batch& batch);
   bool post(Batch& batch);
   bool launch(Batch& batch);
   Connection::Transfer receive(Batch& batch);
-  void ask_for_push(const Batch& batch, bool tell_launch);
+  void ask_for_push(const Batch& batch, bool notify_launch);
   void on_arrived(Batch& batch);
   size_t batch_size() const;
   void check_stall();
   void fail(Failure::Cause cause, Error error, const Batch* batch = nullptr);
   bool drain();
   void release(bool confirm);
-  void leave();
+  void unregister();
 
   Task& task_;
   Scheduler& scheduler_;
@@ -105,25 +112,28 @@ class ChunkReader {
   Plan plan_;
 
   Stage stage_ = Stage::kReading;
-  std::optional<LeaseId> lease_;  // while the importer knows of it
+  std::optional<LeaseId> lease_;  // set while this reader is registered with the importer
   bool released_ = false, confirmed_ = false;
+  // Whether the connection's one matched push in flight is this reader's.
   bool has_matched_push_ = false;
   std::optional<Failure> failure_;
 
+  // The pieces that the owner has described, and how far into them batches have been built.
   std::vector<RemotePieces> remote_;
-  size_t told_ = 0;  // bytes
+  size_t described_ = 0;  // in bytes
   size_t next_remote_ = 0;
   uint32_t next_piece_ = 0;
   size_t piece_offset_ = 0;
   std::list<Batch> batches_;
 
   std::optional<Duration> stall_timeout_;
+  // For check_stall(). `silent` counts the consecutive rounds in which no bytes arrived.
   struct {
     std::optional<Time> due;
     uint64_t query = 0, arrived = 0;
     unsigned silent = 0;
   } round_;
-  uint64_t arrived_ = 0;  // bytes of whole batches
+  uint64_t arrived_ = 0;  // the bytes of the batches that have arrived in full
 };
 
 }  // namespace tx

@@ -8,7 +8,7 @@ namespace tx {
 namespace {
 
 constexpr size_t kTrialSize = 64 * KiB;
-constexpr size_t kMostListed = 256;  // routes in a list, or GPUs
+constexpr size_t kMaxListed = 256;  // routes in a list, or GPUs
 constexpr uint64_t kLargestPiece = uint64_t(1) << 48;
 
 struct DescriptorHeader {
@@ -28,7 +28,7 @@ void put_names(Writer& out, const std::vector<std::string>& names) {
 
 std::vector<std::string> get_names(Reader& in) {
   const auto count = in.get<uint32_t>();
-  require(count <= kMostListed, "too many routes");
+  require(count <= kMaxListed, "too many routes");
   std::vector<std::string> names(count);
   for (std::string& name : names) name = in.text();
   return names;
@@ -64,7 +64,7 @@ Profile Profile::decode(std::string_view body) {
       std::string(in.text()),
       std::string(in.text()),
       in.array<int32_t>()};
-  require(profile.gpus.size() <= kMostListed, "too many GPUs");
+  require(profile.gpus.size() <= kMaxListed, "too many GPUs");
   return profile;
 }
 
@@ -91,7 +91,7 @@ OpenAnswer OpenAnswer::decode(std::string_view body) {
   return {std::string(in.text()), std::string(in.text()), std::string(in.text())};
 }
 
-std::string trial_bytes(const Pattern& pattern) {
+std::string trial_bytes(const TrialPattern& pattern) {
   std::string bytes(bytes_of(pattern));
   while (bytes.size() < kTrialSize) bytes += bytes;
   return bytes;
@@ -129,7 +129,7 @@ std::vector<Descriptor> decode_descriptors(Reader& in) {
   std::vector<Descriptor> descriptors;
   for (size_t pieces = 0; !in.rest().empty();) {
     const auto [key, base, size, stride, count, indexed] = in.get<DescriptorHeader>();
-    require(size > 0 && size <= kLargestPiece && count > 0 && (pieces += count) <= kMostPieces,
+    require(size > 0 && size <= kLargestPiece && count > 0 && (pieces += count) <= kMaxChunkPieces,
             "a chunk's pieces are out of range");
     descriptors.push_back({key, base, size, stride, count});
     if (!indexed) continue;

@@ -18,9 +18,10 @@ std::vector<Region> regions_of(const std::vector<Span>& spans) {
 
 }  // namespace
 
-// Unlike other requests, these two are cancelled and finished only under the engine's lock.
-struct ControlLink::Expected final : Request {
-  Expected(ControlLink& link, uint64_t batch, std::vector<Region> regions)
+// The requests for the two ends of a batch that is pushed over the link. Unlike other requests,
+// they are cancelled and finished only under the engine's lock.
+struct ControlLink::PushReceive final : Request {
+  PushReceive(ControlLink& link, uint64_t batch, std::vector<Region> regions)
       : link(link),
         batch(batch),
         cursor(Cursor::Role::kSink, std::move(regions)),
@@ -37,8 +38,8 @@ struct ControlLink::Expected final : Request {
   const size_t size;
 };
 
-struct ControlLink::Sent final : Request {
-  Sent(ControlLink& link, uint64_t batch) : link(link), batch(batch) {}
+struct ControlLink::PushSend final : Request {
+  PushSend(ControlLink& link, uint64_t batch) : link(link), batch(batch) {}
 
   void cancel() override {
     if (link.sender_) link.sender_->cancel_push(batch);
@@ -65,11 +66,12 @@ class ControlLink::LinkConnection final : public Connection {
   }
 
   Transfer receive(uint64_t batch, std::vector<Span> spans) override {
-    return {link_.expected_[batch] = std::make_shared<Expected>(link_, batch, regions_of(spans))};
+    return {link_.expected_[batch] =
+                std::make_shared<PushReceive>(link_, batch, regions_of(spans))};
   }
 
   Transfer send(uint64_t batch, std::vector<Span> spans, std::string) override {
-    auto sent = std::make_shared<Sent>(link_, batch);
+    auto sent = std::make_shared<PushSend>(link_, batch);
     link_.sender_->push(batch, regions_of(spans), sent);
     return {sent};
   }
@@ -109,7 +111,7 @@ Cursor* ControlLink::sink(uint64_t batch) {
 void ControlLink::on_data(uint64_t batch) {
   const auto found = expected_.find(batch);
   if (found == expected_.end()) return;
-  Expected& expected = *found->second;
+  PushReceive& expected = *found->second;
   expected.moved = expected.size - expected.cursor.remaining();
   if (expected.moved == expected.size) expected_.extract(found).mapped()->finish();
 }
@@ -118,7 +120,7 @@ void ConnectionHandle::open(RunningTransport& running, ControlLink& link, Task& 
   if (running.spec.route == kOverLink) return adopt(link.make_connection());
   service_ = running.transport().service;
   auto work = [this, transport = running.source.transport, make = std::move(make)] {
-    // The transport outlives the connection.
+    // The deleter holds the transport, which must outlive the connection.
     auto drop = [transport](Connection* dropped) { std::default_delete<Connection>()(dropped); };
     connection_ =
         destroyed_on(service_, std::shared_ptr<Connection>(make(*transport).release(), drop));

@@ -1,5 +1,8 @@
-// A link as the exporter and the importer see it. They may outlive it, since a read may be
-// impossible to stop. No I/O. Used under the engine's lock.
+// The handle through which the exporter and the importer send frames on a link. They may outlive
+// the link, because a read may be impossible to stop, so the handle stays valid after the link has
+// ended. This file also has ConnectionHandle, with which both own their connections.
+//
+// No I/O. Used under the engine's lock.
 #pragma once
 
 #include "protocol/framer.h"
@@ -11,6 +14,8 @@ class Sender;
 
 class ControlLink {
  public:
+  // The link's properties. `process` is the peer's, and `direct_copy` says whether this process can
+  // read the peer's memory with process_vm_readv.
   struct Facts {
     Route route;
     PeerHistoryPtr history;
@@ -22,16 +27,18 @@ class ControlLink {
   ControlLink(Transports& transports, Framer& framer, Sender& sender, Facts facts);
 
   bool is_open() const { return framer_; }
+  // Called when the link ends.
   void hang_up();
-  // These do nothing once it has ended.
+  // post() queues a frame, and note() logs an event. Both do nothing once the link has ended.
   void post(FrameType type, uint64_t id = 0, uint64_t arg = 0, std::string_view body = {});
   void note(Event::Level level, std::string_view text);
 
-  // Either end of a connection that moves bytes between host memories over the link itself: by the
-  // direct copy if that works, and otherwise as pushed Data.
+  // Makes either end of a connection that needs no backend. It moves host memory by the direct copy
+  // if that works, and otherwise as pushed Data frames on the link.
   std::unique_ptr<Connection> make_connection();
-  // Where the next bytes of a push go, or null to discard them.
+  // Returns where the next bytes of a pushed batch go, or null if they are to be discarded.
   Cursor* sink(uint64_t batch);
+  // Called after each pushed Data frame. Completes the batch if all its bytes have arrived.
   void on_data(uint64_t batch);
   bool expects_data() const { return !expected_.empty(); }
 
@@ -40,35 +47,36 @@ class ControlLink {
 
  private:
   class LinkConnection;
-  struct Expected;
-  struct Sent;
+  struct PushReceive;
+  struct PushSend;
 
   Framer* framer_;
   Sender* sender_;
-  std::map<uint64_t, std::shared_ptr<Expected>> expected_;
+  std::map<uint64_t, std::shared_ptr<PushReceive>> expected_;
 };
 using ControlLinkPtr = std::shared_ptr<ControlLink>;
 
-// Owns a connection, and has the transport's service thread make it and end it. A batch that is in
-// flight keeps what it needs of the connection by itself.
+// Owns a connection, which it opens and disconnects on the transport's service thread. A batch that
+// is in flight holds the parts of the connection that it needs, so it may outlive this handle.
 class ConnectionHandle {
  public:
   ConnectionHandle() = default;
   ConnectionHandle(const ConnectionHandle&) = delete;
   ~ConnectionHandle() { disconnect(); }
 
-  // Makes it on the service thread, unless it is over the link. The task is woken at the end.
   using Make = std::function<std::unique_ptr<Connection>(Transport&)>;
+  // Calls `make` on the service thread, and wakes `task` when it has returned. On the route
+  // kOverLink, the link makes the connection at once instead.
   void open(RunningTransport& running, ControlLink& link, Task& task, Make make);
-  // For one that has no slow calls.
+  // Takes a connection that has no slow calls, and so needs no service thread.
   void adopt(std::unique_ptr<Connection> connection) { connection_ = std::move(connection); }
   bool opening() const { return call_ && !call_->done(); }
-  // Once it is no longer opening.
+  // Why open() failed. Valid once opening() is false.
   std::optional<Error> error() const { return call_ ? call_->error() : std::nullopt; }
   explicit operator bool() const { return bool(call_ || connection_); }
   Connection* operator->() const { return connection_.get(); }
   const std::shared_ptr<Connection>& get() const { return connection_; }
-  // For a connection that is not opening.
+  // Must not be called while opening() is true.
   void disconnect() noexcept;
 
  private:

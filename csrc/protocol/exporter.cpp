@@ -5,10 +5,10 @@
 namespace tx {
 namespace {
 
-constexpr size_t kMostEnds = 1024;       // one for each pair of GPUs, at most
-constexpr size_t kMostLeases = 1 << 21;  // more than an endpoint can have offers
+constexpr size_t kMaxOwnerEnds = 1024;  // one for each pair of GPUs, at most
+constexpr size_t kMaxLeases = 1 << 21;  // more than an endpoint can have offers
 
-// The device that all of them are on.
+// Returns the device that all the regions are on, or nothing if they are on several.
 std::optional<int> common_device(const std::vector<Region>& regions) {
   const int device = regions.front().device;
   const bool common =
@@ -51,7 +51,7 @@ void OwnerEnd::answer(const OpenAnswer& answer) {
 
 void OwnerEnd::send_key(const Registration& registration) {
   if (keys_.contains(registration.serial)) return;
-  running->revoke_ended_keys();  // the new one may have the address of one of those
+  running->revoke_ended_keys();  // the new key may cover the address of an ended one
   running->note_key_sent(registration.serial,
                          std::static_pointer_cast<OwnerEnd>(shared_from_this()));
   exporter_->link->post(FrameType::kKey, number, registration.serial, registration.key);
@@ -90,7 +90,7 @@ void Exporter::handle(const Frame& frame, std::string_view body, const OutgoingM
     profile.gpus = transports.platform.gpus().in_use();
     link->post(FrameType::kProfile, frame.id, 0, profile.encode());
   } else if (frame.type == FrameType::kOpen) {
-    require(!ends_.contains(frame.id) && ends_.size() < kMostEnds, "a connection out of turn");
+    require(!ends_.contains(frame.id) && ends_.size() < kMaxOwnerEnds, "a connection out of turn");
     auto end = std::make_shared<OwnerEnd>(shared_from_this(), frame.id, OpenRequest::decode(body));
     transports.scheduler.wake(*(ends_[frame.id] = end));
   } else if (frame.type == FrameType::kClose) {
@@ -107,7 +107,7 @@ TransportSpec Exporter::check(const OpenRequest& request) const {
   const Profile& profile = link->transports.profile;
   const Preferences& preferences = profile.preferences;
   const std::string& route = request.route;
-  const bool wary = preferences.is_automatic(route) && link->facts.peer_has_only_a_ticket;
+  const bool restricted = preferences.is_automatic(route) && link->facts.peer_has_only_a_ticket;
   if (route == kOverLink) return {route};
   if (route == kCudaIpc || route == kNccl) {
     const bool to_itself = route == kCudaIpc && request.process == profile.process;
@@ -117,8 +117,8 @@ TransportSpec Exporter::check(const OpenRequest& request) const {
     if (!std::ranges::count(link->transports.platform.gpus().in_use(), request.device)) {
       throw refusal("cuda:", request.device, " is not in use");
     }
-    // A handle opens a whole allocation, and a ticket grants one fetch.
-    if (wary && link->facts.route != Route::kShm) {
+    // A CUDA IPC handle exposes a whole allocation, whereas a ticket permits only one fetch.
+    if (restricted && link->facts.route != Route::kShm) {
       throw refusal("\"auto\" serves tickets with it only beside shm; name it");
     }
     return {route, false, request.device};
@@ -127,11 +127,11 @@ TransportSpec Exporter::check(const OpenRequest& request) const {
     throw refusal("its backend setting rules it out");
   }
   // Without RDMA a backend may let a peer read any address.
-  if (wary && !preferences.rdma_obstacle.empty()) {
+  if (restricted && !preferences.rdma_obstacle.empty()) {
     throw refusal(preferences.rdma_obstacle,
                   ", and \"auto\" serves tickets with it only over RDMA; name it");
   }
-  return {route, request.rdma_only || wary};
+  return {route, request.rdma_only || restricted};
 }
 
 void Exporter::on_lease(LeaseId id, std::string_view body, const OutgoingMessage* offer) {
@@ -139,14 +139,15 @@ void Exporter::on_lease(LeaseId id, std::string_view body, const OutgoingMessage
   const auto request = in.get<LeaseRequest>();
   const auto end = ends_.find(request.connection);
   require(end != ends_.end() && id.second != kGrantedLease && !leases_.contains(id) &&
-              leases_.size() < kMostLeases,
+              leases_.size() < kMaxLeases,
           "a lease out of turn");
-  // Otherwise the reader is about to hear of the withdrawal, or of the failure.
+  // Ignore the request if the connection has failed or the offer has been withdrawn. The frame that
+  // says so is on its way to the reader.
   if (!end->second->is_usable() || !(offer || (request.flags & LeaseRequest::kTrial))) return;
 
   Lease::Tensors tensors;
   if (request.flags & LeaseRequest::kTrial) {
-    auto bytes = std::make_shared<std::string>(trial_bytes(in.get<Pattern>()));
+    auto bytes = std::make_shared<std::string>(trial_bytes(in.get<TrialPattern>()));
     tensors = {{Region({bytes->data(), bytes->size()})}, bytes, nullptr};
   } else {
     const bool whole = request.flags & LeaseRequest::kWhole;

@@ -9,7 +9,7 @@ constexpr std::string_view kMagic = "TXFR";
 constexpr size_t kLongestMessage = 1 * KiB;
 constexpr ErrorCode kAccepted{0};
 
-// Every version starts each message with this, so that any two can tell that they differ.
+// Every protocol version starts each message with this, so that any two can detect a mismatch.
 struct Prefix {
   std::array<char, kMagic.size()> magic;
   uint16_t version;

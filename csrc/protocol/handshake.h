@@ -1,13 +1,16 @@
-// How a connection proves itself, with no secret on the wire. No I/O.
+// The handshake that opens a link: both sides prove that they know a key, without sending it.
 //
 //     dialer                                          acceptor
-//       |-- Hello: purpose, whom it wants, a nonce ---->|
+//       |-- Hello: purpose, wanted endpoint, a nonce -->|
 //       |<-- a nonce -----------------------------------|
 //       |-- proof of the key, introduction ------------>|
 //       |<-- proof of the key, introduction ------------|   over shm, with the ring's memory
 //
-// The key is the acceptor's secret, or a ticket's key. The acceptor proves itself last, so a
-// stranger gets nothing to guess against. In place of either answer it may refuse, with a reason.
+// The key is the acceptor's secret, or a ticket's key. The acceptor sends its proof last, so an
+// unauthenticated peer gets nothing against which to test guesses of the key. In place of either
+// answer the acceptor may send a refusal, with a reason.
+//
+// No I/O: the caller moves the bytes. A Handshake is used by one thread at a time.
 #pragma once
 
 #include <functional>
@@ -30,35 +33,38 @@ class Handshake {
  public:
   struct Hello {
     Purpose purpose;
-    EndpointId wanted;  // empty: whichever endpoint is there
+    EndpointId wanted;  // if empty, any endpoint will do
     uint64_t publication;
     Secret nonce;
   };
 
+  // What each side tells the other about itself.
   struct Introduction {
-    Address address;           // its secret is told only by a dialer, and only for kMessages
-    Probe probe;               // over shm, to try the direct copy on
-    bool prefers_backend;      // to this connection's route
+    Address address;           // its secret is sent only by a dialer, and only for kMessages
+    Probe probe;               // over shm, a word of memory on which to test the direct copy
+    bool prefers_backend;      // whether it prefers a backend to this link's route
     uint16_t closed_port = 0;  // for a PartitionDetector
   };
 
-  // Returns the key that this Hello must prove, or throws the refusal.
+  // Returns the key that the sender of this Hello must prove, or throws an Error to refuse it.
   using Admit = std::function<Secret(const Hello&)>;
 
   static Handshake dial(Introduction self, Hello hello, Secret key);
   static Handshake accept(Introduction self, Admit admit);
+  // Returns the message with which to refuse a peer.
   static std::string refusal(const Error& error);
 
-  // How many more bytes make up the peer's next message. Frames follow the last, so read no more.
+  // How many more bytes complete the peer's next message. The caller must read no more than this,
+  // since frames follow the last message.
   size_t wanted() const;
-  // Takes bytes from the peer. Throws if it refuses us, or we it.
+  // Takes bytes from the peer. Throws if either side refuses the other.
   void feed(std::string_view bytes);
-  // What to send next. Clear it once it is sent.
+  // The bytes to send next. The caller clears them once they are sent.
   std::string& output() { return output_; }
 
   bool done() const { return peer_.has_value(); }
   const Hello& hello() const { return hello_; }
-  // Known to both sides, and different on every connection.
+  // A value that both sides know, and that is different on every connection.
   const Secret& salt() const { return *challenge_; }
   const Introduction& peer() const { return *peer_; }
 

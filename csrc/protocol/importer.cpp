@@ -6,8 +6,8 @@
 namespace tx {
 namespace {
 
-constexpr size_t kMostKeys = 1 << 20;           // more than an owner's caches hold
-constexpr size_t kMostGrantedPieces = 1 << 22;  // more than a value has tensors
+constexpr size_t kMaxImportedKeys = 1 << 20;   // more than an owner's caches hold
+constexpr size_t kMaxGrantedPieces = 1 << 22;  // more than a value has tensors
 
 }  // namespace
 
@@ -45,7 +45,7 @@ void Importer::on_end_frame(ReaderEnd& end, const Frame& frame, std::string_view
   }
   require(end.answer.has_value(), "a connection is used before it is open");
   if (frame.type == FrameType::kKey) {
-    require(frame.arg != 0 && end.keys.size() < kMostKeys, "a key out of turn");
+    require(frame.arg != 0 && end.keys.size() < kMaxImportedKeys, "a key out of turn");
     (end.keys[frame.arg] = std::make_shared<ImportedKey>())->bytes = body;
   } else if (frame.type == FrameType::kRevoke) {
     end.keys.erase(frame.arg);
@@ -82,7 +82,7 @@ void Importer::on_chunk(LeaseId id, std::string_view body, size_t open_offers) {
   } else if (auto grant = grants_.find(id.first);
              grant != grants_.end() && id.second == kGrantedLease) {
     auto& granted = grant->second.pieces;
-    require(grant->second.connection == connection && granted.size() < kMostGrantedPieces,
+    require(grant->second.connection == connection && granted.size() < kMaxGrantedPieces,
             "a chunk does not fit its grant");
     std::ranges::move(pieces, std::back_inserter(granted));
   }

@@ -1,5 +1,7 @@
-// The reader's half of chunks.h, on one link: its connections to the owner, and the keys and chunks
-// that arrive on them. No I/O, clock or thread. Used under the engine's lock.
+// The reader's half of the exchange in protocol/chunks.h, for one link: holds the reader's ends of
+// the connections and the owner's keys, and passes each chunk to the ChunkReader of its lease.
+//
+// No I/O, clock or thread. Used under the engine's lock.
 #pragma once
 
 #include "protocol/control_link.h"
@@ -9,7 +11,7 @@ namespace tx {
 class ChunkReader;
 class RouteSelector;
 
-// One of the owner's keys. The service thread attaches it on first use.
+// One of the owner's remote keys. The service thread attaches it on first use.
 struct ImportedKey {
   std::string bytes;
   std::shared_ptr<RemoteKey> attached = {};
@@ -27,18 +29,18 @@ struct ReaderEnd {
   ConnectionHandle connection;
   std::unordered_map<uint64_t, ImportedKeyPtr> keys;  // by serial number
 
-  // The bytes in a batch from another host. A read shows progress only at its end, so this follows
-  // the network's speed.
+  // The size of a batch that is read from another host. A read shows progress only when it ends, so
+  // this size adapts to the network's speed.
   size_t paced_batch_size = kSmallestPacedBatch;
 
   bool closed = false;
   std::string owner_failure;
   bool matched_push_in_flight = false;
-  WaitList waiters;  // for the answer, or for that push to end
+  WaitList waiters;  // tasks that wait for `answer`, or for the matched push to end
 };
 using ReaderEndPtr = std::shared_ptr<ReaderEnd>;
 
-// The part of a chunk that the reader has yet to ask for.
+// One descriptor of a chunk, with its key looked up, that the reader has yet to read.
 struct RemotePieces {
   Descriptor descriptor;
   ImportedKeyPtr key;
@@ -47,26 +49,30 @@ struct RemotePieces {
 
 class Importer : public std::enable_shared_from_this<Importer> {
  public:
-  // `reads_by_backend` is the link's flag, which this clears if there is no backend.
+  // `reads_by_backend` is the link's flag, which use_link() clears.
   Importer(ControlLinkPtr link, bool& reads_by_backend);
   ~Importer();
 
+  // `open_offers` is the number of offers open on the link, which bounds the number of grants.
   void handle(const Frame& frame, std::string_view body, size_t open_offers);
   // Releases the lease that was granted on this offer, unless it is being read.
   void decline_grant(uint64_t offer);
+  // Called when the link ends. Closes all the connections.
   void hang_up();
 
-  // Asks the owner for its profile, which also shows that it is running. Returns a number for
-  // has_answered(), which wakes the task if it is false.
+  // Sends a Query, whose answer also shows that the owner is running. Returns the query's number.
   uint64_t query();
+  // If the owner has not answered that query, returns false and wakes `task` at the next answer.
   bool has_answered(uint64_t query, Task& task);
-  // The latest answer. It asks if there has been none, and then returns null and wakes the task.
+  // Returns the owner's latest Profile. If none has arrived, it sends a Query unless one is
+  // pending, returns null, and wakes `task` when the answer arrives.
   const Profile* owner(Task& task);
 
+  // Sends an Open. The owner's reply is stored in the `answer` of the end that this returns.
   ReaderEndPtr open(RunningTransportPtr running, const OpenRequest& request);
-  // Its reads fail.
+  // Closes the connection, which fails the reads on it.
   void close(ReaderEnd& end);
-  // From now on the link itself carries host tensors.
+  // Stops using backends for host tensors, and tells the owner so. They then travel on the link.
   void use_link();
 
   RouteSelector& routes() const { return *routes_; }
@@ -76,6 +82,7 @@ class Importer : public std::enable_shared_from_this<Importer> {
  private:
   friend class ChunkReader;
 
+  // A lease that the owner has granted, and that no ChunkReader has taken yet.
   struct Grant {
     uint64_t connection;
     std::vector<RemotePieces> pieces = {};

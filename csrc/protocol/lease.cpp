@@ -4,8 +4,9 @@ namespace tx {
 namespace {
 
 constexpr size_t kChunksAhead = 2;  // one is packed while the other is read
-// So that a reader that stops ties up few of them.
+// Limits how many bounce buffers a stalled reader can tie up.
 constexpr size_t kBounceBuffersPerLink = 8;
+// How long a lease outlives its link, for reads that are still in flight.
 constexpr Duration kLinger = 2s;
 
 std::vector<const Region*> pointers_to(const std::vector<Region>& regions) {
@@ -35,6 +36,7 @@ Lease::Lease(std::shared_ptr<Exporter> exporter, LeaseId id, std::shared_ptr<Own
 bool Lease::grant() {
   if (!plan_.prepare_if_warm()) return false;
   if (!tensors_.fence) return serve(), true;
+  // The real chunk has to wait for the fence, so announce the grant with an empty one.
   Chunk empty;
   send(empty);
   scheduler_.wake(*this);
@@ -45,7 +47,8 @@ void Lease::handle(FrameType type, std::string_view body) {
   if (type == FrameType::kRelease) {
     confirm_ = !body.empty();
     stage_ = Stage::kClosing;
-    // The Pull that follows may end the send, and by then nothing may hold its tensors.
+    // Finish at once if possible. The Pull that follows may end the send, and by then nothing may
+    // hold the send's tensors.
     if (stop() && plan_.close(*this)) return finish();
   } else if (stage_ != Stage::kServing || !end_->is_usable()) {
     return;
@@ -89,7 +92,7 @@ void Lease::advance() {
 }
 
 void Lease::serve() {
-  follow_pushes();
+  check_pushes();
   if (!has_passed_fence() || !plan_.prepare(*this)) return;
   while (true) {
     if (chunks_.empty() || chunks_.back().sent) {
@@ -111,7 +114,8 @@ bool Lease::has_passed_fence() {
   return !fence_wait_ || fence_wait_->done();
 }
 
-// False if it has to wait for a bounce buffer.
+// Fills in the chunk's descriptors and starts packing its staged bytes. Returns false if it has to
+// wait for a bounce buffer.
 bool Lease::build(Chunk& chunk) {
   if (plan_.has_more_to_stage() && !chunk.counted) {
     if (exporter_->bounce_buffers_ >= kBounceBuffersPerLink) {
@@ -122,7 +126,7 @@ bool Lease::build(Chunk& chunk) {
     chunk.counted = true;
   }
   if (!plan_.claim_buffer(chunk.staged, *this, end_.get())) return false;
-  for (size_t pieces = 0; pieces < kMostPieces; ++pieces) {
+  for (size_t pieces = 0; pieces < kMaxChunkPieces; ++pieces) {
     const std::optional<Plan::Piece> piece = plan_.next(SIZE_MAX, chunk.staged);
     if (!piece) break;
     if (piece->registration) end_->send_key(*piece->registration);
@@ -146,7 +150,7 @@ void Lease::send(Chunk& chunk) {
   }
 }
 
-// The reader may ask only for the next bytes that it has been told of.
+// The reader may ask only for the next bytes that chunks have described.
 void Lease::on_push(std::string_view body) {
   Reader in(body);
   const auto request = in.get<PushRequest>();
@@ -163,21 +167,21 @@ void Lease::on_push(std::string_view body) {
   const auto error = error_of([&] {
     const Connection::Transfer transfer =
         end_->connection->send(request.batch, std::move(spans), std::string(in.rest()));
-    pushes_.push_back({transfer, request.tell_launch && transfer.launched});
+    pushes_.push_back({transfer, request.notify_launch && transfer.launched});
     scheduler_.track(transfer.ended, *this);
-    if (pushes_.back().tell_launch) scheduler_.track(transfer.launched, *this);
+    if (pushes_.back().notify_launch) scheduler_.track(transfer.launched, *this);
   });
   if (error) end_->fail(error->what());
 }
 
-void Lease::follow_pushes() {
+void Lease::check_pushes() {
   std::erase_if(pushes_, [&](Push& push) {
     const auto& [ended, launched] = push.transfer;
     const bool over = ended->done();
     if (over && ended->error()) throw *ended->error();
-    if (push.tell_launch && launched->done() && !launched->error()) {
+    if (push.notify_launch && launched->done() && !launched->error()) {
       link_.post(FrameType::kLaunched, id_.first, id_.second);
-      push.tell_launch = false;
+      push.notify_launch = false;
     }
     return over;
   });

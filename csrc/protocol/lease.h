@@ -1,14 +1,17 @@
-// An owner's memory, kept in place for one reader. chunks.h has the frames.
+// The owner's side of one lease: keeps tensors in place and registered for one reader, and sends
+// the chunks that describe them. protocol/chunks.h explains the exchange.
 //
-//   stage       event                                        next
-//   Serving     the offer is withdrawn, or the end closes    Stopped
-//   either      Release                                      Closing
-//   either      the link ends                                Stopped, and Closing after 2 s
-//   Closing     its requests and registrations have ended    the end
+//   stage       event                                              next
+//   Serving     the offer is withdrawn, or the connection closes   Stopped
+//   either      Release arrives                                    Closing
+//   either      the link ends                                      Stopped, and Closing after 2 s
+//   Closing     its requests and registrations have ended          Ended
 //
-// While Serving it waits for the caller's stream, registers, and then sends each chunk as soon as
-// that is packed. While Stopped it touches none of the memory, but keeps it alive and registered,
-// since a transport may serve a read with no check of its own.
+// While Serving, a lease waits for the caller's CUDA stream, registers the memory, and then sends
+// each chunk as soon as its staged bytes are packed. While Stopped, it touches none of the memory.
+// It still keeps the memory alive and registered, because a transport may serve a remote read
+// without checking that the memory is valid.
+//
 // No I/O, clock or thread. Used under the engine's lock.
 #pragma once
 
@@ -25,15 +28,18 @@ class Lease final : public Task {
     FencePtr fence;
   };
 
-  // The flags are a LeaseRequest's.
+  // `flags` are those of LeaseRequest.
   Lease(std::shared_ptr<Exporter> exporter, LeaseId id, std::shared_ptr<OwnerEnd> end,
         Tensors tensors, uint64_t flags);
 
-  // Starts it unasked, if it is warm. Otherwise it can only be dropped.
+  // Starts the lease without a request from the reader. Returns false if a tensor would have to be
+  // registered or staged first; the lease must then be dropped.
   bool grant();
-  // Push, ChunkDone or Release.
+  // Handles a Push, ChunkDone or Release frame.
   void handle(FrameType type, std::string_view body);
+  // Stops serving, because the offer has been withdrawn.
   void withdraw();
+  // Stops serving, because the link has ended. No Release can arrive, so a timer ends the lease.
   void linger();
   bool uses(const OwnerEnd& end) const { return end_.get() == &end; }
 
@@ -44,12 +50,12 @@ class Lease final : public Task {
     std::vector<Descriptor> descriptors;
     StagedBytes staged;
     bool built = false, sent = false;
-    bool counted = false;  // among the link's bounce buffers
+    bool counted = false;  // in the exporter's count of bounce buffers
   };
 
   struct Push {
     Connection::Transfer transfer;
-    bool tell_launch;
+    bool notify_launch;
   };
 
   void advance() override;
@@ -58,8 +64,8 @@ class Lease final : public Task {
   bool build(Chunk& chunk);
   void send(Chunk& chunk);
   void on_push(std::string_view body);
-  void follow_pushes();
-  // Cancels its requests. True if they have all ended.
+  void check_pushes();
+  // Cancels the lease's requests. Returns true if they have all ended.
   bool stop();
   void drop(std::list<Chunk>::iterator chunk);
   void finish();
@@ -75,11 +81,13 @@ class Lease final : public Task {
 
   Stage stage_ = Stage::kServing;
   RequestPtr fence_wait_;
-  bool announced_;            // the reader knows of it
-  std::list<Chunk> chunks_;   // the staged ones that the reader has yet to read, and the next one
-  std::list<Span> unpushed_;  // of the chunks that were sent
+  bool announced_;            // the reader knows of this lease
+  std::list<Chunk> chunks_;   // the staged chunks that are still unread, and the next chunk
+  std::list<Span> unpushed_;  // memory that sent chunks describe and no Push has asked for
   std::list<Push> pushes_;
+  // Whether the reader wants a Released frame.
   bool confirm_ = false;
+  // kNever while the link is open. Time() means that advance() has yet to start the timer.
   Time linger_until_ = kNever;
 };
 

@@ -39,7 +39,7 @@ void check_tensors(const Manifest& manifest) {
   }
 }
 
-// Were leaves to share text, a short manifest could stand for terabytes of keys.
+// If leaves could share text, a short manifest could expand to terabytes of keys.
 void check_leaf_text(const Manifest& manifest) {
   uint64_t total = 0;
   for (const Node& node : manifest.nodes) {

@@ -1,7 +1,7 @@
-// A value without its tensors' bytes: structure, plain leaves, dtypes and shapes.
+// A manifest is a value without its tensors' bytes: its structure, plain leaves, dtypes and shapes.
 //
 // It is four flat arrays, so that encoding is four copies and decoding is four copies and a check.
-// After decode() every index in it can be trusted.
+// After decode() every index in it can be trusted. It is plain data, with no lock of its own.
 #pragma once
 
 #include <span>
@@ -59,13 +59,14 @@ struct Node {
 // Several nodes may name one tensor: that is how tied weights cross once.
 struct TensorSpec {
   uint64_t size;  // in bytes
-  Text dtype;     // "float32", "bfloat16", or for NumPy's odder ones a JSON description
+  Text dtype;     // "float32", "bfloat16", or JSON for an unusual NumPy dtype
   uint32_t itemsize;
   uint32_t first_extent;
   uint32_t rank;
-  uint8_t signs;          // Sign bits: how the visible values differ from the bytes
+  // The Sign bits, which say how the values differ from their bytes (torch's conj and neg views).
+  uint8_t signs;
   int8_t pinned_by = -1;  // as in Region
-  int16_t device;         // as its owner numbers them, or kHost
+  int16_t device;         // the GPU's ordinal in the owner's process, or kHost
 };
 
 struct Manifest {
@@ -85,10 +86,12 @@ struct Manifest {
   std::span<const int64_t> shape(const TensorSpec& tensor) const {
     return {extents.data() + tensor.first_extent, tensor.rank};
   }
-  // The contents of a kCustom node, however deeply wrapped; any other node itself.
+  // Returns the contents of a kCustom node, however deeply wrapped. Any other node is returned as
+  // is.
   uint32_t unwrap(uint32_t node) const;
 
-  // For errors: `["layers"][2]`, `float32[768, 3]`, `a dict`, `"bias"`.
+  // Text for error messages. path_to() gives `["layers"][2]`, describe() gives `float32[768, 3]` or
+  // `a dict`, and literal() gives a key such as `"bias"`.
   std::string path_to(uint32_t node) const;
   std::string describe(uint32_t node) const;
   std::string literal(uint32_t node) const;

@@ -1,3 +1,10 @@
+// Implements read_offer() of protocol/reads.h: reads an offer's tensors over transports.
+//
+// The tensors are grouped by their Path, and the groups are read one at a time, each under a lease
+// of its own. If no route works for a group, it joins the group of the next path: a pair of GPUs
+// falls back to kHostPath, and that to kLinkPath.
+//
+// No I/O, clock or thread. Used under the engine's lock.
 #include "protocol/chunk_reader.h"
 #include "protocol/reads.h"
 #include "protocol/route_selector.h"
@@ -6,8 +13,9 @@ namespace tx {
 namespace {
 
 constexpr unsigned kAttempts = 2;  // the second has a new connection
-// Fewer bytes are as quick through host memory, and spare a GPU route its start.
-constexpr size_t kFewestPinnedBytes = 4 * MiB;
+// Pinned host tensors take a GPU route only if they add up to this much. Fewer bytes are as quick
+// through host memory, which avoids starting that route.
+constexpr size_t kMinPinnedBytes = 4 * MiB;
 
 class OfferRead final : public StoppableTask {
  public:
@@ -42,7 +50,7 @@ class OfferRead final : public StoppableTask {
     std::exchange(on_read_, nullptr)(std::move(outcome_));
   }
 
-  // False if it has to wait.
+  // Returns true once all groups are read or the task is stopped, and false if it has to wait.
   bool read_groups() {
     while (true) {
       if (reader_ && !reader_->advance()) return false;
@@ -50,7 +58,8 @@ class OfferRead final : public StoppableTask {
       if (reader_) on_reader_ended();
       if (!grouped_ && !group()) return false;
       if (groups_.empty()) return true;
-      // Those between two GPUs sort last, and what they cannot carry joins an earlier group.
+      // Take the last group. Pairs of GPUs sort last, so they are read before the host group that
+      // they join if they have no route.
       auto& [path, group] = *groups_.rbegin();
       const Choice* choice = selector_.choice(path, *this);
       if (!choice) return false;
@@ -61,7 +70,8 @@ class OfferRead final : public StoppableTask {
   static Path path_of(const Tensor& tensor) { return {tensor.source, tensor.destination->device}; }
   static bool involves_gpu(const Tensor& tensor) { return path_of(tensor) != kHostPath; }
 
-  // Pinned host memory counts as its GPU's, if the other end is on a GPU.
+  // As path_of(), but if one end is on a GPU, pinned host memory at the other end counts as memory
+  // of the GPU that pinned it.
   static Path pinned_path_of(const Tensor& tensor) {
     const Region& to = *tensor.destination;
     if (!involves_gpu(tensor) || to.view.size <= kLargestUnregistered) return path_of(tensor);
@@ -73,21 +83,23 @@ class OfferRead final : public StoppableTask {
 
   static bool joins_gpus(Path path) { return path.source != kHost && path.destination != kHost; }
 
+  // Fills `groups_`. Returns false if it has to wait for the owner's Profile.
   bool group() {
     size_t pinned_bytes = 0;
     for (const Tensor& tensor : tensors_) {
       const bool gains = !joins_gpus(path_of(tensor)) && joins_gpus(pinned_path_of(tensor));
       pinned_bytes += gains ? tensor.destination->view.size : 0;
     }
-    bool by_pins = pinned_bytes >= kFewestPinnedBytes;
-    if (by_pins) {
-      const Profile *owner = importer_->owner(*this), &ours = transports_.profile;
+    bool pinned_as_gpu = pinned_bytes >= kMinPinnedBytes;
+    if (pinned_as_gpu) {
+      const Profile *owner = importer_->owner(*this), &local = transports_.profile;
       if (!owner) return false;
-      by_pins = owner->machine == ours.machine && owner->preferences.allows_for_gpus(kCudaIpc) &&
-                ours.preferences.allows_for_gpus(kCudaIpc);
+      pinned_as_gpu = owner->machine == local.machine &&
+                      owner->preferences.allows_for_gpus(kCudaIpc) &&
+                      local.preferences.allows_for_gpus(kCudaIpc);
     }
     for (uint32_t i = 0; i < tensors_.size(); ++i) {
-      const Path path = by_pins ? pinned_path_of(tensors_[i]) : path_of(tensors_[i]);
+      const Path path = pinned_as_gpu ? pinned_path_of(tensors_[i]) : path_of(tensors_[i]);
       groups_[joins_gpus(path) ? path : kHostPath].push_back(i);
     }
     return grouped_ = outcome_.all = true;
@@ -125,7 +137,7 @@ class OfferRead final : public StoppableTask {
     if (!failure) {
       selector_.note_success(path, route);
       if (gpu_in_place_) selector_.note_gpu_read(std::nullopt);
-      if (path != kLinkPath) add_share(route, group);
+      if (path != kLinkPath) count_bytes(route, group);
       groups_.erase(std::prev(groups_.end()));
       return attempts_.clear();
     }
@@ -144,13 +156,14 @@ class OfferRead final : public StoppableTask {
     }
   }
 
-  void add_share(const std::string& route, const Group& group) {
+  void count_bytes(const std::string& route, const Group& group) {
     BytesByBackend& bytes_by_backend = outcome_.bytes_by_backend;
-    auto share = std::ranges::find(bytes_by_backend, route, &BytesByBackend::value_type::first);
-    if (share == bytes_by_backend.end()) share = bytes_by_backend.emplace(share, route, 0);
-    for (uint32_t i : group) share->second += tensors_[i].destination->view.size;
+    auto entry = std::ranges::find(bytes_by_backend, route, &BytesByBackend::value_type::first);
+    if (entry == bytes_by_backend.end()) entry = bytes_by_backend.emplace(entry, route, 0);
+    for (uint32_t i : group) entry->second += tensors_[i].destination->view.size;
   }
 
+  // Moves a group that has no route to the next path, or throws if that is not allowed.
   void fall_back(Path path, const Choice& choice) {
     Group group = std::move(groups_.extract(path).mapped());
     attempts_.clear();
@@ -161,8 +174,8 @@ class OfferRead final : public StoppableTask {
       std::string text =
           concat("No backend can read from ", importer_->link->facts.history->name, ".");
       for (const auto& [route, why] : choice.skipped)
-        text += concat(" ", route, ": ", clause(why), ".");
-      selector_.start_afresh(path);
+        text += concat(" ", route, ": ", without_full_stop(why), ".");
+      selector_.reset(path);
       throw Error(ErrorCode::kBackendUnavailable, text);
     }
     if (path == kHostPath) {
@@ -197,12 +210,12 @@ class OfferRead final : public StoppableTask {
   OnRead on_read_;
 
   bool grouped_ = false, stopped_ = false;
-  std::map<Path, Group> groups_;  // that are still to be read
-  uint64_t moved_ = 0;            // of the others
+  std::map<Path, Group> groups_;  // the groups that are still to be read
+  uint64_t moved_ = 0;            // the bytes of the groups that have been read
   std::optional<ChunkReader> reader_;
-  const std::string* route_ = nullptr;  // its route
+  const std::string* route_ = nullptr;  // the route that `reader_` uses
   bool gpu_in_place_ = false, gpu_read_failed_ = false;
-  std::map<std::string, unsigned> attempts_;  // that have failed for this group, by route
+  std::map<std::string, unsigned> attempts_;  // the current group's failures, by route
   ReadOutcome outcome_;
 };
 

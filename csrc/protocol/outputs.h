@@ -1,4 +1,8 @@
-// A receive's new GPU tensors. They come from their library's allocator, which takes Python.
+// A request to allocate a receive's new GPU tensors.
+//
+// The tensors come from their library's allocator, so a thread that can run Python has to make
+// them. That thread fills in the results and then calls finish(). Other threads read the results
+// only once done() is true.
 #pragma once
 
 #include "memory/gpus.h"
@@ -6,6 +10,7 @@
 
 namespace tx {
 
+// One tensor to allocate.
 struct OutputSpec {
   Library library;
   std::string dtype;
@@ -13,7 +18,6 @@ struct OutputSpec {
   uint64_t size;
 };
 
-// Whoever makes them fills in the results, and then finishes it.
 struct Outputs final : Request {
   Outputs(std::vector<OutputSpec> specs, std::shared_ptr<void> output_device)
       : specs(std::move(specs)), output_device(std::move(output_device)) {}
@@ -24,10 +28,12 @@ struct Outputs final : Request {
   const std::vector<OutputSpec> specs;
   const std::shared_ptr<void> output_device;  // as in Transfer
 
-  bool postponed = false;  // their stream is capturing a graph, so ask again later
+  bool postponed = false;  // the stream is capturing a CUDA graph, so ask again later
   std::vector<Region> regions;
-  std::shared_ptr<void> tensors;  // the binding's list of them
-  FencePtr fence;  // their memory may have just been freed, with work on it still queued
+  std::shared_ptr<void> tensors;  // the Python list of the new tensors
+  // Must pass before the tensors are written. Their memory may have just been freed, with work on
+  // it still queued on the stream.
+  FencePtr fence;
 };
 
 }  // namespace tx

@@ -22,9 +22,9 @@ Role role_of(const Node& node) {
   }
 }
 
-class Binder {
+class Pairer {
  public:
-  Binder(const Manifest& message, const Manifest& into) : message_(message), into_(into) {}
+  Pairer(const Manifest& message, const Manifest& into) : message_(message), into_(into) {}
 
   std::vector<Pair> run() && {
     pairs_.reserve(into_.tensors.size());
@@ -34,28 +34,28 @@ class Binder {
 
  private:
   template <class... Parts>
-  [[noreturn]] void mismatch(uint32_t ours, const Parts&... problem) const {
-    throw Error(ErrorCode::kMismatch, "into", into_.path_to(ours), problem...,
+  [[noreturn]] void mismatch(uint32_t into_node, const Parts&... problem) const {
+    throw Error(ErrorCode::kMismatch, "into", into_.path_to(into_node), problem...,
                 ". Nothing was written.");
   }
 
-  void match(uint32_t theirs, uint32_t ours) {
-    theirs = message_.unwrap(theirs);
-    ours = into_.unwrap(ours);
-    const Node &sent = message_.nodes[theirs], &given = into_.nodes[ours];
+  void match(uint32_t message_node, uint32_t into_node) {
+    message_node = message_.unwrap(message_node);
+    into_node = into_.unwrap(into_node);
+    const Node &sent = message_.nodes[message_node], &given = into_.nodes[into_node];
     Role role = role_of(sent);
     if (role != role_of(given) || (role == Role::kSequence && sent.value != given.value) ||
         (role == Role::kTensor && !same_type(sent, given))) {
-      mismatch(ours, " is ", into_.describe(ours), ", but the message has ",
-               message_.describe(theirs));
+      mismatch(into_node, " is ", into_.describe(into_node), ", but the message has ",
+               message_.describe(message_node));
     }
-    if (role == Role::kTensor) pairs_.push_back({theirs, ours});
-    if (role == Role::kDict) match_dicts(theirs, ours);
+    if (role == Role::kTensor) pairs_.push_back({message_node, into_node});
+    if (role == Role::kDict) match_dicts(message_node, into_node);
     if (role == Role::kSequence) {
-      for (++theirs, ++ours; theirs < sent.end;) {
-        match(theirs, ours);
-        theirs = message_.nodes[theirs].end;
-        ours = into_.nodes[ours].end;
+      for (++message_node, ++into_node; message_node < sent.end;) {
+        match(message_node, into_node);
+        message_node = message_.nodes[message_node].end;
+        into_node = into_.nodes[into_node].end;
       }
     }
   }
@@ -70,26 +70,27 @@ class Binder {
     return manifest.nodes[manifest.nodes[key].end].end;
   }
 
-  void match_dicts(uint32_t theirs, uint32_t ours) {
-    const uint32_t their_end = message_.nodes[theirs].end, our_end = into_.nodes[ours].end;
-    uint32_t key = theirs + 1, our_key = ours + 1;
+  void match_dicts(uint32_t message_node, uint32_t into_node) {
+    const uint32_t message_end = message_.nodes[message_node].end,
+                   into_end = into_.nodes[into_node].end;
+    uint32_t key = message_node + 1, into_key = into_node + 1;
     // Most dicts have the same strings in the same order, and need no index.
-    for (; key < their_end && our_key < our_end; key = next_key(message_, key)) {
-      const Node &sent = message_.nodes[key], &given = into_.nodes[our_key];
+    for (; key < message_end && into_key < into_end; key = next_key(message_, key)) {
+      const Node &sent = message_.nodes[key], &given = into_.nodes[into_key];
       if (sent.kind != Kind::kStr || given.kind != Kind::kStr) break;
       if (message_.text_of(sent) != into_.text_of(given)) break;
       match(sent.end, given.end);
-      our_key = next_key(into_, our_key);
+      into_key = next_key(into_, into_key);
     }
 
     std::unordered_map<std::string, uint32_t> unmatched;
-    for (; our_key < our_end; our_key = next_key(into_, our_key)) {
-      unmatched.emplace(identity_of(into_, our_key), our_key);
+    for (; into_key < into_end; into_key = next_key(into_, into_key)) {
+      unmatched.emplace(identity_of(into_, into_key), into_key);
     }
-    for (; key < their_end; key = next_key(message_, key)) {
+    for (; key < message_end; key = next_key(message_, key)) {
       auto found = unmatched.extract(identity_of(message_, key));
       if (!found) {
-        mismatch(ours, "[", message_.literal(key), "] is missing, but the message has ",
+        mismatch(into_node, "[", message_.literal(key), "] is missing, but the message has ",
                  message_.describe(message_.nodes[key].end), " there");
       }
       match(message_.nodes[key].end, into_.nodes[found.mapped()].end);
@@ -113,6 +114,7 @@ std::string identity_of(const Manifest& manifest, uint32_t key) {
   std::string identity;
   Writer out(identity);
   for (uint32_t i = key; i < manifest.nodes[key].end; ++i) {
+    // As in Python, a NumPy scalar is the same key as the plain value that it equals.
     if (manifest.nodes[i].kind == Kind::kScalar && manifest.nodes[i + 3].kind != Kind::kNone)
       i += 3;
     const Node& node = manifest.nodes[i];
@@ -129,7 +131,7 @@ std::string identity_of(int64_t key) {
 }
 
 std::vector<Pair> pair_up(const Manifest& message, const Manifest& into) {
-  return Binder(message, into).run();
+  return Pairer(message, into).run();
 }
 
 }  // namespace tx

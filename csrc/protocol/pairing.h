@@ -1,4 +1,6 @@
 // Pairs the tensors of a message with those of `into`, before a byte is written.
+//
+// These are pure functions, which any thread may call.
 #pragma once
 
 #include <vector>
@@ -12,12 +14,13 @@ struct Pair {
   uint32_t into_node;
 };
 
-// Equal for equal keys, in whichever manifest they stand.
+// Returns a string that is the same for equal dict keys, even from different manifests. The key is
+// given as the index of its node, or as an integer.
 std::string identity_of(const Manifest& manifest, uint32_t key);
 std::string identity_of(int64_t key);
 
-// The pairs, in the message's order. Dicts match by key, whatever their order or type; lists and
-// tuples match each other; any plain leaf matches any other. Throws kMismatch.
+// Returns the pairs, in the message's order. Dicts match by key, whatever their order or type;
+// lists and tuples match each other; any plain leaf matches any other. Throws kMismatch.
 std::vector<Pair> pair_up(const Manifest& message, const Manifest& into);
 
 }  // namespace tx

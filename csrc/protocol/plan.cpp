@@ -5,7 +5,8 @@
 namespace tx {
 namespace {
 
-// One launch packs any number of small GPU tensors, but a few are quicker to copy one by one.
+// One kernel launch packs any number of small GPU tensors, but up to this many are quicker to copy
+// one by one.
 constexpr size_t kFewTensors = 4;
 
 uintptr_t start_of(const Region& region) { return reinterpret_cast<uintptr_t>(region.view.data); }
@@ -59,8 +60,8 @@ Plan::Plan(Transports& transports, const MemoryDomain& domain, std::vector<const
   for (const Region* region : regions_) size_ += region->view.size;
 }
 
-// It makes no slow call. The result is empty if the memory needs no registration, or if the caches
-// lack the one that it needs.
+// Returns the region's cached registration, or why it is staged, without a slow call. The result is
+// empty if the memory needs no registration, or if the caches lack the one that it needs.
 Coverage Plan::look_up(const Region& region) const {
   const View& view = region.view;
   const Access access = region.on_gpu() ? options_.gpu : options_.host;
@@ -125,7 +126,9 @@ void Plan::count_hits() const {
 
 // Runs on the service thread.
 void Plan::register_the_rest() {
-  std::map<uintptr_t, Staging> turned_down;  // ranges, which their other views need not try
+  // The allocations that could not be registered, by address, so that other views of them do not
+  // try again.
+  std::map<uintptr_t, Staging> refused;
   for (size_t i = 0; i < regions_.size() && !abandoned_; ++i) {
     if (!is_unresolved(i)) continue;
     const Region& region = *regions_[i];
@@ -133,7 +136,7 @@ void Plan::register_the_rest() {
     const Allocation range =
         region.on_gpu() ? region.allocation() : HostCache::range_for(region, size_);
     Coverage& coverage = coverage_[i];
-    if (auto known = turned_down.find(range.start); known != turned_down.end()) {
+    if (auto known = refused.find(range.start); known != refused.end()) {
       coverage = known->second;
     } else if (region.on_gpu()) {
       coverage =
@@ -143,7 +146,7 @@ void Plan::register_the_rest() {
                                                            region.view.size, range);
     }
     if (coverage.staging && coverage.staging != Staging::kOverlap && range.start) {
-      turned_down.emplace(range.start, *coverage.staging);
+      refused.emplace(range.start, *coverage.staging);
     }
   }
 }
@@ -174,6 +177,7 @@ bool Plan::close(Task& task) {
     return one.registration && one.registration->transient;
   });
   coverage_.clear();
+  // Registrations end on the service thread, so an empty call behind them shows when they have.
   if (transient) call_ = transports_.scheduler.track(domain_.transport->service->call([] {}), task);
   return !transient;
 }
@@ -184,40 +188,40 @@ bool Plan::claim_buffer(StagedBytes& staged, Task& task, BouncePool::Holder* hol
   return staged.claim->buffer();
 }
 
-std::optional<Plan::Piece> Plan::next(size_t most, StagedBytes& staged) {
+std::optional<Plan::Piece> Plan::next(size_t limit, StagedBytes& staged) {
   if (index_ == regions_.size()) return std::nullopt;
   if (coverage_[index_].staging) {
-    const Piece piece = stage(most, staged);
+    const Piece piece = stage(limit, staged);
     return piece.size ? std::optional(piece) : std::nullopt;
   }
-  // Neighbours in one allocation are one piece.
+  // Adjacent tensors under one registration are merged into one piece.
   Piece piece{coverage_[index_].registration.get(), start_of(*regions_[index_]) + offset_, 0};
   do {
-    const size_t size = std::min(most - piece.size, regions_[index_]->view.size - offset_);
+    const size_t size = std::min(limit - piece.size, regions_[index_]->view.size - offset_);
     piece.size += size;
-    pass(size);
-  } while (piece.size < most && piece.registration && index_ < regions_.size() &&
+    consume(size);
+  } while (piece.size < limit && piece.registration && index_ < regions_.size() &&
            coverage_[index_].registration.get() == piece.registration &&
            start_of(*regions_[index_]) == piece.address + piece.size);
   return piece;
 }
 
-Plan::Piece Plan::stage(size_t most, StagedBytes& staged) {
+Plan::Piece Plan::stage(size_t limit, StagedBytes& staged) {
   const BounceBuffer& buffer = *staged.claim->buffer();
   const size_t capacity = std::min(domain_.bounce_pool->buffer_size, options_.chunk_size);
-  most = std::min(most, capacity - staged.size);
+  limit = std::min(limit, capacity - staged.size);
   Piece piece{buffer.registration.get(), buffer.address + staged.size, 0};
-  while (piece.size < most && index_ < regions_.size() && coverage_[index_].staging) {
-    const size_t size = std::min(most - piece.size, regions_[index_]->view.size - offset_);
+  while (piece.size < limit && index_ < regions_.size() && coverage_[index_].staging) {
+    const size_t size = std::min(limit - piece.size, regions_[index_]->view.size - offset_);
     staged.pieces.push_back({regions_[index_], offset_, size, piece.address + piece.size});
     piece.size += size;
-    pass(size);
+    consume(size);
   }
   staged.size += piece.size;
   return piece;
 }
 
-void Plan::pass(size_t size) {
+void Plan::consume(size_t size) {
   lost_memory_ |= !regions_[index_]->intact();
   position_ += size;
   if ((offset_ += size) < regions_[index_]->view.size) return;

@@ -1,11 +1,16 @@
+// Implements prepare_destination() of protocol/reads.h: has a receive's new GPU tensors allocated,
+// and then waits for the fences of `into` and of those tensors.
+//
+// No I/O, clock or thread. Used under the engine's lock.
 #include "protocol/reads.h"
 
 namespace tx {
 namespace {
 
-constexpr Duration kPatienceWithStreams = 1s;
-// A caller that is not waiting may be about to, or may be running a signal's handler.
-constexpr Duration kPatienceWithCallers = 10ms;
+constexpr Duration kStreamOverdueAfter = 1s;
+// How long the caller has to make the outputs before the platform's thread is asked instead. A
+// caller that is not blocked may be about to block, or may be running a signal handler.
+constexpr Duration kDelegateOutputsAfter = 10ms;
 
 class Preparation final : public StoppableTask {
  public:
@@ -35,7 +40,7 @@ class Preparation final : public StoppableTask {
       stop();
       return on_ended(std::move(outputs_), error);
     }
-    const Time overdue = *started_ + kPatienceWithStreams;
+    const Time overdue = *started_ + kStreamOverdueAfter;
     if (!std::exchange(has_timer_, true)) scheduler_.wake_at(overdue, *this);
     if (scheduler_.now() >= overdue && events_.on_overdue)
       std::exchange(events_.on_overdue, nullptr)();
@@ -56,7 +61,7 @@ class Preparation final : public StoppableTask {
     return false;
   }
 
-  // A caller that waits makes them itself, which spares two threads a wake-up.
+  // A caller that is waiting makes the outputs itself, which saves waking two threads.
   void ask_for_outputs() {
     outputs_ = std::make_shared<Outputs>(specs_, receive_->output_device);
     request_ = scheduler_.track(outputs_, *this);
@@ -64,7 +69,7 @@ class Preparation final : public StoppableTask {
       return transports_.platform.make_outputs(outputs_);
     receive_->outputs_wanted = outputs_;
     receive_->needs_caller = true;
-    delegate_at_ = scheduler_.now() + kPatienceWithCallers;
+    delegate_at_ = scheduler_.now() + kDelegateOutputsAfter;
     if (!std::ranges::count(transports_.transfers.blocked_on, receive_.get())) {
       scheduler_.wake_at(delegate_at_, *this);
     }
@@ -84,7 +89,7 @@ class Preparation final : public StoppableTask {
 
   Transports& transports_;
   Scheduler& scheduler_ = transports_.scheduler;
-  TransferPtr receive_;  // null once it has ended
+  TransferPtr receive_;  // null once this task has ended
   const std::vector<OutputSpec> specs_;
   PreparationEvents events_;
 

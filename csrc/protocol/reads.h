@@ -1,4 +1,6 @@
-// The receiver's work that takes transports or GPUs, as tasks that the inbox starts.
+// The tasks that the Receiver starts for work that involves transports or GPUs. They are
+// implemented in offer_read.cpp, upload.cpp, preparation.cpp and route_report.cpp.
+//
 // No I/O, clock or thread. Used under the engine's lock.
 #pragma once
 
@@ -8,7 +10,7 @@ namespace tx {
 
 class StoppableTask : public Task {
  public:
-  // It then ends as soon as that is safe.
+  // Asks the task to end as soon as that is safe.
   virtual void stop() = 0;
   // The bytes that have arrived.
   virtual uint64_t moved() const { return 0; }
@@ -17,12 +19,14 @@ using StoppableTaskPtr = std::shared_ptr<StoppableTask>;
 
 struct ReadOutcome {
   BytesByBackend bytes_by_backend = {};
-  bool all = false;  // or it has left the link those tensors that involve no GPU
+  // Whether every offered tensor was read. If not, those that involve no GPU are left for the link.
+  bool all = false;
   std::optional<Error> error = {};
-  bool blames_receive = false;  // another receive might succeed
+  // Whether the destination caused the error, so that another receive might succeed.
+  bool blames_receive = false;
 };
-// It is called once, when no destination will be touched again. Until then the message's landing
-// must stay as it is.
+// Called once, when no destination will be touched again. Until then the message's destinations
+// must not change.
 using OnRead = std::function<void(ReadOutcome)>;
 
 // Reads each tensor of an offer by its route. A read that fails is tried again on a new connection,
@@ -30,21 +34,22 @@ using OnRead = std::function<void(ReadOutcome)>;
 StoppableTaskPtr read_offer(ImporterPtr importer, uint64_t offer, const IncomingMessage& message,
                             OnRead on_read);
 
-// Copies tensors from where they have landed on the host to GPUs.
+// Copies tensors that have arrived in host memory to their destinations on GPUs.
 StoppableTaskPtr upload(Transports& transports, Uploads uploads, OnRead on_read);
 
-// Has a receive's new GPU tensors made, and waits until they and `into` may be written.
+// The callbacks of prepare_destination(). Neither is called after stop().
 struct PreparationEvents {
   std::function<void(std::shared_ptr<Outputs>, std::optional<Error>)> on_ended;
-  // The receiver's stream may be waiting for the sender, as in a collective.
+  // Called once if the wait is long. The receiver's CUDA stream may itself be waiting for the
+  // sender, as in a collective.
   std::function<void()> on_overdue;
 };
-// After stop() there is no event.
+// Has a receive's new GPU tensors allocated, and waits until they and `into` may be written.
 StoppableTaskPtr prepare_destination(Transports& transports, TransferPtr receive,
                                      std::vector<OutputSpec> specs, PreparationEvents events);
 
-// Chooses the routes for host memory and for each pair of GPUs that are in use, and ends the
-// transfer with an account of them.
+// Chooses the routes for host memory and for each pair of GPUs that are in use. Then ends the
+// transfer `connect`, with a RouteReport for each in its `report`.
 void explain_routes(ImporterPtr importer, TransferPtr connect);
 
 }  // namespace tx

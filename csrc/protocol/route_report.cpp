@@ -1,15 +1,18 @@
+// Implements explain_routes() of protocol/reads.h, which reports the routes that a link would use.
+//
+// No I/O, clock or thread. Used under the engine's lock.
 #include "protocol/reads.h"
 #include "protocol/route_selector.h"
 
 namespace tx {
 namespace {
 
-class Explanation final : public Task {
+class RouteReporter final : public Task {
  public:
-  Explanation(ImporterPtr importer, TransferPtr connect)
+  RouteReporter(ImporterPtr importer, TransferPtr connect)
       : importer_(std::move(importer)), connect_(std::move(connect)) {}
 
-  // Nothing else holds it while it waits.
+  // Keeps this task alive until it ends, since nothing else holds it while it waits.
   std::shared_ptr<Task> self;
 
  private:
@@ -23,7 +26,7 @@ class Explanation final : public Task {
     if (connect_->done) self.reset();
   }
 
-  // False if it has to wait.
+  // Adds a report for each path. Returns false if it has to wait.
   bool gather() {
     if (!importer_->has_answered(query_, *this)) return false;
     if (paths_.empty()) {
@@ -71,7 +74,7 @@ class Explanation final : public Task {
 
 void explain_routes(ImporterPtr importer, TransferPtr connect) {
   Scheduler& scheduler = importer->link->transports.scheduler;
-  auto task = std::make_shared<Explanation>(std::move(importer), std::move(connect));
+  auto task = std::make_shared<RouteReporter>(std::move(importer), std::move(connect));
   scheduler.wake(*(task->self = task));
 }
 

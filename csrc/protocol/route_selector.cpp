@@ -5,10 +5,11 @@
 namespace tx {
 namespace {
 
-constexpr Duration kTrialPatience = 15s;
-// NCCL's first communicator loads its kernels, and explores the machine.
-constexpr Duration kGpuTrialPatience = 120s;
-// UCX may have reused a socket that a partition broke. After these, the owner pushes if it can.
+constexpr Duration kTrialTimeout = 15s;
+// This is longer because NCCL's first communicator loads its kernels and detects the topology.
+constexpr Duration kGpuTrialTimeout = 120s;
+// A failed trial is repeated, because UCX may have reused a socket that a network partition broke.
+// After this many failed reads, one more trial uses pushes, if the transport has them.
 constexpr unsigned kTrialReads = 2;
 constexpr Duration kShortestGpuPause = 1s, kLongestGpuPause = 600s;
 
@@ -19,12 +20,12 @@ Error unavailable(const Parts&... why) {
 
 }  // namespace
 
-std::string_view clause(std::string_view text) {
+std::string_view without_full_stop(std::string_view text) {
   return text.substr(0, text.find_last_not_of('.') + 1);
 }
 
-// A route that starts may still not work. This is a task of its own, since a read that has failed
-// may never end.
+// Reads a known pattern over a new connection, because a route that starts may still not work. It
+// is a task of its own so that it can report a failure while the failed read has yet to end.
 class RouteSelector::Trial final : public Task {
  public:
   Trial(ImporterPtr importer, ReaderEndPtr end, Duration stall_timeout, Task& parent)
@@ -36,31 +37,33 @@ class RouteSelector::Trial final : public Task {
     reader_.take_lease(0, bytes_of(pattern_));
   }
 
-  bool has_verdict = false;
+  bool has_result = false;
   std::optional<Error> problem;
 
  private:
   void advance() override {
     const bool ended = reader_.advance();
-    if (has_verdict || !(ended || reader_.failure())) return;
+    if (has_result || !(ended || reader_.failure())) return;
     if (reader_.failure()) problem = reader_.failure()->error;
     if (!problem && bytes_ != trial_bytes(pattern_))
       problem = Error(ErrorCode::kOther, "wrong bytes arrived");
-    has_verdict = true;
+    has_result = true;
     parent_.wake_all(importer_->link->transports.scheduler);
   }
 
   const ImporterPtr importer_;
-  const Pattern pattern_ = random_secret();
+  const TrialPattern pattern_ = random_secret();
   std::string bytes_ = std::string(trial_bytes(pattern_).size(), '\0');
   const Region region_{{bytes_.data(), bytes_.size()}};
   ChunkReader reader_;
   WaitList parent_;
 };
 
-class RouteSelector::Selection final : public Task {
+// Makes the Choice for one path. It asks for the owner's Profile, and tries each route in turn. If
+// there is no route and no fallback, it checks that the owner is alive before it says so.
+class RouteSelector::Negotiation final : public Task {
  public:
-  Selection(ImporterPtr importer, Path path) : importer_(std::move(importer)), path_(path) {}
+  Negotiation(ImporterPtr importer, Path path) : importer_(std::move(importer)), path_(path) {}
 
   bool is_made() const { return stage_ == Stage::kMade; }
 
@@ -103,7 +106,7 @@ class RouteSelector::Selection final : public Task {
   bool is_same_process() { return owner().process == link_.transports.profile.process; }
 
   void list_routes() {
-    const Preferences& theirs = owner().preferences;
+    const Preferences& remote = owner().preferences;
     const std::string_view link = name_of(link_.facts.route);
     auto add = [&](const std::vector<std::string>& names) {
       for (const std::string& name : names) {
@@ -113,45 +116,45 @@ class RouteSelector::Selection final : public Task {
     if (path_ == kLinkPath) {
       routes_.emplace_back(kOverLink);
     } else if (path_ == kHostPath) {
-      add(ours_.backends(link));
-      add(theirs.backends(link));
-      choice.may_fall_back = ours_.allows(link) && theirs.allows(link);
-    } else if (is_same_process()) {  // NCCL cannot join a GPU to itself
-      if (!ours_.gpu.empty() && !theirs.gpu.empty()) routes_.emplace_back(kCudaIpc);
+      add(local_.backends(link));
+      add(remote.backends(link));
+      choice.may_fall_back = local_.allows(link) && remote.allows(link);
+    } else if (is_same_process()) {  // NCCL cannot connect a GPU to itself
+      if (!local_.gpu.empty() && !remote.gpu.empty()) routes_.emplace_back(kCudaIpc);
       choice.may_fall_back = true;
     } else {
-      add(ours_.gpu);
-      add(theirs.gpu);
-      choice.may_fall_back = ours_.stages && theirs.stages;
+      add(local_.gpu);
+      add(remote.gpu);
+      choice.may_fall_back = local_.stages && remote.stages;
     }
     stage_ = Stage::kTrying;
   }
 
-  // Throws unless the route has a chance.
+  // Returns the transport to start for this route, or throws why the route is ruled out.
   TransportSpec check(const std::string& route) {
     const auto failure = selector_.failures_.find({path_, route});
-    if (failure != selector_.failures_.end() && failure->second.for_good) {
+    if (failure != selector_.failures_.end() && failure->second.permanent) {
       throw unavailable("a new connection did not help");
     }
     const TransportSpec spec{route, false, path_.destination};
     if (path_ == kLinkPath || (route == kCudaIpc && is_same_process())) return spec;
-    const Preferences& theirs = owner().preferences;
+    const Preferences& remote = owner().preferences;
     auto allows = [&](const Preferences& one) {
       return path_ == kHostPath ? one.allows(route) : one.allows_for_gpus(route);
     };
-    if (!allows(ours_)) throw unavailable("this endpoint's backend setting rules it out");
-    if (!allows(theirs)) throw unavailable("the peer's backend setting rules it out");
+    if (!allows(local_)) throw unavailable("this endpoint's backend setting rules it out");
+    if (!allows(remote)) throw unavailable("the peer's backend setting rules it out");
     if (route == kCudaIpc && owner().machine != link_.transports.profile.machine) {
       throw unavailable("the peer is on another host");
     }
-    if (path_ != kHostPath || !ours_.is_automatic(route) || !theirs.is_automatic(route))
+    if (path_ != kHostPath || !local_.is_automatic(route) || !remote.is_automatic(route))
       return spec;
-    if (!ours_.rdma_obstacle.empty()) throw unavailable(ours_.rdma_obstacle);
-    if (!theirs.rdma_obstacle.empty()) throw unavailable("at the peer, ", theirs.rdma_obstacle);
+    if (!local_.rdma_obstacle.empty()) throw unavailable(local_.rdma_obstacle);
+    if (!remote.rdma_obstacle.empty()) throw unavailable("at the peer, ", remote.rdma_obstacle);
     return {route, true};
   }
 
-  // Returns when it has to wait, or has set `choice.end`. Throws why the route does not work.
+  // Returns when it has to wait, or has set `choice.end`. Throws if the route does not work.
   void try_route(const std::string& route) {
     auto& [running, end, trial] = attempt_;
     if (!running) running = link_.transports.start(check(route));
@@ -182,17 +185,17 @@ class RouteSelector::Selection final : public Task {
 
     if (!trial) {
       could_push_ = end->connection->could_push && !spec.rdma_only;
-      trial = std::make_shared<Trial>(
-          importer_, end, path_ == kHostPath ? kTrialPatience : kGpuTrialPatience, *this);
+      trial = std::make_shared<Trial>(importer_, end,
+                                      path_ == kHostPath ? kTrialTimeout : kGpuTrialTimeout, *this);
       link_.transports.scheduler.wake(*trial);
     }
-    if (!trial->has_verdict) return;
+    if (!trial->has_result) return;
     if (!trial->problem) return void(choice.end = std::exchange(attempt_, {}).end);
 
     const Error problem = *trial->problem;
     selector_.note(path_, Event::kWarning,
                    concat("the first read over ", route, " failed: ", problem.what()));
-    // A read that never ends would only do so again.
+    // A read that has timed out would only time out again, so skip to the trial with pushes.
     trials_ = std::max(trials_ + 1, problem.code() == ErrorCode::kTimeout ? kTrialReads : 0);
     if (trials_ >= kTrialReads + could_push_)
       throw unavailable("its first read failed: ", problem.what());
@@ -212,8 +215,8 @@ class RouteSelector::Selection final : public Task {
   }
 
   bool is_named(const std::string& route) const {
-    return std::ranges::count(path_ == kHostPath ? ours_.host : ours_.gpu, route) &&
-           !ours_.is_automatic(route);
+    return std::ranges::count(path_ == kHostPath ? local_.host : local_.gpu, route) &&
+           !local_.is_automatic(route);
   }
 
   void conclude() {
@@ -221,13 +224,14 @@ class RouteSelector::Selection final : public Task {
       std::string text = choice.end ? "by " + routes_[next_] : "by no backend";
       Event::Level level = Event::kInfo;
       for (const auto& [route, why] : choice.skipped) {
-        text += concat("; not ", route, ": ", clause(why));
+        text += concat("; not ", route, ": ", without_full_stop(why));
         if (is_named(route) && (choice.end || choice.may_fall_back)) level = Event::kUserWarning;
       }
       selector_.note(path_, level, text);
     }
     if (!choice.end && choice.may_fall_back && path_ == kHostPath) importer_->use_link();
-    // Reads from a dying owner fail before its link ends. Only one that answers is alive.
+    // Reads from a dying owner fail before its link ends. So blame the routes only once the owner
+    // has answered another Query.
     if (!choice.end && !choice.may_fall_back) query_ = importer_->query();
     stage_ = Stage::kChecking;
   }
@@ -236,27 +240,27 @@ class RouteSelector::Selection final : public Task {
   const Path path_;
   ControlLink& link_ = *importer_->link;
   RouteSelector& selector_ = importer_->routes();
-  const Preferences& ours_ = link_.transports.profile.preferences;
+  const Preferences& local_ = link_.transports.profile.preferences;
 
   Stage stage_ = Stage::kAsking;
   std::vector<std::string> routes_;
   size_t next_ = 0;
   Attempt attempt_;
-  unsigned trials_ = 0;  // that have failed on this route
+  unsigned trials_ = 0;  // how many have failed on this route
   bool could_push_ = false;
   uint64_t query_ = 0;
 };
 
 const Choice* RouteSelector::choice(Path path, Task& task) {
   if (!importer_.link->is_open()) return nullptr;
-  std::shared_ptr<Selection>& selection = selections_[path];
-  if (!selection ||
-      (selection->is_made() && selection->choice.end && selection->choice.end->closed)) {
-    selection = std::make_shared<Selection>(importer_.shared_from_this(), path);
-    importer_.link->transports.scheduler.wake(*selection);
+  std::shared_ptr<Negotiation>& negotiation = negotiations_[path];
+  if (!negotiation ||
+      (negotiation->is_made() && negotiation->choice.end && negotiation->choice.end->closed)) {
+    negotiation = std::make_shared<Negotiation>(importer_.shared_from_this(), path);
+    importer_.link->transports.scheduler.wake(*negotiation);
   }
-  if (selection->is_made()) return &selection->choice;
-  selection->waiters.add(task);
+  if (negotiation->is_made()) return &negotiation->choice;
+  negotiation->waiters.add(task);
   return nullptr;
 }
 
@@ -265,21 +269,21 @@ void RouteSelector::note_success(Path path, const std::string& route) {
 }
 
 void RouteSelector::note_failure(Path path, const std::string& route, const std::string& why,
-                                 bool for_good) {
+                                 bool permanent) {
   Failure& failure = failures_[{path, route}];
-  failure = {why, failure.for_good || for_good};
+  failure = {why, failure.permanent || permanent};
   note(path, Event::kWarning, concat("over ", route, ", ", why));
 }
 
-void RouteSelector::start_afresh(Path path) {
-  selections_.erase(path);
+void RouteSelector::reset(Path path) {
+  negotiations_.erase(path);
   std::erase_if(failures_, [&](const auto& failure) { return failure.first.first == path; });
 }
 
 void RouteSelector::hang_up() {
   Scheduler& scheduler = importer_.link->transports.scheduler;
-  for (const auto& [path, selection] : std::exchange(selections_, {})) {
-    selection->waiters.wake_all(scheduler);
+  for (const auto& [path, negotiation] : std::exchange(negotiations_, {})) {
+    negotiation->waiters.wake_all(scheduler);
   }
 }
 
@@ -296,14 +300,15 @@ void RouteSelector::note_gpu_read(const std::optional<std::string>& failure) {
   gpu_staged_until_ = importer_.link->transports.scheduler.now() + gpu_pause_;
   importer_.link->note(
       Event::kWarning,
-      concat("From ", importer_.link->facts.history->name, ": ", clause(*failure),
+      concat("From ", importer_.link->facts.history->name, ": ", without_full_stop(*failure),
              ". GPU tensors go through pinned host memory for the next ", gpu_pause_ / 1s, " s."));
 }
 
 void RouteSelector::note(Path path, Event::Level level, std::string_view text) const {
   const std::string memory = path.source == kHost ? "host memory" : concat("cuda:", path.source);
-  importer_.link->note(level, concat("From the ", memory, " of ",
-                                     importer_.link->facts.history->name, ": ", clause(text), "."));
+  importer_.link->note(
+      level, concat("From the ", memory, " of ", importer_.link->facts.history->name, ": ",
+                    without_full_stop(text), "."));
 }
 
 }  // namespace tx

@@ -12,7 +12,7 @@ namespace {
 
 using Index = std::vector<Subscript>;
 
-// The first position and the count, as slice.indices() and range() have them.
+// Returns a slice's first position and its count, as Python's slice.indices() and range() do.
 std::pair<int64_t, int64_t> span_of(const Subscript& slice, int64_t extent) {
   require(slice.step != 0 && slice.step != INT64_MIN, "a step is out of range");
   const int64_t lowest = slice.step < 0 ? -1 : 0;
@@ -61,7 +61,7 @@ class Excerpt {
 
   void close(uint32_t branch) { out_.nodes[branch].end = out_.nodes.size(); }
 
-  // With `outline`, each tensor is only described.
+  // Copies a node and its descendants. With `outline`, each tensor is replaced by its description.
   void copy(uint32_t index, bool outline) {
     const Node& node = in_.nodes[outline ? index = in_.unwrap(index) : index];
     if (node.kind == Kind::kTensor && outline) return add_text(Kind::kTensorInfo, outline_of(node));
@@ -74,7 +74,7 @@ class Excerpt {
     close(copied);
   }
 
-  // Its device, its extents, and last its dtype, with spaces between.
+  // Describes a tensor as its device, its extents and its dtype, separated by spaces.
   std::string outline_of(const Node& node) const {
     const TensorSpec& spec = in_.tensors[node.value];
     std::string text = std::to_string(spec.device) + " ";
@@ -108,7 +108,7 @@ class Excerpt {
     close(copied);
   }
 
-  // A sequence's keys are its positions.
+  // Selects entries of a dict, or of a list or tuple, whose keys are then its positions.
   void select_entries(uint32_t wanted, uint32_t index) {
     const Node &request = selection_.nodes[wanted], &node = in_.nodes[index];
     std::unordered_map<std::string, uint32_t> entries;
@@ -142,7 +142,7 @@ class Excerpt {
     close(copied);
   }
 
-  // What is tied in the value, and is sliced alike, stays tied.
+  // Nodes that share a tensor in the value, and have the same subscripts, share one in the result.
   void add_tensor(Node node, std::string_view subscripts, uint32_t wanted) {
     auto [known, is_new] = tensors_.try_emplace({node.value, subscripts}, out_.tensors.size());
     if (is_new) {
@@ -166,7 +166,8 @@ class Excerpt {
     add(node);
   }
 
-  // A view has merged its axes. A stride is where the next element along that axis lies.
+  // Recovers a stride for each axis of the tensor's shape, since a View has merged adjacent axes.
+  // Each stride is the offset of the second element along that axis.
   std::vector<Axis> axes_of(const TensorSpec& spec, const View& view) const {
     const std::span<const int64_t> shape = in_.shape(spec);
     std::vector<Axis> axes(shape.size());

@@ -1,7 +1,10 @@
-// The part of a publication that a fetch asks for. The owner works it out, with no Python.
+// Computes the part of a publication that a fetch asks for. This runs at the owner, without Python.
 //
-// A request is empty for all of it, kDescribe, or kSelect and then a manifest. That manifest has
-// the shape of `select`: dicts and lists, whose leaves are the bytes of some Subscripts.
+// A fetch's request is empty for the whole value, or kDescribe, or kSelect followed by a manifest.
+// That manifest has the structure of the `select` argument: dicts and lists, in which each leaf is
+// a bytes value that holds an array of Subscripts.
+//
+// answer() is a pure function, which any thread may call.
 #pragma once
 
 #include "protocol/payload.h"
@@ -16,7 +19,8 @@ struct Subscript {
   int64_t start, stop, step;  // an open end is the largest or smallest value
 };
 
-// Containers other than lists and tuples become dicts, unless they are selected whole.
+// Returns the payload for a request that is not empty. Its tensors are views of the publication's
+// memory. Containers other than lists and tuples become dicts, unless they are selected whole.
 // Throws kMismatch for a selection that does not fit the value.
 Payload answer(const Payload& publication, std::string_view request);
 

@@ -71,8 +71,8 @@ void RunningTransport::allocate() {
   }
   call_ = transports_.scheduler.track(service->call([this, device = transport->bounce_device] {
     for (MemoryDomain* domain : {&source, &destination}) {
-      // Loading the kernel waits for the GPU, on which one of NCCL's may later wait for this
-      // thread.
+      // Load the copy kernel now. Loading waits for the GPU, and later an NCCL kernel on that GPU
+      // may be waiting for this thread.
       if (device != kHost) domain->gpu_copier->prepare(device);
       domain->bounce_pool->add_first_buffer();
     }
@@ -81,7 +81,7 @@ void RunningTransport::allocate() {
   stage_ = Stage::kAllocating;
 }
 
-// For a transport with no requests in flight.
+// The transport must have no requests in flight.
 void RunningTransport::stop() {
   TransportPtr transport = source.transport;
   const ServicePtr service = transport->service;
@@ -92,7 +92,8 @@ void RunningTransport::stop() {
   }
   transports_.platform.host_cache().forget(*transport);
   transport->ended->set_wakeup(nullptr);
-  // The registrations end first, then the transport, and only then does their memory go.
+  // The service thread ends the registrations, then destroys the transport, and only then frees the
+  // memory.
   transport.reset();
   call_ = transports_.scheduler.track(service->call([memory = std::move(memory_)] {}), *this);
   stage_ = Stage::kStopping;

@@ -1,4 +1,6 @@
-// An endpoint's running transports, and what their state machines share.
+// Starts and stops an endpoint's transports, and holds what the leases and readers on them share:
+// the scheduler, the bounce pools and the registration caches.
+//
 // No I/O, clock or thread. Used under the engine's lock.
 #pragma once
 
@@ -13,10 +15,12 @@
 
 namespace tx {
 
-// The last resort for tensors on GPUs: bounce buffers in host memory, joined by the link itself.
+// The route of last resort for GPU tensors. Both sides stage them in host bounce buffers, and the
+// link moves the bytes between those.
 constexpr std::string_view kOverLink = "link";
 constexpr std::string_view kCudaIpc = "cuda_ipc", kNccl = "nccl";
 
+// Identifies a transport to start. An endpoint runs at most one for each spec.
 struct TransportSpec {
   std::string route;
   bool rdma_only = false;
@@ -25,33 +29,35 @@ struct TransportSpec {
   auto operator<=>(const TransportSpec&) const = default;
 };
 
-// What the protocol takes from its process. The simulation has its own.
+// What the protocol needs from the process that it runs in. python/platform.h has the real one, and
+// the simulation tests have their own.
 class Platform {
  public:
   struct Start : Request {
-    TransportPtr transport;  // once it has succeeded
+    TransportPtr transport;  // set if the request has succeeded
   };
 
   virtual ~Platform() = default;
 
-  // These must not block.
+  // These two must not block. The second has a receive's new GPU tensors made on another thread.
   virtual std::shared_ptr<Start> start(const TransportSpec& spec) = 0;
   virtual void make_outputs(std::shared_ptr<Outputs> outputs) = 0;
 
-  // The calling thread leaves the engine, and gets back any state that a call changed.
+  // Called on a thread as it leaves the engine, to restore any thread state that a call changed.
   virtual void on_leaving() {}
-  // Nothing more will be started.
+  // Called when the endpoint has stopped, and so will start nothing more.
   virtual void on_stopped() {}
 
   virtual HostCache& host_cache() = 0;
   virtual Gpus& gpus() = 0;
 
-  // Each endpoint has a Platform of its own, though they share the cache.
+  // The counters are per endpoint, as the Platform is, although all endpoints share the host cache.
   RegistrationCountersPtr counters = std::make_shared<RegistrationCounters>();
 };
 
-// One transport's bounce buffers and GPU streams, for sending or for receiving. The two are apart,
-// or peers that send to each other could each wait for a buffer to receive into.
+// One transport's bounce buffers and GPU streams, either for sending or for receiving. If the two
+// directions shared a pool, peers that send to each other could use up their buffers on sends and
+// each wait for one to receive into.
 struct MemoryDomain {
   TransportPtr transport;
   std::shared_ptr<GpuCache> gpu_cache;
@@ -62,19 +68,21 @@ struct MemoryDomain {
 class OwnerEnd;
 class Transports;
 
+// One transport through its life: starts it, allocates its first bounce buffers, and stops it.
 class RunningTransport final : public Task {
  public:
   RunningTransport(Transports& transports, TransportSpec spec)
       : spec(std::move(spec)), transports_(transports) {}
 
-  // False until it has started or failed to. The waiter is woken then.
+  // Whether the transport has started or failed to. If neither, `waiter` is woken when it has.
   bool is_settled(Task& waiter);
   bool is_settled() const { return stage_ == Stage::kRunning || stage_ == Stage::kEnded; }
   const std::optional<std::string>& failure() const { return failure_; }
   Transport& transport() const { return *source.transport; }
 
-  // The end is told when this registration ends.
+  // Records that `end` has sent this registration's key to its reader.
   void note_key_sent(uint64_t serial, std::weak_ptr<OwnerEnd> end) { sent_.emplace(serial, end); }
+  // For each registration that has ended, has the connections that sent its key send a Revoke.
   void revoke_ended_keys();
 
   const TransportSpec spec;
@@ -96,7 +104,7 @@ class RunningTransport final : public Task {
   std::optional<std::string> failure_;
   WaitList waiters_;
   std::unordered_multimap<uint64_t, std::weak_ptr<OwnerEnd>> sent_;
-  std::vector<std::shared_ptr<void>> memory_;  // that peers may read until it has stopped
+  std::vector<std::shared_ptr<void>> memory_;  // peers may read it until the transport has stopped
 };
 using RunningTransportPtr = std::shared_ptr<RunningTransport>;
 
@@ -105,19 +113,20 @@ class Transports {
   Transports(Profile profile, Platform& platform, TransferTable& transfers)
       : profile(std::move(profile)), platform(platform), transfers(transfers) {}
 
-  // Starts it, unless it runs already. One that has failed is started afresh.
+  // Starts the transport, unless it is running already. One that has failed is started again.
   RunningTransportPtr start(const TransportSpec& spec);
-  // Advances all that is due. False if nothing was.
+  // Advances the tasks that are due. Returns false if there were none.
   bool run();
 
-  // A transport may still be serving the last reads of a link that has ended. This keeps such a
-  // lease, and wakes it if the endpoint closes.
+  // Keeps alive a lease whose link has ended, since a transport may still be serving its last
+  // reads. The lease is woken if the endpoint closes.
   void add_lingering(std::shared_ptr<Task> lease) { lingering_.insert(std::move(lease)); }
+  // Drops such a lease. If the endpoint is closing, `memory` is kept until the transports stop.
   void remove_lingering(Task& lease, std::shared_ptr<void> memory);
 
   // Stops the transports, unless a link has used them. They start again when they are needed.
   void stop_unused_transports();
-  // For an endpoint whose links have all ended. The transports stop once their requests have ended.
+  // Called once the endpoint's links have all ended. The transports stop when their requests have.
   void close();
   bool closing() const { return closing_; }
   bool stopped() const { return running_.empty() && scheduler.idle(); }
@@ -126,7 +135,7 @@ class Transports {
   Platform& platform;
   TransferTable& transfers;
   Scheduler scheduler;
-  size_t users = 0;  // links
+  size_t users = 0;  // the number of open ControlLinks
 
  private:
   friend class RunningTransport;

@@ -1,3 +1,9 @@
+// Implements upload() of protocol/reads.h: copies tensors from this process's host memory to GPUs.
+//
+// It runs a ChunkReader over a connection whose reads are local copies, and so reuses the staging
+// through pinned bounce buffers that remote reads have.
+//
+// No I/O, clock or thread. Used under the engine's lock.
 #include "base/job_request.h"
 #include "memory/local_copy.h"
 #include "protocol/chunk_reader.h"

@@ -1,7 +1,10 @@
-// An array of any library, as the flattener sees it, and the native paths for NumPy and torch.
+// Describes an array of any library for flatten(), and declares the native paths for NumPy and
+// torch.
 //
-// Each native path takes the common case and declines the rest, which goes to
-// tensorxfer._values.arrays.
+// Each native path handles the common case in C++ and declines the rest, which the Python code in
+// tensorxfer._values.arrays then handles.
+//
+// Used under the GIL.
 #pragma once
 
 #include <array>
@@ -58,29 +61,32 @@ namespace numpy {
 
 void initialize();
 bool is_scalar(nb::handle object);
-// False if it is not a plain ndarray with a common dtype.
+// Fills in `array`. Returns false unless the object is a plain ndarray with one of kDtypes.
 bool inspect(nb::handle object, Array& array);
 // Fills in the memory and layout of any ndarray.
 void inspect_layout(nb::handle ndarray, Array& array);
-// An object that, while it lives, keeps the array's memory from being resized or unmapped.
+// Returns an object that, while it lives, keeps the array's memory from being resized or unmapped.
 nb::object hold(nb::handle ndarray);
-// Of an array that is held. If NumPy's own allocator made it, and it is large enough to be
-// registered, it is watchable from now on.
+// Returns the allocation behind an array for which hold() has been called. If NumPy's own allocator
+// made it, and it is large enough to be registered, this also makes it hookable.
 Allocation allocation_of(nb::handle ndarray);
-// `dtype` has a numpy_kind.
+// Makes an ndarray that owns `block`. `dtype` must have a numpy_kind.
 nb::object wrap(pool::Block block, const Dtype& dtype, std::span<const int64_t> shape);
 
 }  // namespace numpy
 
 namespace torch {
 
-// Called by tensorxfer._values.arrays.torch as it is imported. Until then both paths decline.
+// Called when tensorxfer._values.arrays.torch is imported. Until then inspect() and wrap() decline.
 void enable(nb::handle adapter);
+// Fills in `array`. Returns false unless the object is a plain Tensor or Parameter that the native
+// path can read.
 bool inspect(nb::handle object, Array& array);
+// Returns pointers to the fields of the tensor's storage, or nulls if they are unknown.
 StorageFields storage_of(nb::handle tensor);
-// An object that keeps those fields valid.
+// Returns an object that keeps the fields from storage_of() valid.
 nb::object hold(nb::handle tensor);
-// Empty if it declines.
+// Makes a CPU tensor that shares ownership of `block`. Returns a null object if it declines.
 nb::object wrap(const pool::Block& block, const Dtype& dtype, std::span<const int64_t> shape);
 // Tells autograd that the tensor has been written to.
 void mark_written(nb::handle tensor);

@@ -5,7 +5,7 @@
 namespace tx {
 namespace {
 
-// A reference that only the backend service drops.
+// A Python reference that takes the GIL to be dropped. Only the backend thread drops one.
 class Reference {
  public:
   explicit Reference(nb::object object) : object_(std::move(object)) {}
@@ -34,7 +34,7 @@ class BackendTransport final : public Transport,
     return call_python(backend_.get(), method, nb::make_tuple(arguments...));
   }
 
-  // There is nobody to tell of a failure, and the rest has to go on.
+  // Ignores errors. It is for cleanup, which has nobody to report to and has to go on.
   template <class... Arguments>
   void call_quietly(const char* method, const Arguments&... arguments) const {
     error_of([&] { in_python([&] { call(method, arguments...); }); });
@@ -68,7 +68,7 @@ struct BackendKey final : RemoteKey {
   const Reference attached;
 };
 
-// The service polls it to its end, since there is no cancelling.
+// A batch of reads. The backend thread polls it until it ends, since a Backend cannot cancel.
 struct Batch : std::enable_shared_from_this<Batch> {
   void step() {
     bool ended = true;
@@ -106,7 +106,7 @@ struct Batch : std::enable_shared_from_this<Batch> {
 
 class BackendConnection final : public Connection {
  public:
-  // The owner's end has no handle.
+  // `handle` is what Backend.connect() returned, or null at the owner's end.
   BackendConnection(BackendPtr backend, bool reaches_gpus, std::shared_ptr<const Reference> handle)
       : backend_(std::move(backend)), handle_(std::move(handle)) {
     if (!reaches_gpus) gpu = Access::kNone;

@@ -1,4 +1,6 @@
-// A third party's tensorxfer.Backend as a Transport. The backend service makes all of its calls.
+// Adapts a third party's tensorxfer.Backend, which is a Python object, to the Transport interface.
+//
+// Every call of the backend is made on the backend thread: see backend_service() in threads.h.
 #pragma once
 
 #include "python/interpreter.h"
@@ -6,7 +8,7 @@
 
 namespace tx {
 
-// Used under the GIL, on the backend service.
+// Must be called on the backend thread, under the GIL.
 TransportPtr adapt_backend(nb::object backend, bool reaches_gpus);
 
 }  // namespace tx

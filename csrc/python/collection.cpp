@@ -1,4 +1,7 @@
-// The part of an Operation that follows its end: collecting it, or putting its message back.
+// The methods of Operation that run after its transfer has ended: collecting the result, or putting
+// a receive's message back for another receive. operation.h explains both.
+//
+// Used under the GIL.
 #include "python/array.h"
 #include "python/operation.h"
 #include "python/rebuild.h"
@@ -7,15 +10,16 @@
 
 namespace tx {
 
-// False if it has not ended, or has to wait for an earlier message. No Python runs until it has
-// decided, so no other thread can collect it or put its message back meanwhile.
+// Collects the outcome. Returns false if the transfer has not ended, or if it has to be matched
+// again because an earlier message of its lane was put back. No Python code runs before the
+// decision, so no other thread can collect the receive or put its message back meanwhile.
 bool Operation::collect() {
   if (!transfer->done) return false;
   if (claim_ == Claim::kAbandoned) put_back(was_cancelled());
   if (claim_ == Claim::kSettled) return true;
   Engine& engine = *session_->engine;
-  const bool is_ours = is_receive() && !engine.inherited();
-  if (is_ours && claim_ == Claim::kOpen && engine.overtakes(*transfer) &&
+  const bool is_live_receive = is_receive() && !engine.inherited();
+  if (is_live_receive && claim_ == Claim::kOpen && engine.overtakes(*transfer) &&
       (transfer->error || copy_to_blocks())) {
     if (transfer->detached) register_unsettled();
     engine.match_again(transfer);
@@ -23,13 +27,14 @@ bool Operation::collect() {
   }
   mark_written();
   if (!transfer->error) check_targets();
-  if (is_ours) engine.collect(*transfer);
+  if (is_live_receive) engine.collect(*transfer);
   claim_ = Claim::kSettled;
   return true;
 }
 
-// share_memory_() copies a storage and then replaces it, so a write that ends in between is lost.
-// Only the caller's own thread can tell that the replacement has not happened yet.
+// Checks that the tensors of `into` still have the memory that was written. share_memory_() copies
+// a storage and then replaces it, so a write that ends in between is lost. Only the caller's own
+// thread can be sure that no such replacement is pending.
 void Operation::check_targets() {
   if (!wrote_) return;
   for (const auto& [node, tensor, storage, data] : references.targets) {
@@ -41,11 +46,13 @@ void Operation::check_targets() {
     return;
   }
   if (std::ranges::none_of(transfer->payload.regions, &Region::has_moved)) return;
-  if (claim_ == Claim::kForgotten) return;  // its caller may have seen the bytes, and moved on
+  // Nobody collects a forgotten receive, so its caller may have used the bytes before the move.
+  if (claim_ == Claim::kForgotten) return;
   if (!is_receive() || !put_back(into_moved())) into_error_ = into_moved();
 }
 
-// Makes the message of a receive that has succeeded fit for another receive, if that can be done.
+// Copies a delivered message out of this receive's tensors into blocks of the pool, so that another
+// receive can take it. Returns false if that cannot be done.
 bool Operation::copy_to_blocks() {
   Engine& engine = *session_->engine;
   if (!engine.is_open()) return false;
@@ -55,7 +62,8 @@ bool Operation::copy_to_blocks() {
   return !error;
 }
 
-// For a receive that has ended. False if it has a message, and keeps it.
+// Puts back the message of a receive that has ended, if it has one, and fails the receive with
+// `why`. Returns false if the message cannot be put back, and so stays with this receive.
 bool Operation::put_back(Error why) {
   const bool has_message = !transfer->error;
   if (has_message && !copy_to_blocks()) {
@@ -84,9 +92,9 @@ void Operation::settle() {
       const bool was_forgotten = claim_ == Claim::kForgotten;
       collect();
       if (was_forgotten) complete_into();
-      let_go();
+      drop_references();
     } else if (transfer->match && transfer->match->put_back && session_->engine->is_open()) {
-      register_unsettled();  // another receive may take its message, and then it ends again
+      register_unsettled();  // another receive may take the message; this one then ends again
     } else {
       unregister();
     }
@@ -99,8 +107,8 @@ void Operation::run_done_callbacks() {
     call_python(wake, "__call__", {});
 }
 
-// For an operation that has been collected, or that has nothing to collect.
-void Operation::let_go() {
+// Drops the tensors of an operation that has been collected, or that has nothing to collect.
+void Operation::drop_references() {
   // Dropping a reference can run any Python code, so take them out first and drop them last.
   const OperationPtr alive = unregister();
   set_in_doubt(false);
@@ -132,7 +140,8 @@ bool Operation::clear() {
           kLargestKept) {
     return false;
   }
-  std::atomic_thread_fence(std::memory_order_acquire);  // after the engine's last reference went
+  // use_count() is a relaxed load, so order what follows after the engine's last use of `transfer`.
+  std::atomic_thread_fence(std::memory_order_acquire);
   transfer->clear();
   references.targets.clear();
   references.tensordicts.reset();
@@ -152,19 +161,20 @@ OperationPtr Operation::unregister() {
   return std::move(session_->unsettled.extract(transfer->id).mapped());
 }
 
-// For an operation that has been collected.
+// Returns the value of an operation that has been collected, or throws its error.
 nb::object Operation::result() {
   if (transfer->error || into_error_) {
-    let_go();
+    drop_references();
     throw failure();
   }
   if (result_) return result_;
   nb::object value = nb::none();
   if (is_receive() || transfer->kind == TransferKind::kFetch) value = rebuilt_or_raise();
-  // The interpreter would handle a signal next, with the value on its stack.
+  // Handle signals now, while the message can still be put back. Otherwise the interpreter would
+  // run the handler just after the call returns, and an exception would lose the value.
   if (!transfer->detached) check_signals();
   if (!result_) result_ = std::move(value);  // another thread may have been quicker
-  let_go();
+  drop_references();
   if (transfer->match) {
     const MayRunPython allowed;
     std::exchange(transfer->match, nullptr);
@@ -172,8 +182,8 @@ nb::object Operation::result() {
   return result_;
 }
 
-// A TensorDict's non-tensor entries are written as the value is rebuilt. If that fails, a wait
-// tries again and raises.
+// Writes the non-tensor entries of any TensorDict in `into`, which rebuilding the value does. An
+// error is ignored here, since a later wait tries again and raises it.
 void Operation::complete_into() try {
   if (!references.tensordicts || transfer->error || into_error_ || result_) return;
   nb::object value = rebuilt();
@@ -199,7 +209,7 @@ nb::object Operation::rebuilt_or_raise() {
   } catch (const std::exception& cause) {
     auto* raised = dynamic_cast<const nb::python_error*>(&cause);
     if (raised && !raised->matches(PyExc_Exception)) throw;
-    let_go();
+    drop_references();
     raise_with_self(Error(ErrorCode::kOther, "The value arrived, but cannot be rebuilt here: ",
                           raised ? nb::str(raised->value()).c_str() : cause.what(),
                           ". The error's .transfer.wait() tries again."),

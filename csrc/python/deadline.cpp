@@ -5,7 +5,7 @@
 namespace tx {
 namespace {
 
-constexpr double kAsGoodAsNever = 1e9;  // seconds
+constexpr double kUnlimitedTimeout = 1e9;  // in seconds; this or more means no limit
 
 }  // namespace
 
@@ -19,12 +19,12 @@ std::optional<Duration> duration_of(nb::handle timeout) {
   }
   if (!(seconds >= 0))
     throw Error(ErrorCode::kBadValue, "timeout is ", seconds, "; it must be 0 or more.");
-  if (seconds >= kAsGoodAsNever) return std::nullopt;
+  if (seconds >= kUnlimitedTimeout) return std::nullopt;
   return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
 }
 
-Deadline::Deadline(nb::handle timeout, std::optional<Duration> endpoints) {
-  const auto limit = timeout.is(Py_Ellipsis) ? renewal_ = endpoints : duration_of(timeout);
+Deadline::Deadline(nb::handle timeout, std::optional<Duration> endpoint_timeout) {
+  const auto limit = timeout.is(Py_Ellipsis) ? renewal_ = endpoint_timeout : duration_of(timeout);
   at_ = limit ? Clock::now() + *limit : kNever;
 }
 

@@ -1,4 +1,6 @@
-// Timeouts as Python gives them, and waits that answer signals. Used under the GIL.
+// Converts Python's timeout arguments to deadlines, and waits in a way that signals can interrupt.
+//
+// Used under the GIL.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +12,15 @@
 
 namespace tx {
 
-// None is no limit. Throws for a negative number, or what is no number.
+// Converts seconds. None means no limit. Throws for a negative number, or for a non-number.
 std::optional<Duration> duration_of(nb::handle timeout);
 
 class Deadline {
  public:
   Deadline(Time at) : at_(at) {}
-  // A call's own timeout covers the whole call. `...` stands for the endpoint's, which counts from
-  // the last progress.
-  explicit Deadline(nb::handle timeout, std::optional<Duration> endpoints = {});
+  // A number or None in `timeout` limits the whole call. Ellipsis selects `endpoint_timeout`, which
+  // restarts at each note_progress().
+  explicit Deadline(nb::handle timeout, std::optional<Duration> endpoint_timeout = {});
 
   Time at() const { return at_; }
   void note_progress(Time when) {
@@ -31,7 +33,7 @@ class Deadline {
   std::optional<Duration> renewal_;
 };
 
-// Runs the handlers of the signals that have come, and throws what they raise.
+// Runs Python's handlers for any pending signals, and throws what they raise.
 void check_signals();
 
 // Calls `wait(until)` without the GIL until it returns true, or the deadline passes, and runs

@@ -1,5 +1,9 @@
-// The part of DLPack 1.x's binary interface that we use, including its C exchange table.
+// Declares the part of DLPack 1.x's binary interface that tensorxfer uses, including its C exchange
+// table, so that a build needs no DLPack header. tests/transports/test_declarations.py compares
+// these declarations with the real header.
 // See https://dmlc.github.io/dlpack/latest/c_api.html
+//
+// These are plain declarations. The table's functions are called under the GIL.
 #pragma once
 
 #include <cstdint>

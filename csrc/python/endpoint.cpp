@@ -11,10 +11,11 @@ namespace tx {
 namespace {
 
 constexpr Duration kShortestDrain = 100ms;  // TCP may hold back an acknowledgement for 40 ms
-// Stopping a transport takes a moment, unless it has a read that cannot be stopped.
+// The bounds on how long close() waits for the transports. They stop quickly, unless one has a read
+// that cannot be stopped.
 constexpr Duration kShortestStop = 1s, kLongestStop = 5s;
 
-// A tag travels as it would be written: 1, or "1".
+// Encodes a tag as its literal, so that the int 1 and the str "1" differ.
 std::string encode_tag(nb::handle tag) {
   std::string text;
   if (PyUnicode_Check(tag.ptr())) {
@@ -62,7 +63,7 @@ std::string request_for(nb::handle selection) {
   return request;
 }
 
-void direct(Operation& receive, nb::handle output_device) {
+void set_output_device(Operation& receive, nb::handle output_device) {
   receive.transfer->where = OutputLocation::kAsSent;
   if (output_device.is_none()) return;
   receive.transfer->where = OutputLocation(nb::cast<uint8_t>(output_device.attr("where")));
@@ -114,7 +115,8 @@ void wait_for_pinned_tensors(Payload& payload) {
   std::ranges::replace(payload.locations, kLocationFenced, kLocationOffered);
 }
 
-// These two point the payload at copies of its tensors, and return what keeps those alive.
+// This and copy_gpu_tensors() point the payload at copies of its tensors, and return what keeps the
+// copies alive.
 std::vector<pool::Block> copy_host_tensors(Payload& payload) {
   constexpr size_t kSlice = 16 * MiB;
   std::vector<pool::Block> blocks;
@@ -167,18 +169,19 @@ void Endpoint::drop_publications() {
   std::exchange(publications_, {});
 }
 
-OperationPtr Endpoint::operation(TransferKind kind) {
+OperationPtr Endpoint::make_operation(TransferKind kind) {
   OperationPtr spare = std::move(spares_[size_t(kind)]);
   return spare ? spare : std::make_shared<Operation>(session_, kind);
 }
 
-// Small calls come in long runs, and would spend much of their time allocating the same buffers.
-void Endpoint::keep(OperationPtr finished) {
+// Keeps a finished operation for the next call of its kind. A loop of small calls would otherwise
+// spend much of its time allocating the same buffers.
+void Endpoint::recycle(OperationPtr finished) {
   if (finished->clear()) spares_[size_t(finished->transfer->kind)] = std::move(finished);
 }
 
-OperationPtr Endpoint::sending(nb::handle value, nb::handle tag) {
-  OperationPtr send = operation(TransferKind::kSend);
+OperationPtr Endpoint::make_send(nb::handle value, nb::handle tag) {
+  OperationPtr send = make_operation(TransferKind::kSend);
   Transfer& transfer = *send->transfer;
   transfer.tag = encode_tag(tag);
   flatten(value, Use::kSend, inline_bytes_, transfer.payload, send->references);
@@ -188,11 +191,11 @@ OperationPtr Endpoint::sending(nb::handle value, nb::handle tag) {
   return send;
 }
 
-OperationPtr Endpoint::receiving(nb::handle tag, nb::handle into, nb::handle output_device) {
-  OperationPtr receive = operation(TransferKind::kReceive);
+OperationPtr Endpoint::make_receive(nb::handle tag, nb::handle into, nb::handle output_device) {
+  OperationPtr receive = make_operation(TransferKind::kReceive);
   Transfer& transfer = *receive->transfer;
   transfer.tag = encode_tag(tag);
-  direct(*receive, output_device);
+  set_output_device(*receive, output_device);
   if (!into.is_none()) {
     flatten(into, Use::kInto, inline_bytes_, transfer.payload, receive->references);
     transfer.message.describe(transfer.payload, transfer.tag);
@@ -200,12 +203,12 @@ OperationPtr Endpoint::receiving(nb::handle tag, nb::handle into, nb::handle out
   return receive;
 }
 
-OperationPtr Endpoint::fetching(std::string_view ticket, nb::handle selection, nb::handle into,
-                                nb::handle output_device) {
-  OperationPtr fetch = operation(TransferKind::kFetch);
+OperationPtr Endpoint::make_fetch(std::string_view ticket, nb::handle selection, nb::handle into,
+                                  nb::handle output_device) {
+  OperationPtr fetch = make_operation(TransferKind::kFetch);
   fetch->transfer->ticket = Ticket::parse(ticket);
   if (!selection.is_none()) fetch->transfer->request = request_for(selection);
-  direct(*fetch, output_device);
+  set_output_device(*fetch, output_device);
   if (!into.is_none()) flatten(into, Use::kInto, 0, fetch->transfer->payload, fetch->references);
   return fetch;
 }
@@ -213,50 +216,50 @@ OperationPtr Endpoint::fetching(std::string_view ticket, nb::handle selection, n
 void Endpoint::send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
   std::string_view peer = address_in(to);
-  OperationPtr send = sending(value, tag);
+  OperationPtr send = make_send(value, tag);
   send->run(peer, deadline);
-  keep(std::move(send));
+  recycle(std::move(send));
 }
 
 nb::object Endpoint::recv(nb::handle source, nb::handle tag, nb::handle into,
                           nb::handle output_device, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
-  OperationPtr receive = receiving(tag, into, output_device);
+  OperationPtr receive = make_receive(tag, into, output_device);
   nb::object value = receive->run(source_in(source), deadline);
-  keep(std::move(receive));
+  recycle(std::move(receive));
   return value;
 }
 
 nb::object Endpoint::fetch(std::string_view ticket, nb::handle selection, nb::handle into,
                            nb::handle output_device, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
-  return fetching(ticket, selection, into, output_device)->run(std::nullopt, deadline);
+  return make_fetch(ticket, selection, into, output_device)->run(std::nullopt, deadline);
 }
 
 nb::object Endpoint::describe(std::string_view ticket, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
-  OperationPtr fetch = fetching(ticket, nb::none(), nb::none(), nb::none());
+  OperationPtr fetch = make_fetch(ticket, nb::none(), nb::none(), nb::none());
   fetch->transfer->request = kDescribe;
   return fetch->run(std::nullopt, deadline);
 }
 
 OperationPtr Endpoint::isend(nb::handle value, nb::handle to, nb::handle tag) {
   std::string_view peer = address_in(to);
-  OperationPtr send = sending(value, tag);
+  OperationPtr send = make_send(value, tag);
   send->launch(peer);
   return send;
 }
 
 DropGuard Endpoint::irecv(nb::handle source, nb::handle tag, nb::handle into,
                           nb::handle output_device) {
-  OperationPtr receive = receiving(tag, into, output_device);
+  OperationPtr receive = make_receive(tag, into, output_device);
   receive->launch(source_in(source));
   return DropGuard(std::move(receive));
 }
 
 DropGuard Endpoint::ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
                            nb::handle output_device) {
-  OperationPtr fetch = fetching(ticket, selection, into, output_device);
+  OperationPtr fetch = make_fetch(ticket, selection, into, output_device);
   fetch->launch(std::nullopt);
   return DropGuard(std::move(fetch));
 }
@@ -270,7 +273,7 @@ std::string Endpoint::publish(nb::handle value, bool copy) {
     held.snapshot = copy_host_tensors(payload);
     held.references = copy_gpu_tensors(payload, held.references);
   }
-  check_signals();  // afterwards, Ctrl-C would leave a publication whose ticket nobody has
+  check_signals();  // any later, Ctrl-C would leave a publication whose ticket nobody has
   auto publication = share_with_core(std::move(held));
   payload.keep_alive = publication;
   Ticket ticket = session_->usable().publish(std::move(payload));
@@ -283,7 +286,8 @@ void Endpoint::release(std::string_view text) {
   Ticket ticket = Ticket::parse(text);
   engine.release(ticket);
   const MayRunPython allowed;
-  publications_.extract(ticket.publication);  // dropped once the map is whole again
+  // Dropping a publication can run Python code, so take it out of the map first.
+  publications_.extract(ticket.publication);
 }
 
 void Endpoint::start_worker(nb::object on_events) {
@@ -319,16 +323,16 @@ nb::typed<nb::dict, nb::str, nb::any> Endpoint::stats() const {
 }
 
 std::vector<std::tuple<int, nb::str>> Endpoint::take_new_events() {
-  std::vector<std::tuple<int, nb::str>> news;
-  if (session_->engine->inherited()) return news;
+  std::vector<std::tuple<int, nb::str>> events;
+  if (session_->engine->inherited()) return events;
   for (const Event& event : engine().take_new_events())
-    news.emplace_back(event.level, to_str(event.text));
-  return news;
+    events.emplace_back(event.level, to_str(event.text));
+  return events;
 }
 
 std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> Endpoint::probe(
     nb::handle peer, nb::handle timeout) {
-  OperationPtr connect = operation(TransferKind::kConnect);
+  OperationPtr connect = make_operation(TransferKind::kConnect);
   std::optional<std::string_view> address = address_in(peer);
   if (Ticket::resembles(*address)) {
     connect->transfer->ticket = Ticket::parse(*std::exchange(address, std::nullopt));

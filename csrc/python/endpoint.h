@@ -1,4 +1,6 @@
-// The engine as Python calls it: checks arguments, flattens values, and holds what is published.
+// The C++ half of tensorxfer.Endpoint: checks arguments, flattens values, starts their transfers on
+// the engine, and keeps published values alive.
+//
 // Used under the GIL.
 #pragma once
 
@@ -17,8 +19,8 @@ class Endpoint {
   Engine& engine() const { return session_->usable(); }
   std::string address() const { return session_->engine->address().text(); }
 
-  // A `destination` is a tensorxfer._values.gpu.Destination, or None. A `selection` is what
-  // tensorxfer.selection.encode() gives, or None. A `timeout` is as for Deadline.
+  // `output_device` is a tensorxfer._values.gpu.OutputDevice, or None. `selection` is the result of
+  // tensorxfer.selection.encode(), or None. `timeout` is as for Deadline.
   void send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout);
   nb::object recv(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device,
                   nb::handle timeout);
@@ -34,9 +36,9 @@ class Endpoint {
   std::string publish(nb::handle value, bool copy);
   void release(std::string_view ticket);
 
-  // See worker.h. It does nothing if that thread runs already.
+  // Starts the thread of worker.h, unless it is running already.
   void start_worker(nb::object on_events);
-  // Each event's level and text.
+  // Returns the level and the text of each event that has yet to be logged.
   std::vector<std::tuple<int, nb::str>> take_new_events();
   nb::typed<nb::dict, nb::str, nb::any> stats() const;
   // Connects to an address or a ticket's owner, and returns the link's route, why that is not shm,
@@ -56,14 +58,15 @@ class Endpoint {
   };
 
   void drop_publications();
-  OperationPtr operation(TransferKind kind);
-  void keep(OperationPtr finished);
-  OperationPtr sending(nb::handle value, nb::handle tag);
-  OperationPtr receiving(nb::handle tag, nb::handle into, nb::handle output_device);
-  OperationPtr fetching(std::string_view ticket, nb::handle selection, nb::handle into,
-                        nb::handle output_device);
+  // Reuses the operation of this kind that recycle() has kept, if there is one.
+  OperationPtr make_operation(TransferKind kind);
+  void recycle(OperationPtr finished);
+  OperationPtr make_send(nb::handle value, nb::handle tag);
+  OperationPtr make_receive(nb::handle tag, nb::handle into, nb::handle output_device);
+  OperationPtr make_fetch(std::string_view ticket, nb::handle selection, nb::handle into,
+                          nb::handle output_device);
 
-  // Declared first, so that the engine has stopped before they are dropped.
+  // Declared before `session_`, so that the engine has stopped before the publications are dropped.
   std::unordered_map<uint64_t, std::shared_ptr<Publication>> publications_;
   std::shared_ptr<Session> session_;
   const size_t inline_bytes_;

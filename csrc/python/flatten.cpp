@@ -11,9 +11,10 @@ namespace tx {
 namespace {
 
 constexpr size_t kLongestShortLeaf = 64 * KiB;
-// A head is copied whole, twice, and cannot be pipelined. Past this, small tensors are streamed.
+// A head is copied whole, twice, and cannot be pipelined. So once a message has this many inline
+// bytes, its remaining small tensors are offered.
 constexpr size_t kInlinePerMessage = 256 * KiB;
-// Tiny ones have an allowance of their own, since offering one costs more than copying it.
+// Tiny tensors have an allowance of their own, since offering one costs more than copying it.
 constexpr size_t kLargestTiny = 256, kTinyPerMessage = 64 * MiB;
 
 class Flattener {
@@ -23,7 +24,7 @@ class Flattener {
         inline_bytes_(inline_bytes),
         inline_left_(std::max(kInlinePerMessage, inline_bytes)),
         payload_(payload),
-        holds_(references) {}
+        references_(references) {}
 
   void run(nb::handle value) && {
     visit(value, 0);
@@ -46,7 +47,8 @@ class Flattener {
                 manifest_.path_to(node), in_key_ ? " has a key that " : " ", problem...);
   }
 
-  // Each stream is a handle and its device. One that is capturing a graph runs nothing meanwhile.
+  // Makes the payload's fence wait for the work queued on `streams`, which are pairs of a handle
+  // and a device. A stream that is capturing a graph runs nothing, so it is skipped.
   void fence_behind(nb::handle streams, bool only_if_busy) {
     for (nb::handle one : streams) {
       const auto stream = reinterpret_cast<cuda::Handle>(nb::cast<uintptr_t>(one[0]));
@@ -58,7 +60,8 @@ class Flattener {
     }
   }
 
-  // A stream may still be copying to or from pinned memory. True if one of the caller's may be.
+  // Records which GPU has pinned the region, if any. Returns true if it is pinned and one of the
+  // caller's streams may still be copying to or from it.
   bool note_pin(Region& region) {
     if (region.on_gpu() || region.view.size == 0) return false;
     if (!cuda_started_) cuda_started_ = cuda::started();
@@ -71,9 +74,10 @@ class Flattener {
     return fence_ != nullptr;
   }
 
-  // Runs an adapter, and adds the path to its complaint.
+  // Calls a Python adapter. A TypeError or a ValueError is rethrown with the node's path.
   template <class... Arguments>
-  nb::object ask(uint32_t node, const char* module, const char* function, Arguments... arguments) {
+  nb::object call_adapter(uint32_t node, const char* module, const char* function,
+                          Arguments... arguments) {
     try {
       return call_python(module, function, nb::make_tuple(arguments...));
     } catch (nb::python_error& error) {
@@ -118,7 +122,7 @@ class Flattener {
     visit(nb::borrow(child), depth + 1);  // an adapter may let another thread change the parent
   }
 
-  // A child that is compared as a whole, and so holds no tensors.
+  // Adds a child that is compared as a whole, such as a dict key, and so may hold no tensors.
   void add_key(uint32_t parent, nb::handle key, size_t depth) {
     bool before = std::exchange(in_key_, true);
     add_child(parent, key, depth);
@@ -174,12 +178,13 @@ class Flattener {
 
   void set_leaf(uint32_t node, Kind kind, std::string_view bytes, nb::handle owner) {
     if (in_key_ || bytes.size() <= kLongestShortLeaf) return set_text(node, kind, bytes);
-    if (use_ == Use::kInto) return;  // any plain leaf will do, and this one must not be written to
+    // In `into` any plain leaf matches any other, and this immutable one must not become a target.
+    if (use_ == Use::kInto) return;
     Array array{
         Library::kNumpy, bytes.data(), "uint8", 1, 1, {{{int64_t(bytes.size()), 1}}}, 0, false, {}};
     set(node, kind == Kind::kStr ? Kind::kLongStr : Kind::kLongBytes,
         add_tensor(array, Region({bytes.data(), bytes.size()})));
-    holds_.objects.push_back(nb::borrow(owner));
+    references_.objects.push_back(nb::borrow(owner));
   }
 
   bool visit_common_array(nb::handle object, uint32_t node) {
@@ -188,7 +193,7 @@ class Flattener {
     bool is_torch = torch::inspect(object, array);
     if (!is_torch && !numpy::inspect(object, array)) return false;
     if (add_array(object, node, array)) {
-      holds_.objects.push_back(is_torch ? torch::hold(object) : numpy::hold(object));
+      references_.objects.push_back(is_torch ? torch::hold(object) : numpy::hold(object));
     }
     return true;
   }
@@ -196,7 +201,8 @@ class Flattener {
   void visit_other(nb::handle object, uint32_t node, size_t depth) {
     if (numpy::is_scalar(object)) {
       set(node, Kind::kScalar, 0);
-      for (nb::handle part : ask(node, "tensorxfer._values.arrays.numpy", "split_scalar", object)) {
+      for (nb::handle part :
+           call_adapter(node, "tensorxfer._values.arrays.numpy", "split_scalar", object)) {
         add_key(node, part, depth);
       }
       return;
@@ -206,13 +212,13 @@ class Flattener {
              ". A key is a plain value, or a tuple of them.");
     }
     nb::object exported =
-        ask(node, "tensorxfer._values.arrays", "export", object, use_ == Use::kInto);
+        call_adapter(node, "tensorxfer._values.arrays", "export", object, use_ == Use::kInto);
     if (!exported.is_none()) return visit_exported(object, node, exported);
 
-    nb::object parts = ask(node, "tensorxfer._values.containers", "split", object);
+    nb::object parts = call_adapter(node, "tensorxfer._values.containers", "split", object);
     set(node, Kind::kCustom, 0);
     if (use_ == Use::kInto && to_utf8(parts[0]) == "tensordict") {
-      holds_.tensordicts = nb::borrow(ancestors_[0]);
+      references_.tensordicts = nb::borrow(ancestors_[0]);
     }
     add_key(node, parts[0], depth);
     add_child(node, use_ == Use::kInto ? nb::none() : nb::object(parts[1]), depth);
@@ -228,11 +234,13 @@ class Flattener {
     array.dtype = to_utf8(exported.attr("dtype"));
     array.signs = nb::cast<uint32_t>(exported.attr("signs"));
     array.storage = array.library == Library::kTorch ? torch::storage_of(object) : StorageFields{};
-    holds_.objects.push_back(nb::borrow(exported));
-    if (add_array(object, node, array) && !on_gpu) holds_.objects.push_back(numpy::hold(memory));
+    references_.objects.push_back(nb::borrow(exported));
+    if (add_array(object, node, array) && !on_gpu) {
+      references_.objects.push_back(numpy::hold(memory));
+    }
   }
 
-  // Of a tensorxfer._values.arrays.GpuMemory.
+  // `memory` is a tensorxfer._values.arrays.GpuMemory.
   static void inspect_gpu_memory(nb::handle memory, Array& array) {
     const nb::object shape = memory.attr("shape"), strides = memory.attr("strides");
     array.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(memory.attr("address")));
@@ -245,7 +253,7 @@ class Flattener {
     }
   }
 
-  // True if its memory is used after this call, and so has to be held in place.
+  // Returns true if the array's memory is used after flatten(), and so has to be held in place.
   bool add_array(nb::handle object, uint32_t node, const Array& array) {
     Region region(View(array.data, array.itemsize, {array.axes.data(), array.rank}));
     region.device = array.device;
@@ -255,13 +263,13 @@ class Flattener {
     if (use_ == Use::kInto) {
       add_target(object, node, array, region.view);
     } else {
-      holds_.objects.push_back(nb::borrow(object));
+      references_.objects.push_back(nb::borrow(object));
     }
     const size_t next = manifest_.tensors.size(), tensor = add_tensor(array, std::move(region));
     if (array.device != kHost && manifest_.tensors[tensor].size > 0) {
       streams_.emplace(array.library, array.device);
       if (use_ == Use::kPublish && tensor == next)
-        holds_.on_gpu.emplace_back(next, nb::borrow(object));
+        references_.on_gpu.emplace_back(next, nb::borrow(object));
     }
     set(node, Kind::kTensor, tensor);
     manifest_.nodes[node].library = array.library;
@@ -274,13 +282,13 @@ class Flattener {
       refuse(ErrorCode::kBadValue, node,
              "is expanded: several of its elements share memory. Pass a contiguous copy.");
     }
-    holds_.targets.push_back(
+    references_.targets.push_back(
         {node, nb::borrow(object), array.storage.data, view.size ? view.data : nullptr});
   }
 
   size_t add_tensor(const Array& array, Region region) {
     const size_t size = region.view.size, index = manifest_.tensors.size();
-    if (std::optional<size_t> twin = find_twin(array, region.view)) return *twin;
+    if (std::optional<size_t> same = find_same_view(array, region.view)) return *same;
 
     const bool fenced = note_pin(region);
     if (manifest_.view(last_dtype_) != array.dtype) last_dtype_ = manifest_.add_text(array.dtype);
@@ -298,17 +306,18 @@ class Flattener {
     if (array.ndarray && (!inlined || use_ == Use::kInto)) {
       region.array_allocation = numpy::allocation_of(array.ndarray);
     }
-    // A deleter that was first exchanged by another thread could race with the caller's resize.
+    // Hook the storage's deleter now. If another thread were the first to hook it, that could race
+    // with a resize by the caller.
     if (region.movable() && (!inlined || use_ != Use::kSend)) array.storage.hook();
     if (use_ == Use::kInto && !inlined) region.hold();
     payload_.regions.push_back(std::move(region));
     return index;
   }
 
-  // An earlier tensor that is the same view of the same memory.
-  std::optional<size_t> find_twin(const Array& array, const View& view) {
+  // Returns the index of an earlier tensor that is the same view of the same memory, if any.
+  std::optional<size_t> find_same_view(const Array& array, const View& view) {
     if (view.size == 0) return std::nullopt;
-    auto is_twin = [&](size_t index) {
+    auto is_same_view = [&](size_t index) {
       const TensorSpec& other = manifest_.tensors[index];
       return payload_.regions[index].view == view && other.signs == array.signs &&
              manifest_.view(other.dtype) == array.dtype &&
@@ -325,11 +334,12 @@ class Flattener {
       const View& earlier = payload_.regions[indexed_].view;
       if (earlier.size > 0) *probe(earlier, [](size_t) { return false; }) = indexed_ + 1;
     }
-    uint32_t found = *probe(view, is_twin);
+    uint32_t found = *probe(view, is_same_view);
     return found ? std::optional<size_t>(found - 1) : std::nullopt;
   }
 
-  // The slot of the first tensor that `matches`, or else the free slot for this view.
+  // Returns the entry of `by_memory_` for the first tensor that `matches`, or else the free entry
+  // for this view.
   template <class Predicate>
   uint32_t* probe(const View& view, Predicate matches) {
     // The size is part of the key, or the many prefixes of one array would all collide.
@@ -345,13 +355,13 @@ class Flattener {
   size_t inline_left_;
   size_t tiny_left_ = kTinyPerMessage;
   Payload& payload_;
-  References& holds_;
+  References& references_;
   Manifest& manifest_ = payload_.manifest;
 
   bool in_key_ = false;
   std::array<PyObject*, kMaxDepth + 1> ancestors_;
   Text last_dtype_{};
-  std::set<std::pair<Library, int>> streams_;  // each library has a current one on each device
+  std::set<std::pair<Library, int>> streams_;  // the libraries and GPUs whose streams to wait for
   std::shared_ptr<cuda::EventFence> fence_;
   std::optional<bool> cuda_started_;
   bool has_pinned_memory_ = false;

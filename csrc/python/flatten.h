@@ -1,4 +1,7 @@
-// From a Python value to a Payload.
+// Flattens a Python value into a Payload: a manifest, and a region of memory for each distinct
+// tensor. rebuild.h does the reverse.
+//
+// Used under the GIL.
 #pragma once
 
 #include "protocol/payload.h"
@@ -6,6 +9,7 @@
 
 namespace tx {
 
+// What a value is flattened for.
 enum class Use {
   kSend,     // inline tensors are copied before Python runs again, so they need no holding
   kPublish,  // every tensor is read later
@@ -15,21 +19,23 @@ enum class Use {
 
 // What must stay alive while the engine uses a payload.
 struct References {
+  // A tensor of `into`.
   struct Target {
     uint32_t node;
     nb::object tensor;
-    const void* storage;  // of a torch tensor, to tell it from another; else null
-    const void* data;     // null if it is empty
+    const void* storage;  // identifies a torch tensor's storage; null for other arrays
+    const void* data;     // null if the tensor is empty
   };
 
   std::vector<nb::object> objects;
-  std::vector<Target> targets;  // of `into`, by node
-  nb::object tensordicts;       // `into` itself, if it holds any
+  std::vector<Target> targets;  // in the order of their nodes
+  nb::object tensordicts;       // `into` itself, if it contains a TensorDict
 
-  std::vector<std::pair<size_t, nb::object>> on_gpu;  // of a publication, with their indices
+  std::vector<std::pair<size_t, nb::object>> on_gpu;  // a publication's GPU tensors, with indices
 };
 
-// Fills an empty payload. Throws kBadType, kBadValue or kLimitExceeded, naming the path.
+// Fills an empty payload. Tensors of up to `inline_bytes` may be marked to travel in the head.
+// Throws kBadType, kBadValue or kLimitExceeded, with the path of the offending item.
 void flatten(nb::handle value, Use use, size_t inline_bytes, Payload& payload,
              References& references);
 

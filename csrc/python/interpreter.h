@@ -1,4 +1,6 @@
-// What the rest of values/ needs from the interpreter. Everything in values/ runs under the GIL.
+// Helpers for calling the Python interpreter: references, strings, calls, and releasing the GIL.
+//
+// Used under the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -10,7 +12,8 @@ namespace tx {
 
 namespace nb = nanobind;
 
-// Owns a new reference from the C API, or throws the error that came in its place.
+// Takes ownership of a new reference from the C API. If it is null, throws the pending Python
+// error.
 inline nb::object own(PyObject* object) {
   if (!object) throw nb::python_error();
   return nb::steal(object);
@@ -20,7 +23,7 @@ inline nb::object to_str(std::string_view text, const char* errors = "replace") 
   return own(PyUnicode_DecodeUTF8(text.data(), text.size(), errors));
 }
 
-// Valid for as long as `text` is.
+// The result is valid for as long as `text` is alive.
 inline std::string_view to_utf8(nb::handle text) {
   Py_ssize_t size;
   const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
@@ -28,9 +31,9 @@ inline std::string_view to_utf8(nb::handle text) {
   return {data, size_t(size)};
 }
 
-// Runs a C API call that may wait for the GIL. Before 3.14, a daemon thread that does so during
-// shutdown is ended by unwinding its stack, which would abort the process in the frames above this
-// one. Do as 3.14 does, and park the thread for good.
+// Runs a C API call that may wait for the GIL. Before Python 3.14, a daemon thread that waits for
+// the GIL during shutdown is ended by unwinding its stack, which would abort the process in the C++
+// frames above this one. So this blocks the thread forever instead, as 3.14 does.
 template <class Call>
 [[gnu::noinline]] void surviving_shutdown(Call call) {
   struct ParkUnlessReturned {
@@ -53,7 +56,7 @@ inline nb::object call_python(nb::handle object, const char* method, const nb::t
   return own(result);
 }
 
-// Calls into the package's Python half, which takes what the native paths leave.
+// Imports a module and calls one of its functions, for work that has no native path.
 inline nb::object call_python(const char* module, const char* function,
                               const nb::tuple& arguments) {
   PyObject* imported = nullptr;

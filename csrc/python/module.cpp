@@ -1,4 +1,7 @@
-// tensorxfer._core. The public API, with its documentation, is in tensorxfer/endpoint.py.
+// Defines the extension module tensorxfer._core. The public API, with its documentation, is in
+// tensorxfer/endpoint.py.
+//
+// Used under the GIL.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -25,7 +28,7 @@ std::vector<Route> routes_named(const std::vector<std::string>& names) {
   return routes;
 }
 
-// Of a tensorxfer._routes.Preferences.
+// `preferences` is a tensorxfer._routes.Preferences.
 Profile profile_of(nb::handle preferences, std::string rdma_obstacle, std::string machine,
                    std::string process) {
   auto names = [&](const char* field) {
@@ -101,7 +104,7 @@ NB_MODULE(_core, module) {
       .def(nb::new_(&profile_of), nb::arg("preferences"), nb::arg("rdma_obstacle"),
            nb::arg("machine"), nb::arg("process"));
 
-  // A peer's words need not be UTF-8.
+  // Text from a peer may be invalid UTF-8, which to_str() replaces.
   auto text = [](std::string RouteReport::* field) {
     return [field](const RouteReport& self) { return nb::str(to_str(self.*field)); };
   };

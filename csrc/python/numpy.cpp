@@ -1,3 +1,7 @@
+// The native path for NumPy arrays, which array.h declares, and the allocator that tells the
+// registration cache when an array's memory is freed.
+//
+// Used under the GIL.
 #include "memory/registration.h"
 #include "python/array.h"
 
@@ -24,14 +28,16 @@ nb::handle root_of(nb::handle ndarray) {
   return ndarray;
 }
 
-// Each array names the allocator that will free it. This one is NumPy's own, but for going through
-// free_when_unused(). Unlike a weak reference, it leaves the array resizable.
+// Each array points to the allocator that will free it. `hooked` is NumPy's default allocator,
+// `plain`, except that it frees through free_when_unused(). A weak reference would also report the
+// free, but would stop the array from being resized.
 PyDataMemAllocator plain;
 PyDataMem_Handler hooked{"tensorxfer", 1, {}};
 PyObject* hooked_capsule;  // never released
 
 void free_hooked(void*, void* memory, size_t size) {
-  // Memory that is worth watching is too large for the cache that NumPy guards with the GIL.
+  // The free may run later, without the GIL. That is safe because hooked memory is too large for
+  // the cache of small blocks that NumPy guards with the GIL.
   free_when_unused(memory, size,
                    [](void* memory, size_t size) { plain.free(plain.ctx, memory, size); });
 }
@@ -46,7 +52,7 @@ void* resize_hooked(void* context, void* memory, size_t size) {
   return moved;
 }
 
-void make_watched_allocator() {
+void make_hooked_allocator() {
   constexpr const char* kCapsuleName = "mem_handler";
   void* handler = PyCapsule_GetPointer(PyDataMem_DefaultHandler, kCapsuleName);
   if (!handler) throw nb::python_error();
@@ -60,7 +66,7 @@ void make_watched_allocator() {
 
 void initialize() {
   if (_import_array() < 0) throw nb::python_error();
-  make_watched_allocator();
+  make_hooked_allocator();
   for (const Dtype& dtype : kDtypes) {
     if (dtype.numpy_kind &&
         !PyArray_DescrConverter(to_str(dtype.name).ptr(), &descriptors[&dtype - kDtypes])) {
@@ -104,8 +110,8 @@ void inspect_layout(nb::handle object, Array& array) {
 nb::object hold(nb::handle ndarray) {
   nb::handle owner = root_of(ndarray);
   if (PyObject* base = PyArray_BASE(as_array(owner))) owner = base;
-  // A weak reference makes resize() refuse even with refcheck=False; an export does the same for
-  // mmap.close() and bytearray.
+  // A weak reference makes resize() raise even with refcheck=False. A buffer export does the same
+  // for mmap.close() and for resizing a bytearray.
   if (PyArray_Check(owner.ptr())) return own(PyWeakref_NewRef(owner.ptr(), nullptr));
   if (!PyObject_CheckBuffer(owner.ptr())) return nb::none();
   if (PyObject* exported = PyMemoryView_FromObject(owner.ptr())) return nb::steal(exported);

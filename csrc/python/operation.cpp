@@ -8,14 +8,15 @@
 namespace tx {
 namespace {
 
-// How long a timed-out call waits to hear whether the receiver took a send's last byte, or for a
+// How long a timed-out call waits to learn whether the receiver got a send's last byte, or for a
 // backend to stop.
 constexpr Duration kCancelGrace = 250ms;
-constexpr Duration kLocalStep = 20ms;  // is enough to make GPU tensors and queue a copy
+constexpr Duration kLocalStep = 20ms;  // long enough to make GPU tensors and queue a copy
 
-class EndOf final : public Fence {
+// A fence that passes once a transfer has ended and the fence `also`, if any, has passed.
+class TransferFence final : public Fence {
  public:
-  EndOf(TransferPtr transfer, FencePtr also)
+  TransferFence(TransferPtr transfer, FencePtr also)
       : transfer_(std::move(transfer)), also_(std::move(also)) {}
   bool passed() const override { return transfer_->done && (!also_ || also_->passed()); }
 
@@ -31,7 +32,7 @@ Session::Session(const Options& options, std::optional<Duration> timeout)
 
 Session::~Session() {
   if (engine->inherited())
-    std::construct_at(&engine);  // it is leaked: its threads and locks are the parent's
+    std::construct_at(&engine);  // leak the engine, whose threads and locks are the parent's
 }
 
 Engine& Session::usable() const {
@@ -66,8 +67,9 @@ void Operation::start(std::optional<std::string_view> peer, bool detached) {
   engine.start(transfer, peer, detached);
 }
 
-// `t = irecv(into=x)` in a loop starts the next receive before it drops the last. So a receive in
-// doubt is abandoned when its target is used again, and has to end before that is written.
+// Abandons the receives in Session::in_doubt that share a tensor with this transfer's `into`, and
+// makes this transfer wait for them to end before it writes. This is needed because `t =
+// irecv(into=x)` in a loop starts the next receive before it drops the previous one.
 void Operation::take_over_targets() {
   std::vector<OperationPtr> earlier;
   for (const References::Target& target : references.targets) {
@@ -81,7 +83,8 @@ void Operation::take_over_targets() {
   for (const OperationPtr& receive : earlier) {
     receive->abandon();
     if (receive->transfer->done) continue;
-    transfer->payload.fence = std::make_shared<EndOf>(receive->transfer, transfer->payload.fence);
+    transfer->payload.fence =
+        std::make_shared<TransferFence>(receive->transfer, transfer->payload.fence);
   }
 }
 
@@ -103,11 +106,11 @@ nb::object Operation::run(std::optional<std::string_view> peer, Deadline deadlin
   try {
     return finish(deadline);
   } catch (nb::python_error& error) {
-    const bool ours = !nb::getattr(error.value(), "transfer", nb::none()).is_none();
-    if (!ours && !session_->engine->inherited()) on_interrupted(error.value());
+    const bool has_transfer = !nb::getattr(error.value(), "transfer", nb::none()).is_none();
+    if (!has_transfer && !session_->engine->inherited()) on_interrupted(error.value());
     throw;
   } catch (const std::bad_alloc&) {
-    give_up(Error(ErrorCode::kCancelled, "The call ran out of memory."));
+    cancel_and_wait(Error(ErrorCode::kCancelled, "The call ran out of memory."));
     settle();
     throw;
   }
@@ -115,7 +118,7 @@ nb::object Operation::run(std::optional<std::string_view> peer, Deadline deadlin
 
 nb::object Operation::finish(Deadline deadline) {
   while (!wait_to_collect(deadline)) {
-    give_up(timed_out("It has been cancelled."));
+    cancel_and_wait(timed_out("It has been cancelled."));
     if (transfer->done) continue;
     raise_with_self(timed_out(transfer->kind == TransferKind::kSend
                                   ? "All of it has left, but the receiver has not confirmed it; "
@@ -170,7 +173,8 @@ bool Operation::wait_for(Duration time) {
   return wait_until(deadline);
 }
 
-// It runs no signal handler, since a drop could not raise what that throws.
+// Waits for the local copy of a message whose bytes have all arrived. It runs no signal handler,
+// since drop() could not raise the handler's exception.
 void Operation::finish_local_copy() {
   Engine& engine = *session_->engine;
   while (engine.is_placing(*transfer)) {
@@ -182,8 +186,9 @@ void Operation::finish_local_copy() {
   }
 }
 
-// A caller that polls with a timeout shorter than the copy into its tensors would put the message
-// back for ever. So the second delivery is waited for. True if it has then been collected.
+// Waits for a message that was put back to be delivered to this receive, and returns true if it has
+// then been collected. Otherwise a caller that polls with a timeout shorter than the copy into its
+// tensors would put the message back forever.
 bool Operation::finish_redelivery() {
   if (!session_->usable().takes_put_back_message(*transfer)) return false;
   wait_for(kLocalStep);
@@ -205,7 +210,7 @@ bool Operation::done() {
   if (!collect()) session_->usable().detach(*transfer, false);
   if (!collect()) return false;
   complete_into();
-  let_go();
+  drop_references();
   return true;
 }
 
@@ -213,7 +218,8 @@ void Operation::add_done_callback(nb::object wake) {
   done_callbacks_.push_back(std::move(wake));
   register_unsettled();
   session_->usable().detach(*transfer, true);
-  if (transfer->done) settle();  // perhaps before it was watched, and then nothing reports it
+  // If the transfer ended before detach(), the worker thread will not report it.
+  if (transfer->done) settle();
 }
 
 bool Operation::poll() {
@@ -221,7 +227,7 @@ bool Operation::poll() {
   return done() || finish_redelivery();
 }
 
-// ---- Giving up ----
+// ---- Cancelling ----
 
 void Operation::cancel() {
   if (!transfer->done) session_->usable().cancel(transfer, was_cancelled());
@@ -248,12 +254,13 @@ void Operation::drop() noexcept {
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("dropping a transfer");
   } catch (const std::exception&) {
-    // Out of memory. It stays registered, and closing the endpoint settles it.
+    // Out of memory. The operation stays registered, and closing the endpoint settles it.
   }
 }
 
-// Cancels, and sees to it that the memory is held for as long as the transfer goes on.
-void Operation::give_up(Error why) {
+// Cancels the transfer and waits for it to end. If a peer or a backend delays that, it returns
+// early, and the session holds the memory for as long as the transfer goes on.
+void Operation::cancel_and_wait(Error why) {
   Engine& engine = *session_->engine;
   register_unsettled();
   engine.cancel(transfer, std::move(why));
@@ -264,10 +271,11 @@ void Operation::give_up(Error why) {
   }
 }
 
-// A call that a signal's handler ends either has no effect, or says which transfer has.
+// Called when a signal handler has raised during a blocking call. Either the call has no effect, or
+// the exception gets a `transfer` attribute through which the caller can learn the outcome.
 void Operation::on_interrupted(nb::handle exception) {
   const Error interrupted(ErrorCode::kCancelled, "The call was interrupted.");
-  give_up(interrupted);
+  cancel_and_wait(interrupted);
   if (transfer->done && is_receive()) put_back(interrupted);
   settle();
   if (transfer->kind == TransferKind::kConnect) return;

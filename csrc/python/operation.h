@@ -1,9 +1,13 @@
-// A transfer as Python holds it: the engine's Transfer, and the objects that it reads or writes.
-// Used under the GIL.
+// An Operation is a transfer as Python holds it: the engine's Transfer, and references to the
+// objects that the transfer reads or writes.
 //
-// An outcome is collected when a wait returns it, or done() reports it. Until then a receive keeps
-// its message and holds `into`, so that it can put the message back. Another receive may also take
-// a message that was put back away from it, so `done` is final only once it has been collected.
+// A transfer's outcome is collected when a wait returns it, or done() reports it. Until then a
+// receive keeps its message and holds `into`, so that it can put the message back for another
+// receive. A message that was put back may also be taken away again from the receive that has
+// matched it. So Transfer::done is final only once the outcome has been collected.
+//
+// operation.cpp has starting, waiting and cancelling, and collection.cpp has what follows the end.
+// Used under the GIL.
 #pragma once
 
 #include <set>
@@ -18,20 +22,22 @@ namespace tx {
 class Operation;
 using OperationPtr = std::shared_ptr<Operation>;
 
-// An engine, and the operations that no caller is waiting for. The engine's threads cannot drop
-// Python references, so each such operation stays here until a Python thread settles it.
+// The state that an endpoint shares with its operations, which may outlive it.
 struct Session {
   Session(const Options& options, std::optional<Duration> timeout);
   ~Session();
 
-  // Throws kClosed in a forked child.
+  // Returns the engine. Throws kClosed in a forked child.
   Engine& usable() const;
   Deadline deadline(nb::handle call_timeout) const { return Deadline(call_timeout, timeout); }
 
   std::shared_ptr<Engine> engine;
   const std::optional<Duration> timeout;
+  // The operations that no caller is waiting for, by transfer id. The engine's threads cannot drop
+  // Python references, so each stays here until a Python thread calls its settle().
   std::unordered_map<uint64_t, OperationPtr> unsettled;
-  // The receives that were given up or timed out, and still have `into`, by each target's address.
+  // The receives that still hold `into` but may never be collected, because they were abandoned or
+  // a wait for them ended early. There is an entry for the address of each tensor of `into`.
   std::set<std::pair<const void*, Operation*>> in_doubt;
 };
 
@@ -44,28 +50,32 @@ class Operation : public std::enable_shared_from_this<Operation> {
       : transfer(std::make_shared<Transfer>(kind)), session_(std::move(session)) {}
   ~Operation();
 
-  // Starts it, and returns at once.
+  // Starts the transfer, and returns at once.
   void launch(std::optional<std::string_view> peer);
-  // Starts it and waits. At the deadline, or on an exception from a signal handler, it cancels.
+  // Starts the transfer and waits for its result. The transfer is cancelled at the deadline, or if
+  // a signal handler raises.
   nb::object run(std::optional<std::string_view> peer, Deadline deadline);
 
   nb::object wait(nb::handle timeout);
   bool done();
-  // These two are for an await. The first is as done(), but counts as a wait. The second has `wake`
-  // called once, on any thread, when that may have become true.
+  // For `await`: as done(), but counts as a wait in drop().
   bool poll();
+  // For `await`: has `wake` called once, on any thread, when poll() may have become true.
   void add_done_callback(nb::object wake);
   void cancel();
-  // Cancels it. A receive that has not been collected puts its message back.
+  // Cancels the transfer. A receive that has not been collected also puts its message back.
   void abandon();
-  // Says that nobody can collect it any more.
+  // Called when nobody can collect the outcome any more. A receive is abandoned, unless it has
+  // `into` and was never waited for. That receive, or a fetch, goes on.
   void drop() noexcept;
 
-  // Wakes those who watch it. If it has ended, tells autograd and lets go of what it can.
+  // Runs the done callbacks. If the transfer has ended, it first tells autograd of any write, and
+  // drops the references unless the outcome may still be collected.
   void settle();
-  // Lets leases share in holding the tensors: a transport may read them after a send has ended.
+  // Shares ownership of the tensors with leases, since a transport may read them after a send ends.
   void share_references();
-  // Makes a settled operation ready for another call. False if it is not fit to be kept.
+  // Resets a settled operation for another call. Returns false if it is still in use, or if its
+  // buffers are too large to keep.
   bool clear();
 
   std::optional<std::string> peer() const;
@@ -77,10 +87,10 @@ class Operation : public std::enable_shared_from_this<Operation> {
  private:
   // What becomes of a receive's message.
   enum class Claim {
-    kOpen,       // it may yet be collected
-    kAbandoned,  // it goes back, if it comes
-    kForgotten,  // it fills `into`, with nobody to collect it
-    kSettled,    // it has been collected, or has gone back
+    kOpen,       // the message may yet be collected
+    kAbandoned,  // the message is put back, if one arrives
+    kForgotten,  // the message fills `into`, but nobody will collect it
+    kSettled,    // the message has been collected or put back
   };
 
   static Error was_cancelled() {
@@ -99,7 +109,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   bool finish_redelivery();
   void make_outputs(std::shared_ptr<Outputs> outputs);
   nb::object finish(Deadline deadline);
-  void give_up(Error why);
+  void cancel_and_wait(Error why);
   void on_interrupted(nb::handle exception);
 
   bool collect();
@@ -107,7 +117,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   bool copy_to_blocks();
   bool put_back(Error why);
   void mark_written();
-  void let_go();
+  void drop_references();
   void run_done_callbacks();
   nb::object result();
   nb::object rebuilt();
@@ -129,8 +139,9 @@ class Operation : public std::enable_shared_from_this<Operation> {
   nb::object result_;
 };
 
-// Held by whoever may collect a receive or a fetch. A finalizer in Python would not do: Ctrl-C
-// could interrupt it, and leave the receive posted.
+// Calls Operation::drop() when destroyed. The Python object that may collect a receive or a fetch
+// holds one. A finalizer in Python would not do: Ctrl-C could interrupt it, and leave the receive
+// posted.
 class DropGuard {
  public:
   explicit DropGuard(OperationPtr launched) : operation_(std::move(launched)) {}

@@ -15,8 +15,9 @@
 namespace tx {
 namespace {
 
+// Returns why this host memory must be staged and not registered, if there is a reason.
 std::optional<Staging> inspect(const Allocation& range) {
-  // UCX looks at the first byte alone, and fails if a pin lies further on.
+  // UCX checks only whether the first byte is pinned, and fails if a pinned range starts later.
   if (cuda::pinned(range.start, range.size, getpagesize()) == cuda::Pinned::kPartial) {
     return Staging::kPartlyPinned;
   }
@@ -34,19 +35,21 @@ nb::tuple arguments_for(const Outputs& outputs) {
   return nb::make_tuple(specs, output_device ? *output_device : nb::none());
 }
 
-// Used under the GIL. It throws only what is no Exception, such as KeyboardInterrupt.
+// Makes the tensors and finishes the request, with the error if Python raises an Exception. Others,
+// such as KeyboardInterrupt, are thrown. Used under the GIL.
 void make(Outputs& outputs, const nb::tuple& arguments) {
-  using Places = std::vector<std::pair<uintptr_t, int>>;  // an address or a stream, and its device
+  // Each is an address or a stream, and its device.
+  using OnDevices = std::vector<std::pair<uintptr_t, int>>;
   try {
     const nb::object made = call_python("tensorxfer._values.gpu", "make", arguments);
     if ((outputs.postponed = made.is_none())) return outputs.finish();
     outputs.tensors = share_with_core(nb::object(made[0]));
-    for (auto [address, device] : nb::cast<Places>(made[1])) {
+    for (auto [address, device] : nb::cast<OnDevices>(made[1])) {
       const uint64_t size = outputs.specs.at(outputs.regions.size()).size;
       outputs.regions.emplace_back(View(reinterpret_cast<void*>(address), size)).device = device;
     }
     auto fence = std::make_shared<cuda::EventFence>();
-    for (auto [stream, device] : nb::cast<Places>(made[2])) {
+    for (auto [stream, device] : nb::cast<OnDevices>(made[2])) {
       const cuda::ContextPtr context = cuda::Context::of(device);
       cuda::Context::Scope scope(*context);
       fence->add(context, reinterpret_cast<cuda::Handle>(stream));
@@ -61,11 +64,12 @@ void make(Outputs& outputs, const nb::tuple& arguments) {
   }
 }
 
+// The transport of the route kOverLink. It exists to provide a service thread and bounce buffers.
 class LinkTransport final : public Transport {
  public:
   LinkTransport() : Transport(Service::start("tx-service")) {}
 
-  // Each link makes its own.
+  // These are never called: ControlLink makes this route's connections.
   std::unique_ptr<Connection> accept(const Peering&) override { return nullptr; }
   std::unique_ptr<Connection> connect(const Peering&, std::string_view) override { return nullptr; }
 };
@@ -87,7 +91,8 @@ class ProcessPlatform final : public Platform {
       run_on(*service,
              [service, device = spec.device] { return cuda_ipc::start(service, device); });
     } else {
-      // The backend's own calls have to come from this same thread, so it is held until then.
+      // A backend must be called on the thread that started it, so the closure keeps that thread
+      // alive until the transport holds it.
       const ServicePtr service = backend_service();
       run_on(*service, [service, spec, host = host_] {
         return in_python([&] {

@@ -7,12 +7,13 @@
 namespace tx {
 namespace {
 
-// Nothing that is being built is garbage, but every few hundred objects would start a collection.
-class CollectorPaused {
+// Pauses Python's garbage collector. Nothing that is being built is garbage, but every few hundred
+// new objects would start a collection.
+class GcPaused {
  public:
-  CollectorPaused() : was_enabled_(PyGC_Disable()) {}
-  CollectorPaused(const CollectorPaused&) = delete;
-  ~CollectorPaused() {
+  GcPaused() : was_enabled_(PyGC_Disable()) {}
+  GcPaused(const GcPaused&) = delete;
+  ~GcPaused() {
     if (was_enabled_) PyGC_Enable();
   }
 
@@ -23,7 +24,7 @@ class CollectorPaused {
 class Rebuilder {
  public:
   Rebuilder(const Manifest& manifest, const IncomingMessage* message, const References& references)
-      : manifest_(manifest), message_(message), holds_(references) {}
+      : manifest_(manifest), message_(message), references_(references) {}
 
   nb::object build(uint32_t index) {
     const Node& node = manifest_.nodes[index];
@@ -92,10 +93,10 @@ class Rebuilder {
   }
 
   nb::object tensor(uint32_t index) {
-    if (!message_) return holds_.targets[next_pair_++].tensor;
+    if (!message_) return references_.targets[next_pair_++].tensor;
     if (next_pair_ < message_->pairs.size() && message_->pairs[next_pair_].message_node == index) {
-      return std::ranges::lower_bound(holds_.targets, message_->pairs[next_pair_++].into_node, {},
-                                      &References::Target::node)
+      return std::ranges::lower_bound(references_.targets, message_->pairs[next_pair_++].into_node,
+                                      {}, &References::Target::node)
           ->tensor;
     }
     const Node& node = manifest_.nodes[index];
@@ -126,14 +127,14 @@ class Rebuilder {
 
   const Manifest& manifest_;
   const IncomingMessage* message_;
-  const References& holds_;
+  const References& references_;
   size_t next_pair_ = 0;
 };
 
 }  // namespace
 
 nb::object rebuild(const IncomingMessage& message, const References& references) {
-  CollectorPaused paused;
+  GcPaused paused;
   return Rebuilder(message.manifest, &message, references).build(0);
 }
 

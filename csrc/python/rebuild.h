@@ -1,4 +1,6 @@
-// From a delivered Message to a Python value.
+// Rebuilds a Python value from a delivered message. It is the reverse of flatten.h.
+//
+// Used under the GIL.
 #pragma once
 
 #include "protocol/incoming_message.h"
@@ -6,9 +8,9 @@
 
 namespace tx {
 
-// `holds` are those of `into`, if there was one.
+// `references` are those of `into`, if there was one.
 nb::object rebuild(const IncomingMessage& message, const References& references);
-// For a message whose manifest was that of `into`.
+// For a message whose manifest was identical to that of `into`, and so was never decoded.
 nb::object rebuild(const Manifest& into, const References& references);
 
 }  // namespace tx

@@ -8,13 +8,14 @@ namespace {
 
 constexpr std::string_view kStarting = "start the thread for backends and GPUs";
 constexpr size_t kDescriptorsForImports = 8;
-// Address space. Without 128 MiB for the thread's own heap, glibc maps a page for each allocation.
+// The address space that a thread needs. If glibc cannot reserve 128 MiB for the thread's own heap,
+// it maps a page for each allocation.
 constexpr size_t kThreadMemory = 160 << 20;
 
 struct BackendService {
   std::mutex mutex;
   std::weak_ptr<Service> running;
-  std::vector<std::shared_ptr<void>> doomed;  // until there is a thread to destroy them
+  std::vector<std::shared_ptr<void>> to_destroy;  // objects that wait for a thread with the GIL
 };
 
 thread_local bool may_run_python = false;
@@ -27,12 +28,12 @@ void serve_with_thread_state(const std::function<void()>& serve) {
   serve();
 }
 
-void destroy_doomed() {
+void destroy_pending() {
   BackendService& service = of_this_process<BackendService>();
   WithGil gil;
   const MayRunPython allowed;
   std::unique_lock lock(service.mutex);
-  const auto doomed = std::exchange(service.doomed, {});
+  const auto to_destroy = std::exchange(service.to_destroy, {});
   lock.unlock();
 }
 
@@ -50,7 +51,7 @@ ServicePtr backend_service() {
   ServicePtr running = service.running.lock();
   if (running) return running;
   service.running = running = start_python_service("tx-backend");
-  if (!service.doomed.empty()) running->post(destroy_doomed);
+  if (!service.to_destroy.empty()) running->post(destroy_pending);
   return running;
 }
 
@@ -68,7 +69,8 @@ MayRunPython::MayRunPython() : before_(std::exchange(may_run_python, true)) {}
 MayRunPython::~MayRunPython() { may_run_python = before_; }
 
 void destroy_under_gil(std::shared_ptr<void> object) noexcept {
-  // A finalizer may call the core, which may then drop another under its lock.
+  // Clear the flag meanwhile: a finalizer may call the core, which may then drop another object
+  // while it holds its lock.
   if (std::exchange(may_run_python, false)) {
     object.reset();
     may_run_python = true;
@@ -79,14 +81,14 @@ void destroy_under_gil(std::shared_ptr<void> object) noexcept {
   const std::optional<Error> no_thread = error_of([&] {
     {
       std::lock_guard lock(service.mutex);
-      service.doomed.push_back(std::move(object));
-      first = service.doomed.size() == 1;
+      service.to_destroy.push_back(std::move(object));
+      first = service.to_destroy.size() == 1;
     }
-    if (Py_IsInitialized()) backend_service()->post(destroy_doomed);
+    if (Py_IsInitialized()) backend_service()->post(destroy_pending);
   });
-  // One call destroys them all, and the interpreter's queue is short.
-  if (no_thread && first) Py_AddPendingCall([](void*) { return destroy_doomed(), 0; }, nullptr);
-  std::construct_at(&object);  // if there was no memory for the list, it is leaked
+  // Queue one call at most, since it destroys all the objects and the interpreter's queue is short.
+  if (no_thread && first) Py_AddPendingCall([](void*) { return destroy_pending(), 0; }, nullptr);
+  std::construct_at(&object);  // leak the object if there was no memory to add it to the list
 }
 
 }  // namespace tx

@@ -1,4 +1,6 @@
-// The threads that run Python for the core, whose own threads never take the GIL. Thread-safe.
+// The service threads that run Python code for the C++ core, whose own threads never take the GIL.
+//
+// Thread-safe.
 #pragma once
 
 #include "base/service.h"
@@ -6,12 +8,14 @@
 
 namespace tx {
 
-// A service whose calls may use WithGil. Throws kLimitExceeded.
+// Starts a service thread whose calls may use WithGil. Throws kLimitExceeded.
 ServicePtr start_python_service(const char* name);
-// The one that starts libraries and makes every call of every third party's backend. It runs for as
-// long as anything holds it.
+// Returns the process's backend thread, and starts it if need be. That thread starts transport
+// libraries and makes every call of every third party's backend. It runs for as long as anything
+// holds the pointer.
 ServicePtr backend_service();
 
+// Takes the GIL for a scope.
 class WithGil {
  public:
   WithGil() {
@@ -42,8 +46,8 @@ auto in_python(Work work) {
   }
 }
 
-// For a thread that has the GIL and none of the core's locks. While this exists, what
-// share_with_core() made may be destroyed on that thread.
+// Marks a scope in which this thread has the GIL and none of the core's locks. Within it, an object
+// from share_with_core() is destroyed at once, on this thread, when its last owner drops it.
 class MayRunPython {
  public:
   MayRunPython();
@@ -54,10 +58,12 @@ class MayRunPython {
   const bool before_;
 };
 
+// Drops `object` on a thread that has the GIL: this one within a MayRunPython scope, and otherwise
+// the backend thread, or the main thread if the backend thread cannot be started.
 void destroy_under_gil(std::shared_ptr<void> object) noexcept;
 
-// Shares Python references with code that may drop them on any thread, and under any lock. If that
-// was the last, the backend service destroys them, or the main thread if that cannot be started.
+// Wraps Python references in a pointer that may be dropped on any thread, and under any lock. The
+// last owner passes them to destroy_under_gil().
 template <class T>
 std::shared_ptr<T> share_with_core(T references) {
   auto object = std::make_shared<T>(std::move(references));

@@ -1,9 +1,12 @@
-// torch tensors, through DLPack's exchange table and with no build against torch.
+// The native path for torch tensors, which array.h declares. It uses DLPack's C exchange table, so
+// tensorxfer is not built against torch.
 //
 // The table ignores the conj and neg bits, and does not notice a storage that is freed or too
 // small. Asking torch through Python would cost more than the rest of a small transfer, and would
 // release the GIL for each tensor. So those fields are read in place, at offsets that
-// tensorxfer._values.arrays.torch_layout has measured and checked in this very process.
+// tensorxfer._values.arrays.torch_layout has measured and checked in the running process.
+//
+// Used under the GIL, except for the deleters, which any thread may call.
 #include <atomic>
 #include <memory>
 
@@ -32,28 +35,29 @@ T* field(void* object, size_t offset) {
 
 void* impl_of(nb::handle tensor) { return *field<void*>(tensor.ptr(), adapter.impl); }
 
-nb::handle keep_for_good(nb::object object) { return object.release(); }
+nb::handle keep_forever(nb::object object) { return object.release(); }
 
 // DLPack reports int1 to int7 as int8, and likewise for unsigned.
-bool is_disguised(nb::handle tensor, const Dtype& dtype) {
+bool is_sub_byte_integer(nb::handle tensor, const Dtype& dtype) {
   if (dtype.itemsize != 1 || (dtype.numpy_kind != 'i' && dtype.numpy_kind != 'u')) return false;
   nb::object actual = tensor.attr(adapter.dtype_name);
   return !actual.is(adapter.int8) && !actual.is(adapter.uint8);
 }
 
-// What torch holds while it uses a block. It lives in a block of its own.
-struct Loan {
+// The DLPack tensor that keeps a pool block alive while torch uses it. This struct is itself stored
+// in a second block of the pool.
+struct ExportedBlock {
   dlpack::ManagedTensor managed;
   pool::Block memory;
 };
 
-void end_loan(dlpack::ManagedTensor* managed) {
-  pool::Block home(managed->context);
-  std::destroy_at(reinterpret_cast<Loan*>(home.get()));
+void delete_exported_block(dlpack::ManagedTensor* managed) {
+  pool::Block holder(managed->context);
+  std::destroy_at(reinterpret_cast<ExportedBlock*>(holder.get()));
 }
 
 void call_with_gil(Deleter deleter, void* context) noexcept {
-  // With no memory for this, the storage's is leaked.
+  // If this runs out of memory, the storage's memory is leaked.
   error_of([&] {
     auto owner = std::make_shared<std::unique_ptr<void, Deleter>>(nullptr, deleter);
     owner->reset(context);
@@ -92,12 +96,12 @@ void enable(nb::handle module) {
   if (table->version.major != dlpack::kMajorVersion || !table->export_borrowed) return;
 
   nb::object torch = module.attr("torch");
-  adapter.tensor_type = keep_for_good(torch.attr("Tensor"));
-  adapter.parameter_type = keep_for_good(torch.attr("nn").attr("Parameter"));
-  adapter.int8 = keep_for_good(torch.attr("int8"));
-  adapter.uint8 = keep_for_good(torch.attr("uint8"));
-  adapter.dtype_name = keep_for_good(own(PyUnicode_InternFromString("dtype")));
-  adapter.untyped_storage_name = keep_for_good(own(PyUnicode_InternFromString("untyped_storage")));
+  adapter.tensor_type = keep_forever(torch.attr("Tensor"));
+  adapter.parameter_type = keep_forever(torch.attr("nn").attr("Parameter"));
+  adapter.int8 = keep_forever(torch.attr("int8"));
+  adapter.uint8 = keep_forever(torch.attr("uint8"));
+  adapter.dtype_name = keep_forever(own(PyUnicode_InternFromString("dtype")));
+  adapter.untyped_storage_name = keep_forever(own(PyUnicode_InternFromString("untyped_storage")));
   adapter.table = table;
 }
 
@@ -140,7 +144,7 @@ bool inspect(nb::handle object, Array& array) {
   array.signs = (keys & adapter.conj_key) && dtype->numpy_kind == 'c' ? kNegateImaginary : 0;
   array.writable = true;
   array.device = on_gpu ? tensor.device_id : kHost;
-  return !is_disguised(object, *dtype);
+  return !is_sub_byte_integer(object, *dtype);
 }
 
 nb::object hold(nb::handle tensor) {
@@ -155,22 +159,22 @@ nb::object wrap(const pool::Block& block, const Dtype& dtype, std::span<const in
   for (size_t i = shape.size(); i-- > 0; stride *= std::max<int64_t>(shape[i], 1)) {
     strides[i] = stride;
   }
-  pool::Block home = pool::allocate(sizeof(Loan));
-  Loan* loan =
-      std::construct_at(reinterpret_cast<Loan*>(home.get()),
+  pool::Block holder = pool::allocate(sizeof(ExportedBlock));
+  ExportedBlock* exported =
+      std::construct_at(reinterpret_cast<ExportedBlock*>(holder.get()),
                         dlpack::ManagedTensor{
                             .version = {dlpack::kMajorVersion, 0},
                             .context = nullptr,
-                            .deleter = end_loan,
+                            .deleter = delete_exported_block,
                             .flags = 0,
                             .tensor = {block.get(), dlpack::kCpu, 0, int32_t(shape.size()),
                                        dtype.code, uint8_t(dtype.itemsize * 8), 1,
                                        const_cast<int64_t*>(shape.data()), strides.data(), 0},
                         },
                         block);
-  loan->managed.context = home.release();
+  exported->managed.context = holder.release();
   void* tensor = nullptr;
-  if (adapter.table->import_owned(&loan->managed, &tensor)) throw nb::python_error();
+  if (adapter.table->import_owned(&exported->managed, &tensor)) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(tensor));
 }
 

@@ -110,7 +110,8 @@ void bind_gpus(nb::module_& module) {
   });
 }
 
-// Each call is made on the caller's thread, slow or not.
+// Binds the calls with which the conformance suite drives a transport. Each runs on the caller's
+// thread, even one that the engine would make on the service thread.
 void bind_direct_use(nb::module_& module, nb::class_<StartedTransport>& transport) {
   struct Batch {
     RequestPtr request;

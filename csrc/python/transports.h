@@ -1,5 +1,7 @@
-// The part of tensorxfer._core with which Python starts transports, asks about GPUs, and drives a
-// transport directly for the conformance suite.
+// Defines the part of tensorxfer._core with which Python starts transports, asks about GPUs, and
+// drives a transport directly for the conformance suite.
+//
+// Used under the GIL.
 #pragma once
 
 #include "python/interpreter.h"

@@ -19,7 +19,7 @@ struct WorkerStart {
   std::promise<void> started = {};
 };
 
-// A log handler's fault, or a lack of memory, must not end the thread.
+// An exception from a log handler, or a lack of memory, must not end the thread.
 template <class Work>
 void ignoring_errors(Work work) {
   try {
