@@ -1,7 +1,7 @@
-"""Which routes an endpoint may use, and the account of which one it does.
+"""Works out which routes an endpoint may use, and writes the text of `Endpoint.explain`.
 
-Two endpoints always have a link, over shm or tcp. It carries the inline tensors, and the others
-too unless one side prefers a backend to it. Between two GPUs, the routes for those come first.
+Two endpoints always have a link, over shm or tcp. The link carries the inline tensors, and also the
+other tensors unless one side prefers a backend. Between two GPUs, cuda_ipc and nccl come first.
 """
 
 from __future__ import annotations
@@ -19,16 +19,18 @@ from tensorxfer.backends import _registry
 from tensorxfer.errors import BackendUnavailable, UnknownBackend
 
 LINKS = ("shm", "tcp")
-_AUTO = ("cuda_ipc", "shm", *_registry.OURS, "tcp")
-_STARTING_SECONDS = 300.0
+_AUTO = ("cuda_ipc", "shm", *_registry.BUILT_IN, "tcp")
+_START_TIMEOUT = 300.0  # seconds
 
 
 class Preferences(NamedTuple):
+    """A parsed `backend` argument. csrc/python/module.cpp reads its fields by name."""
+
     names: Sequence[str]
-    """Of the routes for host memory."""
+    """The routes for host memory, in order of preference."""
     automatic: Sequence[str]
-    """The backends that only "auto" has asked for. Unless the peer names one of those for host
-    memory, it is used over RDMA or not at all."""
+    """The backends that only "auto" has asked for. For host memory, such a backend is used only
+    over RDMA, unless the peer has asked for it by name."""
     unknown: Sequence[str] = ()
     gpu: Sequence[str] = ()
     stages: bool = True
@@ -39,36 +41,36 @@ class Preferences(NamedTuple):
         return [name for name in self.names[:end] if name not in LINKS]
 
     def may_skip_named(self) -> bool:
-        """Whether a backend that was asked for by name has another route behind it."""
+        """Whether a backend that was asked for by name has another route to fall back on."""
         named = set(self.backends()).union(self.gpu).difference(self.automatic)
         return bool(named) and len(self.names) + len(self.gpu) > 1
 
     def links(self) -> list[str]:
         if self.backends() and "tcp" not in self.names:
-            return list(LINKS)  # a backend needs one, wherever the peer is
+            return list(LINKS)  # a backend needs a link, wherever the peer is
         return [name for name in self.names if name in LINKS]
 
     def backend_preferred_to(self) -> list[str]:
-        """The links to which it prefers a backend that has a chance."""
-        hopeless = () if rdma.ports() else self.automatic
-        return [link for link in LINKS if set(self.backends(link)).difference(hopeless)]
+        """The links that rank below a backend which might work on this machine."""
+        unusable = () if rdma.ports() else self.automatic
+        return [link for link in LINKS if set(self.backends(link)).difference(unusable)]
 
 
 def requested(backend: str | Sequence[str]) -> Preferences:
-    """From a `backend` argument. A string may list several, and a list may name absent ones."""
+    """Parses a `backend` argument. A string may list several names; unknown ones are skipped."""
     given = backend.split(",") if isinstance(backend, str) else backend
     if not isinstance(given, Sequence) or not all(isinstance(name, str) for name in given):
         raise TypeError(f"backend is a name or a list of names, not {backend!r}.")
     given = [name.strip().lower() for name in given]
     asked = dict.fromkeys(one for name in given for one in (_AUTO if name == "auto" else [name]))
-    for_gpus = [name for name in asked if name in _registry.FOR_GPUS]
+    for_gpus = [name for name in asked if name in _registry.GPU_ROUTES]
     names = [
         name for name in asked if name not in for_gpus and (name in LINKS or _registry.exists(name))
     ]
     if not names and not for_gpus:
         raise UnknownBackend(
             f"{', '.join(asked) or 'backend'}: there is no such backend. "
-            f"Choose from auto, {', '.join([*LINKS, *_registry.names(), *_registry.FOR_GPUS])}."
+            f"Choose from auto, {', '.join([*LINKS, *_registry.names(), *_registry.GPU_ROUTES])}."
         )
     automatic = [name for name in for_gpus + names if name not in LINKS and name not in given]
     unknown = [name for name in asked if name not in names + for_gpus]
@@ -76,7 +78,7 @@ def requested(backend: str | Sequence[str]) -> Preferences:
 
 
 def profile(preferences: Preferences) -> _core.Profile:
-    """What an endpoint tells the peers that choose a route from it."""
+    """What an endpoint tells a peer, so that the peer can choose a route to read from it."""
     machine = ""  # the same in all containers on one kernel
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot_id:
         machine = boot_id.read()
@@ -93,16 +95,16 @@ os.register_at_fork(after_in_child=_process_name.cache_clear)
 
 
 def require_backend(core: _core.Endpoint, names: Sequence[str]) -> None:
-    """Raises unless one of them can start."""
+    """Raises unless one of these backends can start."""
     # Starting UCX initialises CUDA, after which a forked child cannot use it. So unless the program
     # has done that already, UCX is only loaded here, and starts when a peer needs it.
-    spare_cuda = not _core.cuda_started() and _core.cuda_installed()
+    avoid_cuda_init = not _core.cuda_started() and _core.cuda_installed()
     reasons = []
     for name in names:
-        if spare_cuda and name in _registry.OURS:
+        if avoid_cuda_init and name in _registry.BUILT_IN:
             reason = _registry.why_not_loadable(name)
         else:
-            reason = core.start_backend(name, _STARTING_SECONDS)
+            reason = core.start_backend(name, _START_TIMEOUT)
         if not reason:
             return
         reasons.append(f"{name}: {reason.rstrip('.')}.")
@@ -110,7 +112,7 @@ def require_backend(core: _core.Endpoint, names: Sequence[str]) -> None:
 
 
 def require_gpu_route(names: Sequence[str]) -> None:
-    """Raises unless one of them can work in this process. It makes no CUDA context."""
+    """Raises unless one of these routes can work in this process. It makes no CUDA context."""
     reasons = []
     for name in names:
         try:

@@ -13,7 +13,7 @@ def redact(text: str) -> str:
 
 
 class Address(str):
-    """Names one endpoint's life, and lets whoever has it send there. The plain string works too."""
+    """Names one endpoint until it closes, and lets any holder send to it. Its str works too."""
 
     __slots__ = ()
 
@@ -22,7 +22,7 @@ class Address(str):
 
 
 class Ticket:
-    """Lets whoever has it fetch one published value. It pickles, and `parse` undoes `str`."""
+    """Lets any holder fetch one published value. It pickles, and `parse` undoes `str`."""
 
     __slots__ = ("_text",)
 

@@ -1,4 +1,4 @@
-"""The endpoint: a process's door for sending, receiving, publishing and fetching."""
+"""`Endpoint`, through which a process sends, receives, publishes and fetches values."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from tensorxfer.address import Address, Ticket, redact, text_of
 from tensorxfer.errors import BackendUnavailable, Closed, LimitExceeded, TransferError
 from tensorxfer.transfer import Timeout, Transfer, _Receive
 
-_MOST_INLINE_BYTES = 2**27
-_LONGEST_PARTITION = 10**6  # seconds; the kernel counts milliseconds in an int
-# How long an endpoint delivers when nobody could hear that it failed: it is dropped, left open at
-# exit, or closed on the way out of an exception.
+_MAX_INLINE_BYTES = 2**27
+_MAX_PARTITION_SECONDS = 10**6  # the kernel counts milliseconds in an int
+# How long an implicit close goes on delivering messages. No caller would see it fail, since the
+# endpoint was dropped, was left open at exit, or is closed because of an exception.
 _PARTING_SECONDS = 2.0
-_RESTING_SECONDS = 2.0
+_STOP_TRANSPORTS_SECONDS = 2.0
 
 _exiting = threading.Event()
 _open: dict[_core.Endpoint, log.Log] = {}  # the oldest first
@@ -50,8 +50,8 @@ class Endpoint:
         timeout: The timeout of calls that give none. It counts from a transfer's last progress.
         inline_bytes: Tensors up to this size are copied into the message itself.
         recv_budget: How many bytes to hold for messages that have not been asked for yet.
-        partition_timeout: How long another host may be silent before its peers count as lost. Its
-            kernel answers for a process that is only busy or stopped.
+        partition_timeout: How long another host may be silent before the peers on it count as lost.
+            A process that is only busy or stopped is not lost, since its kernel still answers.
     """
 
     def __init__(
@@ -82,9 +82,9 @@ class Endpoint:
             host,
             _port(port),
             _secret_of(_setting(token, "TOKEN", None)),
-            min(settings.size("inline_bytes", inline_bytes), _MOST_INLINE_BYTES),
+            min(settings.size("inline_bytes", inline_bytes), _MAX_INLINE_BYTES),
             settings.size("recv_budget", recv_budget),
-            min(_seconds("partition_timeout", partition_timeout), _LONGEST_PARTITION),
+            min(_seconds("partition_timeout", partition_timeout), _MAX_PARTITION_SECONDS),
             timeout,
         )
         self._address = Address(self._core.address())
@@ -108,7 +108,7 @@ class Endpoint:
 
     @property
     def address(self) -> Address:
-        """What peers need to reach this endpoint. It holds a secret; hand it over by any means."""
+        """What peers need to reach this endpoint. It holds a secret; share it by any channel."""
         return self._address
 
     def send(self, value: Any, to: str, *, tag: int | str = 0, timeout: Timeout = ...) -> None:
@@ -168,7 +168,7 @@ class Endpoint:
         structure of that part.
         """
         try:
-            return self._core.fetch(*_fetching(ticket, select, into, device), timeout)
+            return self._core.fetch(*_fetch_arguments(ticket, select, into, device), timeout)
         except BaseException as error:
             self._wrap_transfer(error)
             raise
@@ -206,27 +206,28 @@ class Endpoint:
         self, ticket: Ticket | str, *, select: Any = None, into: Any = None, device: Any = None
     ) -> Transfer:
         """Starts a `fetch`, and returns at once."""
-        return Transfer(self, self._core.ifetch(*_fetching(ticket, select, into, device)))
+        return Transfer(self, self._core.ifetch(*_fetch_arguments(ticket, select, into, device)))
 
     def stats(self) -> dict[str, Any]:
         """The endpoint's counters, as plain JSON values."""
         return self._core.stats()
 
     def explain(self, peer: str | Ticket) -> str:
-        """Connects to a peer or a ticket's owner, and tells people which route serves it and why no
-        better one does."""
+        """Connects to a peer or a ticket's owner, and returns readable text that says which route
+        is used for it, and why no better route is."""
         peer = str(peer) if isinstance(peer, Ticket) else peer
         try:
-            account = _routes.explain(self._preferences, *self._core.probe(peer, ...))
+            explanation = _routes.explain(self._preferences, *self._core.probe(peer, ...))
         except BackendUnavailable as error:
-            account = f"host memory: no route\n  {error}"
-        return f"{redact(str(peer).strip())}\n{account}"
+            explanation = f"host memory: no route\n  {error}"
+        return f"{redact(str(peer).strip())}\n{explanation}"
 
     def close(self, timeout: Timeout = ...) -> None:
         """Delivers what `send` and `isend` accepted, or raises: TransferTimeout at the deadline,
         or PeerLost if a peer dies meanwhile without its message.
 
-        Either way the endpoint is closed: pending receives raise Closed, and its tickets are void.
+        Either way the endpoint is closed: pending receives raise Closed, and its tickets stop
+        working.
         """
         if timeout is not ...:
             _core.check_timeout(timeout)
@@ -251,7 +252,7 @@ class Endpoint:
         self._core.start_worker(self._on_events)
 
     def _try_worker(self) -> None:
-        """Without that thread, a dropped transfer keeps its tensors until `close`."""
+        """Without the worker thread, a dropped transfer keeps its tensors until `close`."""
         try:  # noqa: SIM105 (contextlib.suppress would slow every isend)
             self._require_worker()
         except LimitExceeded:
@@ -263,7 +264,7 @@ class Endpoint:
             error.transfer = Transfer(self, operation)
 
 
-def _fetching(
+def _fetch_arguments(
     ticket: Ticket | str, select: Any, into: Any, device: Any
 ) -> tuple[str, object, object, object]:
     part = None if select is None else selection.encode(select)
@@ -285,19 +286,20 @@ def _close_quietly(core: _core.Endpoint) -> None:
 
 @atexit.register
 def _close_all() -> None:
-    """A daemon thread that answers Closed with a new endpoint must not keep this going."""
+    """Sets `_exiting` first, so that a daemon thread cannot reopen its endpoint after Closed."""
     _exiting.set()
     for core in reversed(_open.copy()):
         _close_quietly(core)
 
 
-def _rest_before_fork() -> None:
-    """A child cannot use a UCX that was running, and often comes before the first peer does."""
+def _stop_transports_before_fork() -> None:
+    """A child cannot use UCX if it ran during the fork, and programs often fork before any peer
+    has connected."""
     for core in _open.copy():
-        core.stop_unused_transports(_RESTING_SECONDS)
+        core.stop_unused_transports(_STOP_TRANSPORTS_SECONDS)
 
 
-os.register_at_fork(before=_rest_before_fork, after_in_child=_open.clear)
+os.register_at_fork(before=_stop_transports_before_fork, after_in_child=_open.clear)
 
 
 def _setting(given: Any, name: str, default: str | None) -> Any:

@@ -1,4 +1,4 @@
-"""Everything that a transfer can raise, but for a wrong argument's TypeError or ValueError."""
+"""Defines every error of a transfer. A wrong argument raises TypeError or ValueError instead."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class TransferError(Exception):
     """The base of all of tensorxfer's errors."""
 
     transfer: _Transfer | None = None
-    """The transfer, if it can still be waited for. It stays behind when the error is pickled."""
+    """The `Transfer`, if it can still be waited for. Pickling the error leaves it out."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name != "transfer"}
@@ -60,7 +60,7 @@ class Unauthorized(TransferError):
 
 
 class LimitExceeded(TransferError):
-    """One of the system's limits, or one of tensorxfer's, is in the way."""
+    """One of the system's limits, or one of tensorxfer's, has been reached."""
 
 
 class BackendUnavailable(TransferError):
@@ -89,9 +89,11 @@ _BY_CODE: tuple[type[Exception], ...] = (
 
 
 def from_code(code: int, message: str) -> Exception:
+    """The core calls this to turn one of its errors into an exception."""
     return _BY_CODE[code - 1](message)
 
 
 def code_of(error: BaseException) -> int:
+    """The core calls this to turn an exception from Python code into an ErrorCode."""
     kind = type(error) if type(error) in (BackendUnavailable, LimitExceeded) else TransferError
     return 1 + _BY_CODE.index(kind)

@@ -1,4 +1,4 @@
-"""Transfers that run in the background."""
+"""`Transfer`, the handle of a send, receive or fetch that runs in the background."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Transfer:
     def __init__(self, endpoint: _Endpoint, started: _core.Operation | _core.DropGuard) -> None:
         self._started = started
         self._operation = started.operation if isinstance(started, _core.DropGuard) else started
-        self._endpoint = endpoint  # which would close if nobody held it
+        self._endpoint = endpoint  # an endpoint closes when its last reference goes
         endpoint._try_worker()
 
     def wait(self, timeout: Timeout = ...) -> Any:
@@ -55,11 +55,11 @@ class Transfer:
             raise
 
     def done(self) -> bool:
-        """Whether it has ended, well or not. After that, its tensors are the caller's again."""
+        """Whether it has succeeded or failed. After that, the caller may use its tensors."""
         return self._operation.done()
 
     def cancel(self) -> None:
-        """Asks it to stop. It may succeed all the same: `wait` tells."""
+        """Asks the transfer to stop. It may still succeed; `wait` gives the outcome."""
         self._operation.cancel()
 
     @property
@@ -77,7 +77,7 @@ class Transfer:
         return self._operation.routes()
 
     def __await__(self) -> Generator[Any, None, Any]:
-        import asyncio  # slow to import, and already there if anything awaits
+        import asyncio  # slow to import, but already imported if anything awaits
 
         try:
             while not self._operation.poll():
@@ -98,8 +98,11 @@ class Transfer:
 
 
 class _Receive(Transfer, Coroutine[Any, None, Any]):
-    """As a coroutine it runs as a task of its own. So it hears of a cancel that comes before its
-    first step, as the one from `asyncio.wait_for` with a timeout of 0 does."""
+    """A receive that is also a coroutine, so that asyncio runs it as a task without wrapping it.
+
+    It then sees a cancellation that comes before its first step, as from `asyncio.wait_for` with a
+    timeout of 0.
+    """
 
     __slots__ = ()
 

@@ -1,1 +1,1 @@
-"""The machine and the process: settings, limits, the log, and the transports' libraries."""
+"""Inspects the machine and the process: settings, limits, logging and transport libraries."""

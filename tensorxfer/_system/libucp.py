@@ -1,4 +1,4 @@
-"""Finding, loading and setting up UCX, for the two backends that run on it."""
+"""Finds, loads and configures UCX, for the ucx and nixl backends."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tensorxfer.errors import BackendUnavailable
 
 _ONLY_RDMA = "^tcp,sm,cuda_ipc"  # as a value of UCX_TLS
 _SONAME = "libucp.so.0"
-_THREADS = 4  # UCX's own, those that drive it, and one for slow calls
+_THREADS = 4  # UCX's own thread, those that drive the workers, and one for slow calls
 _DESCRIPTORS, _DESCRIPTORS_PER_DEVICE = 16, 8
 _ADDRESS_SPACE = 2**28  # most of it is what glibc reserves for each thread's stack and heap
 _EMULATION = "PROTO_EMULATION_ENABLE"
@@ -28,21 +28,21 @@ _CAN_REFUSE_EMULATION = 1, 21
 _CAN_READ_OVER_EFA = 1, 20
 
 
-class Means(enum.IntFlag):
+class ReadMethod(enum.IntFlag):
     """How a transport can read, as in csrc/transport/common/ucx_workers.h."""
 
     NONE = 0
     DEVICE = 1
     CMA = 2
-    EMULATION = 4  # which the user has asked for
+    EMULATION = 4  # only if the user has enabled it
 
 
 class Setup(NamedTuple):
     settings: dict[str, str]
-    """UCX's variables without their prefix, but for those that the user has set."""
+    """UCX's variables, without the UCX_ prefix. Those that the user has set are left out."""
     workers: int
-    means: Means
-    """But for a device of UCX's, which shows only in what the process has opened."""
+    read_methods: ReadMethod
+    """Never DEVICE: that is known only once UCX has started and has opened a device."""
     why_not_rdma: str
 
 
@@ -76,21 +76,21 @@ def _candidates() -> Iterator[Path | str]:
     if chosen := os.environ.get("TENSORXFER_UCX_LIBRARY"):
         yield chosen
         return
-    # NIXL can use no copy but its own, so that one keeps the process to one. It drives no
-    # RDMA device but Mellanox's.
+    # NIXL can use only its bundled UCX, so preferring that copy avoids loading two. But the only
+    # RDMA devices that it supports are Mellanox's.
     package = nixl_package()
-    nixls = beside(package, f"{package}.libs/libucp-*") if package else []
+    bundled_with_nixl = beside(package, f"{package}.libs/libucp-*") if package else []
     if not (drivers := rdma.drivers()) or "mlx5_core" in drivers:
-        yield from nixls
+        yield from bundled_with_nixl
     for prefix in dict.fromkeys(filter(None, [os.environ.get("CONDA_PREFIX"), sys.prefix])):
         yield from Path(prefix, "lib").glob(_SONAME)
     yield _SONAME
-    yield from nixls
+    yield from bundled_with_nixl
     yield from _inside("libucx", f"lib/{_SONAME}")  # last, since it has no InfiniBand module
 
 
 def nixl_package() -> str | None:
-    """The one of NIXL's builds that `import nixl` takes, found without importing torch."""
+    """The build of NIXL that `import nixl` would choose, found without importing torch."""
     builds = ["nixl_cu13", "nixl_cu12", "nixl_rocm"]
     for version in _inside("torch", "version.py"):
         if cuda := re.search(r"^cuda\b.*= ['\"](\d+)", version.read_text(), re.MULTILINE):
@@ -112,7 +112,7 @@ def _inside(package: str, pattern: str) -> list[Path]:
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Keeps a UCX that is loaded meanwhile from meddling with the process."""
+    """Keeps a UCX that is loaded in this block from changing process-wide state."""
     unwanted = []
     if "efa" not in rdma.drivers():
         unwanted.append("efa")  # beside the system's verbs providers, it crashes at exit
@@ -120,8 +120,8 @@ def loading() -> Iterator[None]:
         if Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() == "1":
             unwanted.append("cma")  # it would let every process of this user trace this one
     variables = {
-        "UCX_DEBUG_SIGNO": "0",  # it would take SIGHUP,
-        "UCX_HANDLE_ERRORS": "none",  # and SIGSEGV from faulthandler
+        "UCX_DEBUG_SIGNO": "0",  # or UCX would handle SIGHUP
+        "UCX_HANDLE_ERRORS": "none",  # or it would replace faulthandler's SIGSEGV handler
         "UCX_MODULES": f"^{','.join(unwanted)}" if unwanted else "all",
         "NIXL_LOG_LEVEL": "FATAL",
     }
@@ -133,7 +133,7 @@ def loading() -> Iterator[None]:
 
 @contextlib.contextmanager
 def environment(defaults: Mapping[str, str]) -> Iterator[None]:
-    """For settings that can be given in no other way. The user's own stay."""
+    """Sets variables for a while, for options that have no API. The user's values are kept."""
     temporary = _core.TemporaryEnvironment(defaults)
     try:
         yield
@@ -142,17 +142,18 @@ def environment(defaults: Mapping[str, str]) -> Iterator[None]:
 
 
 def prepare(library: Path, host: str, rdma_only: bool) -> Setup:
-    """Checks that a context can be started, and says how."""
+    """Checks that a UCX context can be started, and returns its configuration."""
     _core.hook_ucx_log(str(library), "UCX_LOG_LEVEL" in os.environ)
     obstacle = rdma_obstacle(library)
     if rdma_only and obstacle:
         raise BackendUnavailable(obstacle)
     settings = {
-        # Ours is the cache. UCX's would keep memory locked, and trusts its munmap hooks.
+        # The core caches registrations. UCX's cache would keep memory locked, and it relies on
+        # munmap hooks.
         "RCACHE_ENABLE": "n",
         "IB_REG_METHODS": "direct",  # the same, in older versions
-        # With a message waiting for a peer's queue in shared memory, a worker spins, and NIXL's
-        # cannot be stopped. UCX's cuda_ipc keeps a peer's freed memory mapped for good.
+        # With mm, a worker spins while a message waits for a peer's queue, and NIXL's worker then
+        # cannot be stopped. UCX's cuda_ipc never unmaps memory that a peer has freed.
         "TLS": "^mm,cuda_ipc",
         "MM_ERROR_HANDLING": "y",
         "RNDV_THRESH": "inf",  # or, with error handling, reads on one host are emulated by copies
@@ -170,7 +171,7 @@ def prepare(library: Path, host: str, rdma_only: bool) -> Setup:
         devices += dict.fromkeys([interface, "lo"])  # a peer on this host may have no other
     else:
         devices += [name for _, name in socket.if_nameindex()]
-    # Without a device it is a core that copies, so two workers share each batch.
+    # Without an RDMA device the CPU copies the bytes, so two workers share each batch.
     workers = 2 if obstacle and len(os.sched_getaffinity(0)) > 1 else 1
     preflight(len(devices) * workers)
     settings["NET_DEVICES"] = ",".join(devices)
@@ -178,18 +179,18 @@ def prepare(library: Path, host: str, rdma_only: bool) -> Setup:
     # Older versions know these only without their prefix. Each ignores the other spelling.
     for name in settings.keys() & {"IB_REG_METHODS", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"}:
         settings[name.partition("_")[2]] = settings[name]
-    means = _rule_out_emulation(library, not obstacle, settings)
-    return Setup(settings, workers if means & Means.CMA else 1, means, obstacle)
+    read_methods = _rule_out_emulation(library, not obstacle, settings)
+    return Setup(settings, workers if read_methods & ReadMethod.CMA else 1, read_methods, obstacle)
 
 
 def _rdma_settings() -> dict[str, str]:
     settings = {
-        "ZCOPY_THRESH": "16k",  # on a slow device it would copy, to spare a registration
+        "ZCOPY_THRESH": "16k",  # or UCX would copy on a slow device, to avoid a registration
         # Reads need no buffers, and by default these lock 65 MiB for messages.
         "IB_RX_QUEUE_LEN": "512",
         "IB_RX_BUFS_GROW": "256",
         "IB_TX_BUFS_GROW": "256",
-        # As NIXL sets them. By default UCX reads over one device, wherever it lies.
+        # As NIXL sets them. By default UCX reads over one device, whatever the topology.
         "MAX_RMA_RAILS": "2",
         "IB_PCI_RELAXED_ORDERING": "try",
         "MAX_HCA_PER_GPU": "auto",
@@ -198,23 +199,24 @@ def _rdma_settings() -> dict[str, str]:
         # Such a host has more devices than UCX's defaults can open, or name in an address.
         settings |= {"MAX_COMPONENT_MDS": "32", "ADDRESS_VERSION": "v2"}
     if rdma.drivers().isdisjoint({"mlx5_core", "efa"}):
-        # Older versions misread other makers' RoCE packets as meant for another address, and drop
+        # Older versions misread other vendors' RoCE packets as meant for another address, and drop
         # them all, so that no connection is ever made.
         settings["UD_ETH_DGID_CHECK"] = "n"
-        settings["RC_RETRY_COUNT"] = "6"  # at the default, 7, Soft-RoCE never gives a dead peer up
+        # At the default, 7, Soft-RoCE retries a dead peer for ever.
+        settings["RC_RETRY_COUNT"] = "6"
     return settings
 
 
-def _rule_out_emulation(library: Path, has_rdma: bool, settings: dict[str, str]) -> Means:
-    """Adds to the settings, so that a read that UCX would emulate after all fails."""
+def _rule_out_emulation(library: Path, has_rdma: bool, settings: dict[str, str]) -> ReadMethod:
+    """Adds settings that make a read fail if UCX would have to emulate it with messages."""
     if os.environ.get(f"UCX_{_EMULATION}", "").lower() in ("y", "yes", "on", "1"):
-        return Means.EMULATION
+        return ReadMethod.EMULATION
     if _version(library) < _CAN_REFUSE_EMULATION:
-        return Means.NONE
+        return ReadMethod.NONE
     has_cma = _has_cma(library)
     if has_cma or has_rdma:  # with neither, nothing is read
         settings[_EMULATION] = "n"
-    return Means.CMA if has_cma else Means.NONE
+    return ReadMethod.CMA if has_cma else ReadMethod.NONE
 
 
 def _version(library: Path) -> tuple[int, ...]:
@@ -224,7 +226,7 @@ def _version(library: Path) -> tuple[int, ...]:
 
 
 def _has_cma(library: Path) -> bool:
-    """A first read would tell too, but UCX logs its failure, and NIXL hangs up for it."""
+    """A trial read would tell too, but on failure UCX logs an error and NIXL disconnects."""
     with contextlib.suppress(OSError):
         if Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() != "0":
             return False
@@ -237,7 +239,7 @@ def _has_cma(library: Path) -> bool:
 
 
 def _allows(variable: str, names: set[str]) -> bool:
-    """For one of UCX's lists: "all", what is allowed, or after a "^" what is not."""
+    """Whether a UCX list ("all", allowed names, or "^" and excluded ones) allows these names."""
     listed = os.environ.get(variable, "all")
     return listed == "all" or listed.startswith("^") == names.isdisjoint(
         listed.removeprefix("^").split(",")
@@ -245,6 +247,7 @@ def _allows(variable: str, names: set[str]) -> bool:
 
 
 def rdma_obstacle(library: Path) -> str:
+    """Why this copy of UCX cannot use RDMA here, or "" if it may."""
     if obstacle := rdma.obstacle():
         return obstacle
     if not any(library.parent.glob("ucx/libuct_ib.so*")):
@@ -252,8 +255,8 @@ def rdma_obstacle(library: Path) -> str:
             f"there is no InfiniBand module in this UCX ({library}); install conda-forge's ucx or "
             "Debian's libucx0, or set TENSORXFER_UCX_LIBRARY"
         )
-    # Trying would be surer, but libibverbs prints a warning for each provider that it lacks.
-    if _brings_its_own_verbs(library) and "mlx5_core" not in rdma.drivers():
+    # Opening a device would be surer, but libibverbs warns about each provider that it lacks.
+    if _bundles_libibverbs(library) and "mlx5_core" not in rdma.drivers():
         return (
             f"NIXL's libibverbs has no provider for {', '.join(rdma.devices())}; use the ucx "
             "backend, with conda-forge's ucx or Debian's libucx0"
@@ -263,7 +266,7 @@ def rdma_obstacle(library: Path) -> str:
     return ""
 
 
-def _brings_its_own_verbs(library: Path) -> bool:
+def _bundles_libibverbs(library: Path) -> bool:
     """NIXL's wheel does, unless a file of the same name on LD_LIBRARY_PATH takes its place."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     return any(
@@ -273,10 +276,10 @@ def _brings_its_own_verbs(library: Path) -> bool:
 
 
 def preflight(devices: int = 0) -> None:
-    """Ahead of loading or starting UCX.
+    """Checks that the process has the resources to load or start UCX.
 
-    It aborts the process if it runs out of threads, descriptors or memory as it starts, and never
-    tries again to load a module that it once could not.
+    UCX aborts the process if it runs out of threads, descriptors or memory as it starts, and never
+    tries again to load a module that has once failed to load.
     """
     descriptors = _DESCRIPTORS + _DESCRIPTORS_PER_DEVICE * devices
     _core.preflight("start UCX", _THREADS, descriptors, _ADDRESS_SPACE)

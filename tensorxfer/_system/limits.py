@@ -1,4 +1,4 @@
-"""Running out of descriptors or memory in Python, told as the core tells it."""
+"""Reports a lack of descriptors or memory in Python code with the same remedies as the core."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def reason(error: BaseException) -> str:
 
 
 def import_module(name: str) -> ModuleType:
-    """For a module that is first needed in the middle of a transfer."""
+    """Imports a module in the middle of a transfer, and raises LimitExceeded at a limit."""
     try:
         return importlib.import_module(name)
     except (OSError, MemoryError) as error:

@@ -1,6 +1,6 @@
 """Passes events on to the `tensorxfer` logger, if the application has set logging up.
 
-Those that show a mistake in the program's settings are also Python warnings.
+Events that show a mistake in the program's settings are also Python warnings.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from logging import Logger
 
 _WARNING = 30  # logging's level
-_MOST_EVENTS = 2048
+_MAX_EVENTS = 2048
 _GREEN_INTERVAL = 0.1  # seconds
 
 
 def listener() -> Logger | None:
-    """With no handler, logging would print warnings that the application has not asked for."""
+    """The logger, if it has a handler. Without one, logging would print warnings to stderr."""
     if "logging" not in sys.modules:
         return None
     import logging
@@ -43,7 +43,7 @@ def warn(text: str) -> None:
 
 
 class Log:
-    """An endpoint's events.
+    """Writes an endpoint's events to the logger.
 
     Where gevent or eventlet has replaced `threading`, logging's locks do not work between real
     threads. The worker thread then only gathers the events, and a green thread writes them.
@@ -51,10 +51,10 @@ class Log:
 
     def __init__(self, core: _core.Endpoint) -> None:
         self._core = core
-        self._events: deque[tuple[int, str]] = deque(maxlen=_MOST_EVENTS)
+        self._events: deque[tuple[int, str]] = deque(maxlen=_MAX_EVENTS)
 
     def on_events(self) -> None:
-        """For the worker thread."""
+        """The worker thread calls this when there are new events."""
         self._events.extend(self._core.take_new_events())
         if self._events and not _threads_are_green():
             self.write()

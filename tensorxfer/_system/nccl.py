@@ -1,4 +1,4 @@
-"""Finding and loading NCCL, for the transport in csrc/transport/nccl."""
+"""Finds and loads NCCL, for the transport in csrc/transport/nccl."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def start(device: int) -> _core.Transport:
 
 
 def _choose() -> str:
-    """The copy that torch has loaded, or would: a process gets only one of that name."""
+    """The copy that torch has loaded or would load, since a process holds one per soname."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     if _SONAME in Path("/proc/self/maps").read_text(errors="replace") or any(
         os.path.exists(Path(folder, _SONAME)) for folder in folders if folder

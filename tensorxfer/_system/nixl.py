@@ -38,26 +38,26 @@ def load() -> tuple[str, _core.Nixl]:
 
 
 def start(host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
-    """Also gives the reason, if it is known, that its UCX can use no RDMA device."""
+    """Also returns the reason, if it is known, that its UCX can use no RDMA device."""
     package, nixl = load()
     plugin = os.environ.get("TENSORXFER_NIXL_PLUGIN", "").strip().upper() or "UCX"
     _load_plugin(package, nixl, plugin)
     if plugin != "UCX":
-        return nixl.start(plugin, {}, 1, libucp.Means.DEVICE), ""
+        return nixl.start(plugin, {}, 1, libucp.ReadMethod.DEVICE), ""
 
     copies = libucp.loaded()
     library = next((path for path in copies if package in path.parent.name), copies[0])
     setup = libucp.prepare(library, host, rdma_only)
-    # Commas part the settings of engine_config, so lists have to go through the environment.
+    # Commas separate the settings of engine_config, so lists have to go through the environment.
     lists = {f"UCX_{name}": value for name, value in setup.settings.items() if "," in value}
     plain = [f"{name}={value}" for name, value in setup.settings.items() if "," not in value]
     with libucp.environment(lists):
         parameters = {"engine_config": ",".join(plain)}
-        return nixl.start(plugin, parameters, setup.workers, setup.means), setup.why_not_rdma
+        return nixl.start(plugin, parameters, setup.workers, setup.read_methods), setup.why_not_rdma
 
 
 def _load_plugin(package: str, nixl: _core.Nixl, plugin: str) -> None:
-    """NIXL would load it by itself, but say nothing of why that fails."""
+    """NIXL would load the plug-in by itself, but would not report why that failed."""
     with libucp.loading():
         if plugin not in (plugins := nixl.plugins()):
             raise BackendUnavailable(f"it has no plug-in {plugin}, only {', '.join(plugins)}")

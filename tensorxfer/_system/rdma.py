@@ -1,4 +1,4 @@
-"""What this machine and this process can do with RDMA devices, from the kernel alone."""
+"""Asks the kernel, not libibverbs, what this process can do with RDMA devices."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def ports() -> list[str]:
 
 
 def drivers() -> set[str]:
-    """Of the devices that have an active port. The others can reach no peer."""
+    """The drivers of the devices that have an active port. Other devices reach no peer."""
     return {driver_of(device) for device in _active_devices()}
 
 
@@ -60,7 +60,7 @@ def obstacle() -> str:
 def lockable() -> int | None:
     """How many bytes this process may register; None if there is no limit.
 
-    Memory is registered with every device, and each counts it against the limit anew.
+    Memory is registered with every device, and each counts it against the limit again.
     """
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     capabilities = _read("/proc/self/status").partition("CapEff:")[2].split()
@@ -72,7 +72,7 @@ def lockable() -> int | None:
 
 
 def opened() -> Counter[str]:
-    """How many times this process has each device open. No library can be wrong about that."""
+    """How many times this process has each device open, which shows what a library uses."""
     found: Counter[str] = Counter()
     for descriptor in _list("/proc/self/fd") if devices() else []:
         with contextlib.suppress(OSError):

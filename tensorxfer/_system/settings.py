@@ -1,4 +1,4 @@
-"""Settings as people type them, and the defaults that depend on the machine."""
+"""Parses sizes and TENSORXFER_ variables, and computes defaults that depend on the machine."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 _LARGEST_SIZE = 2**62
-_LARGEST_DEFAULT_POOL = 2**31  # a step's worth of weights
+_LARGEST_DEFAULT_POOL = 2**31  # about the weights that one training step sends
 _SIZE = r"(?P<number>(\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d+)?)\s*((?P<unit>[kmgtp])i?)?(b|bytes?)?"
 _SWITCHES = dict.fromkeys(["1", "on", "yes", "true"], True)
 _SWITCHES |= dict.fromkeys(["0", "off", "no", "false"], False)
 
 
 def check() -> None:
-    """Raises now for a variable that would otherwise be read in the middle of a transfer."""
+    """Raises now for a bad variable that would otherwise be read in the middle of a transfer."""
     size_variable("CACHE_BYTES")
     exchanges_deleters()
 
@@ -40,7 +40,7 @@ def parse_size(text: str) -> int:
 
 
 def size(name: str, value: object) -> int:
-    """An argument or a variable, in bytes."""
+    """Converts an argument or a variable to a number of bytes. `name` is for errors."""
     if isinstance(value, str):
         try:
             return parse_size(value)

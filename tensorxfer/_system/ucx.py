@@ -19,8 +19,8 @@ def load() -> Path:
 
 
 def start(host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
-    """Also gives the reason, if it is known, that this UCX can use no RDMA device."""
+    """Also returns the reason, if it is known, that this UCX can use no RDMA device."""
     library = load()
     setup = libucp.prepare(library, host, rdma_only)
-    transport = _core.start_ucx(str(library), setup.settings, setup.workers, setup.means)
+    transport = _core.start_ucx(str(library), setup.settings, setup.workers, setup.read_methods)
     return transport, setup.why_not_rdma

@@ -1,1 +1,1 @@
-"""The Python half of flattening and rebuilding values: array libraries and containers."""
+"""Helps the core to flatten and rebuild values: array libraries, containers and selections."""

@@ -1,7 +1,8 @@
-"""Containers other than dict, list and tuple.
+"""Splits and rebuilds containers other than dict, list and tuple.
 
-Each is split into a name, plain attributes and contents, and joined again by whoever knows that
-name. A peer's word never imports or constructs anything that is not listed here or registered.
+The sender splits a container into a type name, plain attributes and contents, and the receiver
+joins them again. A name from a peer never imports or constructs a type that is not listed here or
+registered.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def register_type(cls: _Class) -> _Class:
 
 
 def split(container: Any) -> tuple[str, Any, Any]:
-    """Raises TypeError with a text that follows the container's path."""
+    """Raises TypeError for an unknown type. The core puts the value's path before the message."""
     cls = type(container)
     if cls is OrderedDict:
         return _ORDERED_DICT, getattr(container, "_metadata", None), dict(container.items())
@@ -66,7 +67,7 @@ def join(name: str, attributes: Any, contents: Any) -> Any:
         raise ValueError(f"{name} has the fields {_fields[cls]} here, but {tuple(contents)} there")
     if issubclass(cls, tuple):
         return tuple.__new__(cls, (contents[field] for field in _fields[cls]))
-    # As pickle does, this skips __init__: __post_init__ has had its say at the sender.
+    # As pickle does, this skips __init__: __post_init__ has already run at the sender.
     instance: object = object.__new__(cls)
     for field, value in contents.items():
         object.__setattr__(instance, field, value)
@@ -117,10 +118,10 @@ def _registered_as(name: str) -> type:
         return _by_name[name]
     # One file is `__main__` in one process, and `__mp_main__` or an imported module in another.
     short = name.rpartition(".")[2]
-    namesakes = [cls for cls in _by_name.values() if cls.__name__ == short]
-    if len(namesakes) != 1:
+    matches = [cls for cls in _by_name.values() if cls.__name__ == short]
+    if len(matches) != 1:
         raise TypeError(f"it holds a {name}; call tensorxfer.register_type({short}) here too")
-    return namesakes[0]
+    return matches[0]
 
 
 def _tensordict() -> Any:

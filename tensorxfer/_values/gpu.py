@@ -1,8 +1,8 @@
-"""What a call has to note about its caller's GPUs, and the making of new tensors on them.
+"""Records a caller's current GPU devices and streams, and allocates received tensors on them.
 
-The current device and stream belong to the calling thread, but another may do the work. So a call
-names the streams on which work may be queued for its tensors, and a receive also says where new
-ones go.
+The current device and stream belong to the calling thread, but another thread may do the work. So
+each call records the streams on which work may be queued for its tensors, and a receive also
+records where new tensors go.
 """
 
 from __future__ import annotations
@@ -25,31 +25,31 @@ class OutputDevice(NamedTuple):
     where: int = _AS_SENT
     device: int = 0
     current: Mapping[int, tuple[int, Any]] = {}
-    """The device and the stream of each library that has started. The others take `device`."""
+    """The device and the stream of each library that has initialised CUDA. Others use `device`."""
 
 
 def output_device(device: object) -> OutputDevice | None:
-    """From a `device` argument. None, which costs next to nothing, if there is nothing to note."""
+    """Parses a `device` argument. The fast path returns None: no device, and CUDA not started."""
     if device is None and not _core.cuda_started():
         return None
     where, ordinal = (_AS_SENT, None) if device is None else _parse(device)
     if where == _ON_HOST:
         return OutputDevice(where)
-    current = _current_places(ordinal)
+    current = _current_devices_and_streams(ordinal)
     if ordinal is None:
         ordinal = next(iter(current.values()), (0,))[0]
     return OutputDevice(where, ordinal, current)
 
 
 def current_streams(used: Iterable[tuple[int, int]]) -> list[OnDevice]:
-    """Each of these libraries' current stream on these devices, if it has streams."""
+    """The current stream for each (library, device) pair, if that library has streams."""
     streams = ((arrays.adapter(library).current_stream(device), device) for library, device in used)
     return [(stream, device) for stream, device in streams if stream is not None]
 
 
 def started_streams() -> list[OnDevice]:
-    """The current stream of each library that has started, on each GPU that is in use."""
-    libraries = _current_places(None)
+    """The current stream of each library that has initialised CUDA, on each GPU in use."""
+    libraries = _current_devices_and_streams(None)
     return current_streams(product(libraries, in_use())) if libraries else []
 
 
@@ -57,7 +57,7 @@ def can_make_here(specs: Sequence[OutputSpec], to: OutputDevice | None) -> bool:
     """Whether `make` would leave this thread's current device and streams as they are."""
     if to is None:
         return False
-    current = _current_places(None)
+    current = _current_devices_and_streams(None)
     return all(
         library in current and current[library] == to.current.get(library)
         for library in {spec[0] for spec in specs}
@@ -67,11 +67,12 @@ def can_make_here(specs: Sequence[OutputSpec], to: OutputDevice | None) -> bool:
 def make(
     specs: Sequence[OutputSpec], to: OutputDevice | None
 ) -> tuple[list[object], list[OnDevice], list[OnDevice]] | None:
-    """New tensors, their addresses, and the streams to wait for before writing them.
+    """Returns new tensors, their addresses, and the streams to wait for before writing them.
 
-    They belong to the receiver's stream, as those that it makes itself do. So their memory may have
-    been freed a moment ago, with work on it still queued there. While that stream is capturing a
-    graph they would become the graph's, so the result is None and the core asks again.
+    The tensors are allocated on the receiver's stream, like any that the receiver allocates itself.
+    So their memory may have just been freed, with work on it still queued on that stream. While the
+    stream is capturing a graph, the graph would own them, so this returns None and the core asks
+    again.
     """
     to = to or OutputDevice()
     tensors: list[object] = [None] * len(specs)
@@ -106,11 +107,11 @@ def in_use() -> dict[int, str]:
     return {ordinal: gpu.uuid for ordinal, gpu in enumerate(gpus) if gpu.in_use}
 
 
-def _current_places(device: int | None) -> dict[int, tuple[int, Any]]:
+def _current_devices_and_streams(device: int | None) -> dict[int, tuple[int, Any]]:
     return {
-        library: place
+        library: pair
         for library in arrays.imported_gpu_libraries()
-        if (place := arrays.adapter(library).current(device))
+        if (pair := arrays.adapter(library).current(device))
     }
 
 

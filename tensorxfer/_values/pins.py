@@ -1,4 +1,4 @@
-"""How much of some host memory CUDA has pinned."""
+"""`pin_state`, which reports how much of a host array CUDA has pinned."""
 
 from __future__ import annotations
 
@@ -11,19 +11,16 @@ from tensorxfer._values.arrays.interface import GpuMemory
 
 PinState = Literal["none", "partial", "full"]
 
-_STATES: tuple[PinState, ...] = (
-    "none",
-    "partial",
-    "full",
-)  # as in csrc/transport/common/cuda/driver.h
-_PROBES = 2**16  # a few milliseconds' worth
+# As Pinned, in csrc/transport/common/cuda/driver.h.
+_STATES: tuple[PinState, ...] = ("none", "partial", "full")
+_PROBES = 2**16  # this many queries of the driver take a few milliseconds
 
 
 def pin_state(array: object) -> PinState:
     """How much of an array's memory CUDA has pinned, whoever pinned it.
 
     It starts no CUDA. The driver is asked about every byte of an array of up to 64 KiB; in a larger
-    one, about 65,536 evenly spaced bytes, and at least one in every page.
+    array it is asked about 65,536 evenly spaced bytes, and at least one in every page.
     """
     try:
         exported = arrays.export(array, False)
@@ -36,9 +33,7 @@ def pin_state(array: object) -> PinState:
         raise TypeError("array is on a GPU. Only host memory can be pinned.")
     if memory.size == 0:
         return "none"
-    reaches = [
-        (extent - 1) * step for extent, step in zip(memory.shape, memory.strides, strict=True)
-    ]
-    start = memory.ctypes.data + sum(reach for reach in reaches if reach < 0)
-    size = sum(map(abs, reaches)) + memory.itemsize
+    spans = [(extent - 1) * step for extent, step in zip(memory.shape, memory.strides, strict=True)]
+    start = memory.ctypes.data + sum(span for span in spans if span < 0)
+    size = sum(map(abs, spans)) + memory.itemsize
     return _STATES[_core.pinned(start, size, min(-(-size // _PROBES), mmap.PAGESIZE))]

@@ -10,24 +10,24 @@ from typing import Any
 _SUBSCRIPT = struct.Struct("<4q")
 _ELLIPSIS, _NEW_AXIS, _INTEGER, _SLICE = range(4)
 _END = 2**63 - 1
-_MOST_SUBSCRIPTS = 129  # 64 axes to drop, 64 to add, and an ellipsis
-_MOST_LEVELS = 256
+_MAX_SUBSCRIPTS = 129  # 64 axes to drop, 64 to add, and an ellipsis
+_MAX_DEPTH = 256
 
 
 def encode(select: Any, path: tuple[object, ...] = ()) -> object:
-    """The same dicts and lists, with each index as bytes."""
-    if len(path) > _MOST_LEVELS:
-        raise ValueError(f"select is nested more than {_MOST_LEVELS} levels deep.")
+    """Returns the same dicts and lists, with each index packed as bytes."""
+    if len(path) > _MAX_DEPTH:
+        raise ValueError(f"select is nested more than {_MAX_DEPTH} levels deep.")
     if select is ...:
         return b""
     if isinstance(select, Mapping):
         return {key: encode(inner, (*path, key)) for key, inner in select.items()}
-    # A list of numbers is meant as an index, though no basic one.
+    # A list of numbers is meant as an advanced index, which `_integer` rejects.
     if isinstance(select, list) and not any(isinstance(inner, int | str) for inner in select):
         return [encode(inner, (*path, position)) for position, inner in enumerate(select)]
     index = select if isinstance(select, tuple) else (select,)
     try:
-        if sum(item is ... for item in index) > 1 or len(index) > _MOST_SUBSCRIPTS:
+        if sum(item is ... for item in index) > 1 or len(index) > _MAX_SUBSCRIPTS:
             raise ValueError("has more than one ..., or too many items")
         return b"".join(map(_pack, index))
     except (TypeError, ValueError) as error:

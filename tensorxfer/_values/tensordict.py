@@ -1,4 +1,4 @@
-"""TensorDict, as a container: see tensorxfer._values.containers."""
+"""Splits and rebuilds a TensorDict, for tensorxfer._values.containers."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def join(attributes: dict[str, Any], contents: Any) -> Any:
         return NonTensorData(data=contents, batch_size=attributes["batch_size"])
     if attributes["type"] == "NonTensorStack":
         return NonTensorStack(*contents, stack_dim=attributes["stack_dim"])
-    # Its device is wherever its entries have landed.
+    # The TensorDict's device is the one on which its entries have arrived.
     devices = {one.device for one in contents.values() if getattr(one, "device", None)} or {"cpu"}
     return TensorDict(
         contents,
@@ -45,7 +45,7 @@ def update_if_leaf(target: Any, source: Any) -> bool:
         target.update_(NonTensorData(data=data, batch_size=target.batch_size))
         return True
     if type(target) is NonTensorStack:
-        # One object may stand at several positions, which now get different values.
+        # One object may stand at several positions, which are about to get different values.
         seen = set()
         for position, element in enumerate(target.tensordicts):
             if id(element) in seen:

@@ -1,4 +1,4 @@
-"""Routes that read a peer's memory: the `Backend` interface, and the starting of ours.
+"""Defines the `Backend` interface for routes that read a peer's memory, and starts backends.
 
 Only the names in `__all__` are public, and they are provisional.
 """

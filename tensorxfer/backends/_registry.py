@@ -1,4 +1,4 @@
-"""Backends by name, and starting them. From then on the native core runs them."""
+"""Finds backends by name and starts their transports, which the core then drives."""
 
 from __future__ import annotations
 
@@ -16,33 +16,33 @@ from tensorxfer.errors import BackendUnavailable, TransferError
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-OURS = ("ucx", "nixl")  # in the order of preference under "auto"
-FOR_GPUS = ("cuda_ipc", "nccl")  # they join two GPUs, and carry nothing else
+BUILT_IN = ("ucx", "nixl")  # in the order of preference under "auto"
+GPU_ROUTES = ("cuda_ipc", "nccl")  # only from one GPU to another
 
 
 def exists(name: str) -> bool:
-    return name in OURS or name in _installed()
+    return name in BUILT_IN or name in _installed()
 
 
 def names() -> list[str]:
-    return [*OURS, *sorted(_installed().keys() - OURS)]
+    return [*BUILT_IN, *sorted(_installed().keys() - BUILT_IN)]
 
 
 def start_transport(name: str, host: str, rdma_only: bool, device: int) -> _core.Transport:
-    """The core calls this on its backend thread. Only ours are ever asked for `rdma_only`."""
+    """The core calls this on its backend thread. It sets `rdma_only` only for built-in names."""
     try:
         if name == "nccl":
             return nccl.start(device)
         _core.set_cache_limit(_cache_limit())
         before = rdma.opened()
-        if name in OURS:
-            transport, why_not_rdma = start_ours(name, host, rdma_only)
+        if name in BUILT_IN:
+            transport, why_not_rdma = start_built_in(name, host, rdma_only)
         else:
-            backend = start_backend(name, host)
+            backend = start_third_party(name, host)
             reaches_gpus = type(backend).register_cuda is not Backend.register_cuda
             transport, why_not_rdma = _core.adapt_backend(backend, reaches_gpus), ""
         devices = sorted(rdma.opened() - before)
-        if name in OURS:
+        if name in BUILT_IN:
             why_not_rdma = "" if devices else why_not_rdma or _why_none_was_opened()
         if rdma_only and not devices:
             transport.close()
@@ -54,7 +54,7 @@ def start_transport(name: str, host: str, rdma_only: bool, device: int) -> _core
 
 
 def why_not_loadable(name: str) -> str:
-    """Loads the library of one of ours, which starts no thread and no CUDA. Gives "" if it can."""
+    """Loads a built-in backend's library, starting no thread and no CUDA. "" means success."""
     try:
         _module_of(name).load()
     except Exception as error:
@@ -62,8 +62,7 @@ def why_not_loadable(name: str) -> str:
     return ""
 
 
-def start_backend(name: str, host: str) -> Backend:
-    """A third party's."""
+def start_third_party(name: str, host: str) -> Backend:
     entry = _installed()[name]
     backend = entry.load()(host)
     if not isinstance(backend, Backend):
@@ -71,9 +70,13 @@ def start_backend(name: str, host: str) -> Backend:
     return backend
 
 
-def start_ours(name: str, host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
-    """UCX closes a listening socket when an accept on it fails, as for want of a descriptor, but
-    keeps its handler. No later start can use that number, so it is occupied for good."""
+def start_built_in(name: str, host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
+    """Starts ucx or nixl. Also returns why it can use no RDMA device, if that is known.
+
+    When an accept fails, as for lack of descriptors, UCX closes the listening socket but keeps its
+    handler, and any later start that gets the same descriptor number fails. So this opens /dev/null
+    at that number, leaves it open, and tries again.
+    """
     _core.check_ucx_not_inherited()
     occupied = set()
     while True:
@@ -86,7 +89,7 @@ def start_ours(name: str, host: str, rdma_only: bool) -> tuple[_core.Transport, 
                 raise
         occupied.add(number)
         if (filler := os.open(os.devnull, os.O_RDONLY)) != number:
-            fcntl.fcntl(filler, fcntl.F_DUPFD_CLOEXEC, number)  # dup2 could close another thread's
+            fcntl.fcntl(filler, fcntl.F_DUPFD_CLOEXEC, number)  # dup2 could close one in use
             os.close(filler)
 
 

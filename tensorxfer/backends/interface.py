@@ -1,4 +1,4 @@
-"""What a backend has to do."""
+"""The interface that a third party's backend implements."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 
 class Read(NamedTuple):
-    """Copy `size` bytes of a peer's memory into ours. Each side lies within one registration."""
+    """Copy `size` bytes of a peer's memory to local memory. Each range is in one registration."""
 
     local: Any
-    """The handle that `register` gave."""
+    """The handle that `register` returned."""
     local_address: int
     remote: Any
-    """What `attach` made of the peer's key."""
+    """What `attach` returned for the peer's key."""
     remote_address: int
     size: int
 
@@ -24,7 +24,7 @@ class Backend(ABC):
 
     A backend only moves bytes. Matching, staging, caching, deadlines and counters are done for it.
     Each endpoint that uses it makes one instance, and one thread of the process makes every call,
-    so none may wait for a peer. Any exception counts as a failure, and its text reaches the user.
+    so no call may wait for a peer. Any exception is a failure, and its text reaches the user.
 
     Peers read at any time, with no call on this side: a backend that has to serve them needs a
     thread of its own.
@@ -35,21 +35,21 @@ class Backend(ABC):
 
     @abstractmethod
     def __init__(self, host: str) -> None:
-        """Starts it. Whatever listens should do so only on `host`, as the endpoint does."""
+        """Starts the backend. It should listen only on `host`, as the endpoint does."""
 
     @abstractmethod
     def register(self, address: int, size: int) -> tuple[Any, bytes]:
-        """Makes memory fit to be read from and into. Returns a handle, and a key for peers.
+        """Registers memory as a source or target of reads. Returns a handle and a remote key.
 
         Registrations never overlap, and end before their memory is freed. If this raises, the
-        bytes go through memory that has been registered.
+        bytes are staged through registered bounce buffers.
         """
 
     def register_cuda(self, address: int, size: int, device: int) -> tuple[Any, bytes]:
-        """As `register`, for an allocation on that GPU. It may end a moment after its free.
+        """As `register`, for an allocation on that GPU. Optional.
 
-        Optional. With it, any read may have either side on a GPU; without it, GPU tensors go
-        through pinned host memory.
+        The registration may end shortly after the memory is freed. With this method, either side of
+        any read may be on a GPU; without it, GPU tensors are staged through pinned host memory.
         """
         raise NotImplementedError("it does not reach GPU memory")
 
@@ -62,12 +62,15 @@ class Backend(ABC):
         """Returns a connection on which to read from the peer's backend, which may be this one."""
 
     def attach(self, connection: Any, key: bytes) -> Any:
-        """Prepares a peer's key for use. The result is kept for as long as the key is good."""
+        """Prepares a peer's key for use. The result is kept for as long as the key is valid."""
         return key
 
     @abstractmethod
     def read(self, connection: Any, reads: Sequence[Read]) -> Any:
-        """Starts a batch of reads, and returns what `poll` needs. If it raises, none may go on."""
+        """Starts a batch of reads, and returns what `poll` needs.
+
+        If this raises, no read of the batch may remain in progress.
+        """
 
     @abstractmethod
     def poll(self, batch: Any) -> bool:
@@ -75,7 +78,7 @@ class Backend(ABC):
 
         If a read failed, it raises. Once it has raised or returned True, nothing more may be
         written. There is no cancelling: every batch is polled to its end, though less and less
-        often, so the bytes have to move without it.
+        often, so reads have to make progress between polls.
         """
 
     @abstractmethod

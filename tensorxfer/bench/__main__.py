@@ -1,3 +1,5 @@
+"""Runs `tensorxfer-bench` as `python -m tensorxfer.bench`."""
+
 import sys
 
 from tensorxfer.bench.cli import main

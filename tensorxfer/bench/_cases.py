@@ -1,4 +1,4 @@
-"""What to measure: each case is one row of the table."""
+"""Defines the cases to measure. Each case is one row of the table."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from tensorxfer.bench._errors import UsageError
 from tensorxfer.bench._sizes import format_size
 from tensorxfer.bench.workloads import Workload
 
-_MOST_SIZES = 10_000
+_MAX_SIZES = 10_000
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ def sweep(begin: int, end: int, factor: float) -> list[Case]:
     if begin > end:
         raise UsageError(f"-b ({format_size(begin)}) is larger than -e ({format_size(end)}).")
     sizes = [begin]
-    # A small factor must still get past a small size.
+    # Each size is at least one byte larger than the last, even with a small factor.
     while (size := max(sizes[-1] * factor, sizes[-1] + 1)) < end + 1:
         sizes.append(math.floor(size))
-        if len(sizes) > _MOST_SIZES:
-            raise UsageError(f"-f {factor} makes over {_MOST_SIZES} sizes. Choose a larger one.")
+        if len(sizes) > _MAX_SIZES:
+            raise UsageError(f"-f {factor} makes over {_MAX_SIZES} sizes. Choose a larger one.")
     return [Case.of_size(size) for size in sizes]

@@ -1,4 +1,4 @@
-"""A receiver in a child process, which never outlives its parent."""
+"""Runs a receiver in a child process, which never outlives its parent."""
 
 import contextlib
 import json
@@ -16,12 +16,12 @@ from tensorxfer.bench._receiver import serve
 LOOPBACK = "127.0.0.1"
 # Ctrl-C is for the parent alone. A process group is enough for that, and keeps the two in one
 # scheduling group, as multiprocessing does.
-_APART: dict[str, Any] = (
+_OWN_PROCESS_GROUP: dict[str, Any] = (
     {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 )
 
 
-def calling(function: Callable[..., None], *arguments: object) -> list[str]:
+def command_to_call(function: Callable[..., None], *arguments: object) -> list[str]:
     """The command for a new interpreter that makes this call."""
     # With the parent's path it imports the same tensorxfer, whatever the working directory holds.
     imports = f"import sys; sys.path = {sys.path!r}; import {function.__module__} as module"
@@ -30,20 +30,20 @@ def calling(function: Callable[..., None], *arguments: object) -> list[str]:
 
 @contextlib.contextmanager
 def local_receiver(backend: str | None, variables: Mapping[str, str] = {}) -> Iterator[str]:
-    """Gives the address of a new receiver on this host, with these added to its environment."""
+    """Starts a local receiver, with `variables` in its environment, and yields its address."""
     with subprocess.Popen(
-        calling(main, backend),
+        command_to_call(main, backend),
         env={**os.environ, **variables},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        **_APART,
+        **_OWN_PROCESS_GROUP,
     ) as child:
         try:
             assert child.stdout
-            news = json.loads(child.stdout.readline() or '{"error": "its process ended."}')
-            if "error" in news:
-                raise BenchError(f"the receiver did not start: {news['error']}")
-            yield news["address"]
+            status = json.loads(child.stdout.readline() or '{"error": "its process ended."}')
+            if "error" in status:
+                raise BenchError(f"the receiver did not start: {status['error']}")
+            yield status["address"]
         finally:
             child.kill()
             child.wait()
@@ -63,8 +63,8 @@ def main(backend: str | None) -> None:
             serve(endpoint)
 
 
-def _tell_parent(**news: str) -> None:
-    os.write(1, f"{json.dumps(news)}\n".encode())
+def _tell_parent(**status: str) -> None:
+    os.write(1, f"{json.dumps(status)}\n".encode())
 
 
 def _exit_with_parent() -> None:

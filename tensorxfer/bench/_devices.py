@@ -1,4 +1,4 @@
-"""The names of devices, "cpu" and the like of "cuda:0", and what the driver knows of them."""
+"""Parses device names such as "cpu" and "cuda:0", and checks that a GPU exists."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def ordinal(device: str) -> int:
 
 
 def require_gpu(device: str) -> str:
-    """Returns its name. This is quick: it imports no library, and makes no context."""
+    """Returns the GPU's name. This is quick: it imports no library, and makes no context."""
     try:
         gpus = system.cuda_info()["gpus"]
     except BackendUnavailable as error:
@@ -32,7 +32,7 @@ def require_gpu(device: str) -> str:
     return str(gpus[ordinal(device)]["name"])
 
 
-def pose_as_two_hosts() -> dict[str, str]:
+def simulate_two_hosts() -> dict[str, str]:
     """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
 
     Sets this process's variables, and returns those that must differ in its child.

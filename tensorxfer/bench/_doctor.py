@@ -42,7 +42,7 @@ def doctor() -> None:
 
 def _examine(route: str) -> bool:
     try:
-        result, account = attempt(route)
+        result, explanation = attempt(route)
     except FAILURES as error:
         show(route, "does not work", why=describe(error), remedy=_REMEDIES[route])
         if route == "shm":
@@ -52,34 +52,36 @@ def _examine(route: str) -> bool:
     if result.direct_copy:
         show("shm direct copy", "works")
     elif route == "shm":
-        why = f"{account[-1].strip()}. Large tensors still arrive, through the ring, more slowly."
+        why = (
+            f"{explanation[-1].strip()}. Large tensors still arrive, through the ring, more slowly."
+        )
         show("shm direct copy", "does not work", why=why, remedy=_direct_copy_remedy())
     return True
 
 
 def _examine_backend(name: str) -> bool:
     try:
-        _, account = attempt(name)
+        _, explanation = attempt(name)
     except FAILURES as error:
         why = describe(error).removeprefix(f"{name}: ")
-        show(name, "does not work", UCX=_ucx_under(name), why=why)
+        show(name, "does not work", UCX=_ucx_used_by(name), why=why)
         return False
-    show(name, "works", UCX=_ucx_under(name))
+    show(name, "works", UCX=_ucx_used_by(name))
     if name in _UCX_BACKENDS:
-        _examine_rdma(name, "\n".join(account))
+        _examine_rdma(name, "\n".join(explanation))
     return True
 
 
-def _ucx_under(name: str) -> str:
-    """The library that a backend has loaded. ucx is tried first, so it finds no other's."""
+def _ucx_used_by(name: str) -> str:
+    """The libucp that a backend has loaded. ucx is tried first, so any copy is then its own."""
     loaded = system.backend_info()["loaded_ucx"]
     return next((path for path in loaded if name == "ucx" or name in Path(path).parent.name), "")
 
 
-def _examine_rdma(name: str, account: str) -> None:
+def _examine_rdma(name: str, explanation: str) -> None:
     row = f"{name} over RDMA"
-    if not (device := re.search(r"over RDMA on (.+)", account)):
-        why = "".join(re.findall(r"no RDMA: (.+)", account))
+    if not (device := re.search(r"over RDMA on (.+)", explanation)):
+        why = "".join(re.findall(r"no RDMA: (.+)", explanation))
         remedy = "" if system.backend_info()["rdma_devices"] else _NO_DEVICE_REMEDY
         show(row, "does not work", why=why, remedy=remedy)
         return

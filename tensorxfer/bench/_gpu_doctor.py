@@ -1,9 +1,9 @@
-"""The part of `doctor` that is about GPUs: what is installed, and which routes work."""
+"""Reports, for `doctor`, the GPUs and their libraries, and which GPU routes work."""
 
 from tensorxfer import BackendUnavailable, system
-from tensorxfer.bench._devices import SHARED_GPU_NOTE, pose_as_two_hosts
+from tensorxfer.bench._array_ops import gpu_library
+from tensorxfer.bench._devices import SHARED_GPU_NOTE, simulate_two_hosts
 from tensorxfer.bench._errors import UsageError, describe
-from tensorxfer.bench._places import gpu_library
 from tensorxfer.bench._trial import FAILURES, attempt, show
 
 _DEVICE = "cuda:0"
@@ -57,7 +57,7 @@ def _examine_nccl() -> bool:
 def _examine(row: str, backend: str, library: str) -> None:
     is_nccl = backend == "nccl"
     try:
-        attempt(backend, library, _DEVICE, pose_as_two_hosts() if is_nccl else {})
+        attempt(backend, library, _DEVICE, simulate_two_hosts() if is_nccl else {})
     except FAILURES as error:
         show(row, "does not work", why=describe(error), remedy=_REMEDIES[row])
     else:

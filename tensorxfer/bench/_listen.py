@@ -1,4 +1,4 @@
-"""A run between two hosts: `--listen`, and where each side can be reached."""
+"""Serves `--listen`, and works out each side's address for a run between two hosts."""
 
 import ipaddress
 import os
@@ -27,7 +27,7 @@ def host_facing(address: str) -> str:
     try:
         host, port = parse_location(_location_in(address))
         found = socket.getaddrinfo(host and host.strip("[]"), port, type=socket.SOCK_DGRAM)
-        # A name's IPv6 address may lead nowhere that the listener is.
+        # Prefer IPv4, since the listener may not be bound to the name's IPv6 address.
         family, kind, _, _, destination = min(found, key=lambda one: one[0] != socket.AF_INET)
         with socket.socket(family, kind) as probe:
             probe.connect(destination)  # sends nothing
@@ -38,14 +38,14 @@ def host_facing(address: str) -> str:
 
 def listen(host: str | None, port: int, backend: str | None) -> None:
     with tx.Endpoint(backend, host=host, port=port, timeout=None) as endpoint:
-        print(_invitation(endpoint.address, backend), flush=True)
+        print(_instructions(endpoint.address, backend), flush=True)
         wrong = serve(endpoint)
     if wrong:
         raise BenchError(f"wrong bytes arrived: {wrong}.")
     print("The run has ended. Its results are on the other side.")
 
 
-def _invitation(address: str, backend: str | None) -> str:
+def _instructions(address: str, backend: str | None) -> str:
     location = _location_in(address)
     # With a shared token the secret need not be shown, nor end up in a CI log.
     shared = os.environ.get("TENSORXFER_TOKEN", "").strip()

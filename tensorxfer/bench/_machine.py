@@ -1,4 +1,4 @@
-"""What a side tells about its machine, and whether the cases fit in its memory."""
+"""Describes a side's machine, and checks that the cases fit in its memory."""
 
 import contextlib
 import os
@@ -41,14 +41,14 @@ class Machine:
 
     @property
     def memory(self) -> str:
-        """Where its tensors are, for people."""
+        """Where this side's tensors are, as readable text."""
         return f"{self.device} ({self.gpu})" if self.gpu else "pageable host memory"
 
 
 def require_memory(cases: Sequence[Case], sender: Machine, receiver: Machine) -> None:
     """Fails now, since an allocation that is too large succeeds and gets a process killed later.
 
-    On a GPU it just fails, so those are left out.
+    A GPU allocation that is too large fails at once, so GPUs are not checked.
     """
     for case in reversed(cases):
         # A receiver of new tensors still holds the last ones while the next arrive.
@@ -77,7 +77,7 @@ def _memory_limits() -> Iterator[int]:
 
 
 def read_setting(path: str | Path) -> str:
-    """One of the kernel's files, or "" where this system has none."""
+    """Reads a file of /proc or /sys. Returns "" if this system lacks it."""
     with contextlib.suppress(OSError):
         return Path(path).read_text().strip()
     return ""

@@ -1,4 +1,4 @@
-"""The command line."""
+"""Parses and checks the command line."""
 
 import argparse
 import math
@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import tensorxfer as tx
+from tensorxfer.bench._array_ops import LIBRARIES
 from tensorxfer.bench._devices import CPU, parse_device
 from tensorxfer.bench._errors import UsageError
 from tensorxfer.bench._listen import parse_location
-from tensorxfer.bench._places import LIBRARIES
 from tensorxfer.bench._sizes import parse_size
 from tensorxfer.bench._soak.supervisor import SURVIVORS
 from tensorxfer.bench.workloads import WORKLOADS

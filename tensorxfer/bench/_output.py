@@ -1,4 +1,4 @@
-"""Where a command's output goes: lines, a progress bar below them on a terminal, and files."""
+"""Writes a command's output: lines, a progress bar below them on a terminal, and files."""
 
 import contextlib
 import json
@@ -56,7 +56,7 @@ def require_writable(name: str | None) -> None:
         if not path.exists():
             tempfile.TemporaryFile(dir=path.parent).close()
         elif path.is_dir() or not os.access(path, os.W_OK):
-            path.open("a").close()  # for the system's own reason
+            path.open("a").close()  # raises with the system's own reason
     except OSError as error:
         raise UsageError(f"cannot write {name}: {error.strerror}.") from None
 

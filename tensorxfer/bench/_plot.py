@@ -1,4 +1,4 @@
-"""`--plot`: latency and throughput side by side. Only this file needs matplotlib."""
+"""Draws latency and throughput side by side, for `--plot`. Only this file needs matplotlib."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

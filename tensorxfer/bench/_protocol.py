@@ -1,9 +1,9 @@
-"""What the two sides say to each other. The sender decides, and the receiver follows.
+"""Defines the messages between the two sides of a run, which the sender drives.
 
     sender                                receiver
     greeting                      ->
     None, when its device is open ->
-                                  <-      its machine, and its account of the route
+                                  <-      its machine, and its `explain` of the route
     for each case:
         the case                  ->
                                   <-      None, when it is ready

@@ -9,16 +9,17 @@ from typing import Any
 
 import tensorxfer as tx
 from tensorxfer.bench import _tensors
+from tensorxfer.bench._array_ops import array_ops
 from tensorxfer.bench._cases import Case
 from tensorxfer.bench._devices import CPU
 from tensorxfer.bench._errors import EXPECTED, BenchError, describe
 from tensorxfer.bench._machine import Machine
-from tensorxfer.bench._places import open_place
 from tensorxfer.bench._protocol import ERROR_TAG, GREETING_TAG, REPLY, VERSION
 
-_PARTING_SECONDS = 1.0
+_ERROR_SEND_SECONDS = 1.0
 
-_Post = Callable[[], Callable[[], Any]]  # prepares a receive, and returns the call that ends it
+# Prepares a receive, and returns the call that waits for it.
+_Post = Callable[[], Callable[[], Any]]
 
 
 def serve(endpoint: tx.Endpoint) -> int:
@@ -30,14 +31,14 @@ def serve(endpoint: tx.Endpoint) -> int:
             raise BenchError("the two sides differ. Install the same tensorxfer on both.")
         receiver = _Receiver(endpoint, sender, greeting["library"], *greeting["devices"])
         endpoint.recv(sender)
-        endpoint.send(receiver.introduction(), sender)
-        while order := endpoint.recv(sender):
-            wrong += receiver.serve(Case(**order.pop("case")), **order)
+        endpoint.send(receiver.machine_and_route(), sender)
+        while command := endpoint.recv(sender):
+            wrong += receiver.serve(Case(**command.pop("case")), **command)
     except tx.PeerLost:
         raise BenchError("the sender left before its run ended.") from None
     except EXPECTED as error:
         with contextlib.suppress(tx.TransferError):
-            endpoint.send(describe(error), sender, tag=ERROR_TAG, timeout=_PARTING_SECONDS)
+            endpoint.send(describe(error), sender, tag=ERROR_TAG, timeout=_ERROR_SEND_SECONDS)
         raise
     return wrong
 
@@ -47,20 +48,22 @@ class _Receiver:
         self, endpoint: tx.Endpoint, sender: str, library: str, source: str, device: str
     ) -> None:
         self._endpoint, self._sender, self._devices = endpoint, sender, {source, device}
-        self._place, self._host = open_place(library, device), open_place(library)
+        self._ops, self._host_ops = array_ops(library, device), array_ops(library)
 
-    def introduction(self) -> dict[str, Any]:
+    def machine_and_route(self) -> dict[str, Any]:
         # Only the side that copies knows whether it may copy directly.
-        account = self._endpoint.explain(self._sender).splitlines()[1:]
+        explanation = self._endpoint.explain(self._sender).splitlines()[1:]
         if CPU in self._devices:
-            account = list(itertools.takewhile(lambda line: not line.startswith("GPU"), account))
-        return {"machine": asdict(Machine.here(self._place.device)), "account": account}
+            explanation = list(
+                itertools.takewhile(lambda line: not line.startswith("GPU"), explanation)
+            )
+        return {"machine": asdict(Machine.here(self._ops.device)), "account": explanation}
 
     def serve(self, case: Case, seed: int, checks: int) -> int:
         endpoint, sender = self._endpoint, self._sender
-        post = self._poster(_tensors.allocate(case, self._place) if case.into else None)
-        reply = _tensors.allocate(REPLY, self._host)
-        _tensors.fill(reply, self._host, seed)
+        post = self._make_post(_tensors.allocate(case, self._ops) if case.into else None)
+        reply = _tensors.allocate(REPLY, self._host_ops)
+        _tensors.fill(reply, self._host_ops, seed)
         before = endpoint.stats()
 
         self._answer_rounds(post, reply)
@@ -69,20 +72,20 @@ class _Receiver:
         for checked in range(seed + 1, seed + 1 + checks):
             receive = post()
             endpoint.send(answer, sender)
-            wrong += _tensors.count_wrong(receive(), self._place, case, checked)
-            _tensors.fill(answer := reply, self._host, checked)
+            wrong += _tensors.count_wrong(receive(), self._ops, case, checked)
+            _tensors.fill(answer := reply, self._host_ops, checked)
         endpoint.send(answer, sender)
         endpoint.send({"wrong_bytes": wrong, **_route_between(before, endpoint.stats())}, sender)
         return wrong
 
-    def _poster(self, into: Any) -> _Post:
-        """A GPU tensor that comes before its receive may be parked in host memory, and the round
-        would measure that. So with a GPU, each receive is posted before the sender may go on."""
+    def _make_post(self, into: Any) -> _Post:
+        """A GPU tensor that arrives before its receive may be buffered in host memory, which the
+        round would measure. So with a GPU, each receive is posted before the sender may go on."""
         endpoint, sender = self._endpoint, self._sender
         if self._devices == {CPU}:
             receive = functools.partial(endpoint.recv, sender, into=into)
             return lambda: receive
-        device = self._place.device if into is None else None
+        device = self._ops.device if into is None else None
         return lambda: endpoint.irecv(sender, into=into, device=device).wait
 
     def _answer_rounds(self, post: _Post, reply: Any) -> None:

@@ -1,4 +1,4 @@
-"""The record of a run, and its JSON form."""
+"""Holds the results of a run, and gives their JSON form."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any

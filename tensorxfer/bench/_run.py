@@ -1,4 +1,4 @@
-"""A run, from its options to its files and its verdict."""
+"""Carries out a run: measures each case, checks the results, and writes the output files."""
 
 import contextlib
 import functools
@@ -9,14 +9,14 @@ from argparse import Namespace
 
 import tensorxfer as tx
 from tensorxfer.bench import _plot
+from tensorxfer.bench._array_ops import gpu_library
 from tensorxfer.bench._cases import Case, sweep
 from tensorxfer.bench._child import LOOPBACK, local_receiver
-from tensorxfer.bench._devices import CPU, SHARED_GPU_NOTE, pose_as_two_hosts, require_gpu
+from tensorxfer.bench._devices import CPU, SHARED_GPU_NOTE, require_gpu, simulate_two_hosts
 from tensorxfer.bench._errors import BenchError, UsageError, describe
 from tensorxfer.bench._listen import host_facing
 from tensorxfer.bench._machine import Machine, require_memory
 from tensorxfer.bench._output import require_writable, write_json, writing
-from tensorxfer.bench._places import gpu_library
 from tensorxfer.bench._report import Report
 from tensorxfer.bench._sender import Rounds, Sender
 from tensorxfer.bench._table import Table
@@ -34,7 +34,7 @@ def run(options: Namespace) -> None:
     cases = _cases(options)
     _require_outputs(options)
     options.library = _library(options, cases)
-    variables = pose_as_two_hosts() if _shares_gpu_under_nccl(options) else {}
+    variables = simulate_two_hosts() if _shares_gpu_under_nccl(options) else {}
     with contextlib.ExitStack() as stack:
         endpoint = tx.Endpoint(options.backend, host=_host(options), timeout=options.timeout)
         stack.enter_context(endpoint)
@@ -52,11 +52,11 @@ def run(options: Namespace) -> None:
 
         table = Table(sys.stderr if options.json == "-" else sys.stdout, len(cases))
         try:
-            table.heading(report, sender.account)
+            table.heading(report, sender.explanation)
             _measure(sender, cases, options, deadline, report, table)
             sender.finish()
             table.footing(report)
-            _judge(report, options.min_gbps)
+            _check_results(report, options.min_gbps)
         except BaseException as error:
             report.error = describe(error)
             raise
@@ -104,7 +104,7 @@ def _host(options: Namespace) -> str:
 
 
 def _is_time_boxed(options: Namespace) -> bool:
-    """Whoever says how far or how long to measure gets all of it. So does a GPU, slow to start."""
+    """Only the default sweep has a time limit, and not with a GPU, which is slow to start."""
     given = options.maxbytes, options.stepfactor, options.iters, options.workloads
     return all(option is None for option in given) and not _uses_gpu(options)
 
@@ -139,7 +139,7 @@ def _measure(
             return
 
 
-def _judge(report: Report, min_gbps: float | None) -> None:
+def _check_results(report: Report, min_gbps: float | None) -> None:
     if wrong := [result.name for result in report.results if result.wrong_bytes]:
         raise BenchError(f"wrong bytes arrived in {', '.join(wrong)}.")
     if min_gbps is not None and report.fastest.gbps < min_gbps:

@@ -12,10 +12,10 @@ import numpy as np
 
 import tensorxfer as tx
 from tensorxfer.bench import _tensors
+from tensorxfer.bench._array_ops import array_ops
 from tensorxfer.bench._cases import Case
 from tensorxfer.bench._errors import BenchError
 from tensorxfer.bench._machine import Machine
-from tensorxfer.bench._places import open_place
 from tensorxfer.bench._protocol import ERROR_TAG, GREETING_TAG, REPLY, VERSION
 
 _CONNECT_SECONDS = 10.0
@@ -24,7 +24,7 @@ _PROGRESS_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Rounds:
-    """Play at least `count` rounds, and go on until `seconds` have passed."""
+    """Run at least `count` rounds, and go on until `seconds` have passed."""
 
     count: int
     seconds: float = 0.0
@@ -56,7 +56,7 @@ class Sender:
         self, endpoint: tx.Endpoint, peer: str, library: str, device: str, peer_device: str
     ) -> None:
         self._endpoint, self._peer = endpoint, peer
-        self._seed = 0  # runs on across cases, since new tensors may reuse an earlier case's memory
+        self._seed = 0  # differs between cases, since new tensors may reuse an earlier one's memory
         greeting = {
             "version": VERSION,
             "address": str(endpoint.address),
@@ -68,12 +68,12 @@ class Sender:
         except (tx.PeerLost, tx.TransferTimeout) as error:
             raise BenchError(f"no receiver answers. {error}") from None
         # Meanwhile the receiver does the same.
-        self._place, self._host = open_place(library, device), open_place(library)
+        self._ops, self._host_ops = array_ops(library, device), array_ops(library)
         with self._explaining_failures():
-            endpoint.send(None, peer)  # its account covers only the GPUs that are in use
+            endpoint.send(None, peer)  # `explain` covers only the GPUs that are in use
             answer = endpoint.recv(peer)
         self.receiver = Machine(**answer["machine"])
-        self.account: list[str] = answer["account"]
+        self.explanation: list[str] = answer["account"]
         """The receiver's `explain` of the route, line by line."""
 
     def measure(
@@ -86,24 +86,26 @@ class Sender:
     ) -> Result:
         endpoint, peer, seed = self._endpoint, self._peer, self._seed
         self._seed += 1 + checks
-        place, host = self._place, self._host
-        value, reply = _tensors.allocate(case, place), _tensors.allocate(REPLY, host)
-        _tensors.fill(value, place, seed)  # untouched pages are all one, which would flatter a copy
+        ops, host_ops = self._ops, self._host_ops
+        value, reply = _tensors.allocate(case, ops), _tensors.allocate(REPLY, host_ops)
+        _tensors.fill(value, ops, seed)  # untouched pages share the zero page, which copies fast
 
         with self._explaining_failures():
             endpoint.send({"case": asdict(case), "seed": seed, "checks": checks}, peer)
             endpoint.recv(peer)
-            warming = self._play(value, reply, warm_up, lambda fraction: progress(0))
-            seconds = self._play(value, reply, timed, progress)
+            warming = self._run_rounds(value, reply, warm_up, lambda fraction: progress(0))
+            seconds = self._run_rounds(value, reply, timed, progress)
             endpoint.send(None, peer)
             endpoint.recv(peer)
 
             wrong = 0
             for checked in range(seed + 1, seed + 1 + checks):
-                _tensors.fill(value, place, checked)
+                _tensors.fill(value, ops, checked)
                 endpoint.send(value, peer)
-                wrong += _tensors.count_wrong(endpoint.recv(peer, into=reply), host, REPLY, checked)
-            verdict = endpoint.recv(peer)
+                wrong += _tensors.count_wrong(
+                    endpoint.recv(peer, into=reply), host_ops, REPLY, checked
+                )
+            summary = endpoint.recv(peer)
 
         p50, p99 = map(float, np.percentile(seconds, [50, 99], method="inverted_cdf"))
         return Result(
@@ -116,17 +118,17 @@ class Sender:
             p50_us=p50 * 1e6,
             p99_us=p99 * 1e6,
             gbps=case.nbytes / p50 / 1e9,
-            route=verdict["route"],
-            direct_copy=verdict["direct_copy"],
+            route=summary["route"],
+            direct_copy=summary["direct_copy"],
             checked_rounds=checks,
-            wrong_bytes=wrong + verdict["wrong_bytes"],
+            wrong_bytes=wrong + summary["wrong_bytes"],
         )
 
     def finish(self) -> None:
-        """Tells the receiver that the run is whole."""
+        """Tells the receiver that the run is complete."""
         self._endpoint.send(None, self._peer)
 
-    def _play(
+    def _run_rounds(
         self, value: Any, reply: Any, rounds: Rounds, progress: Callable[[float], None]
     ) -> "array[float]":
         """Returns the seconds that each round took."""

@@ -1,4 +1,4 @@
-"""Sizes as people type and read them. Every unit is a power of 1024, as in nccl-tests."""
+"""Parses and formats sizes. Every unit is a power of 1024, as in nccl-tests."""
 
 from tensorxfer import system
 

@@ -1,4 +1,4 @@
-"""What people see of a run: the table, row by row, and a progress bar below it on a terminal."""
+"""Prints a run's table, row by row, with a progress bar below it on a terminal."""
 
 from typing import TextIO
 
@@ -15,10 +15,10 @@ class Table(Console):
         super().__init__(out)
         self._rows, self._done = rows, 0
 
-    def heading(self, report: Report, account: list[str]) -> None:
+    def heading(self, report: Report, explanation: list[str]) -> None:
         self.notes(
             report.title,
-            *account,
+            *explanation,
             *report.notes,
             f"Latency is a whole round: the tensors go one way, and {REPLY.nbytes} bytes return.",
             "Cold is the first round, which meets new memory. p50 and p99 follow the warm-up.",

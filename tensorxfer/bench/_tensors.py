@@ -9,47 +9,47 @@ from typing import Any
 
 import numpy as np
 
+from tensorxfer.bench._array_ops import ArrayOps, Bytes
 from tensorxfer.bench._cases import Case
 from tensorxfer.bench._devices import CPU
 from tensorxfer.bench._errors import BenchError
-from tensorxfer.bench._places import Bytes, Place
 
 _PIECE_BYTES = 2**18  # the pattern is made in pieces that stay in the cache
 _SCRAMBLE = np.uint32(0x9E3779B1)  # odd, so that distinct words stay distinct
 
 
-def allocate(case: Case, place: Place) -> Any:
+def allocate(case: Case, ops: ArrayOps) -> Any:
     """The case's message, not yet written to: a tensor, or a list of several."""
     try:
-        tensors = [place.empty(shape, case.dtype) for shape in case.shapes]
-    except (MemoryError, RuntimeError) as error:  # the second is how torch says it
-        if place.device == CPU:
+        tensors = [ops.empty(shape, case.dtype) for shape in case.shapes]
+    except (MemoryError, RuntimeError) as error:  # torch raises RuntimeError when out of memory
+        if ops.device == CPU:
             raise MemoryError from error
-        raise BenchError(f"cannot make {case.name} on {place.device}: {error}") from None
+        raise BenchError(f"cannot make {case.name} on {ops.device}: {error}") from None
     return tensors if len(tensors) > 1 else tensors[0]
 
 
-def fill(value: Any, place: Place, seed: int) -> None:
-    for piece, pattern in _beside_pattern(value, place, seed):
-        place.write(piece, pattern)
+def fill(value: Any, ops: ArrayOps, seed: int) -> None:
+    for piece, pattern in _pieces_with_pattern(value, ops, seed):
+        ops.write(piece, pattern)
 
 
-def count_wrong(value: Any, place: Place, case: Case, seed: int) -> int:
+def count_wrong(value: Any, ops: ArrayOps, case: Case, seed: int) -> int:
     if [tuple(tensor.shape) for tensor in _tensors_in(value)] != list(case.shapes):
         raise BenchError(f"{case.name} arrived with the wrong shapes.")
-    pairs = _beside_pattern(value, place, seed)
-    return sum(int(np.count_nonzero(place.read(piece) != pattern)) for piece, pattern in pairs)
+    pairs = _pieces_with_pattern(value, ops, seed)
+    return sum(int(np.count_nonzero(ops.read(piece) != pattern)) for piece, pattern in pairs)
 
 
 def _tensors_in(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _beside_pattern(value: Any, place: Place, seed: int) -> Iterator[tuple[Any, Bytes]]:
+def _pieces_with_pattern(value: Any, ops: ArrayOps, seed: int) -> Iterator[tuple[Any, Bytes]]:
     """Views of the value's bytes, piece by piece, each with what it should hold."""
     position = 0
     for tensor in _tensors_in(value):
-        memory = place.bytes_of(tensor)
+        memory = ops.bytes_of(tensor)
         for start in range(0, len(memory), _PIECE_BYTES):
             piece = memory[start : start + _PIECE_BYTES]
             words = np.arange((len(piece) + 3) // 4, dtype="<u4")

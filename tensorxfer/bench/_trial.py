@@ -1,4 +1,4 @@
-"""What `doctor` does for each route: a checked transfer to a child, and a row about it."""
+"""Tries one route for `doctor`, with a checked transfer to a child, and prints its row."""
 
 import textwrap
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _SECONDS, _GPU_SECONDS = 30.0, 150.0
 def attempt(
     route: str, library: str = "numpy", device: str = CPU, variables: Mapping[str, str] = {}
 ) -> tuple[Result, list[str]]:
-    """Returns the result and the receiver's account of the route, or raises one of FAILURES."""
+    """Returns the result and the receiver's `explain` of the route, or raises one of FAILURES."""
     seconds = _SECONDS if device == CPU else _GPU_SECONDS
     with (
         tx.Endpoint(route, host=LOOPBACK, timeout=seconds) as endpoint,
@@ -29,11 +29,11 @@ def attempt(
         result = sender.measure(TRIAL, warm_up=Rounds(0), timed=Rounds(1), checks=1)
     if result.wrong_bytes:
         raise BenchError(f"wrong bytes arrived: {result.wrong_bytes}.")
-    return result, sender.account
+    return result, sender.explanation
 
 
-def show(subject: str, verdict: str, **details: str) -> None:
-    print(f"{subject:<17}{verdict}", flush=True)
+def show(subject: str, status: str, **details: str) -> None:
+    print(f"{subject:<17}{status}", flush=True)
     for label, text in details.items():
         lines = textwrap.wrap(text, 78, break_long_words=False, break_on_hyphens=False)
         for number, line in enumerate(lines):

@@ -1,1 +1,1 @@
-"""Plug-ins for other frameworks. They use nothing of tensorxfer but its public API."""
+"""Plug-ins for other frameworks. They use only tensorxfer's public API."""

@@ -1,4 +1,4 @@
-"""Wrappers of Ray's private functions, which make the transport available as Ray's own ones are.
+"""Wraps private functions of Ray, so that the transport is available wherever Ray's own are.
 
 Ray registers a custom transport only with actors, once each, and blocks the caller until that is
 done. Here the submitter's options travel inside each function and actor class that Ray exports.
@@ -60,7 +60,7 @@ def enable(transport_module: str) -> None:
 
 
 def _options_to_pass(*, without: str | None = None) -> tuple[str, Options]:
-    inherit_if_first({})  # or a driver could inherit from the actors that its actors create
+    inherit_if_first({})  # or a driver could later inherit options from its own descendants
     options = {name: value for name, value in settings.options.items() if name != without}
     for options_id, known in _options_by_id.copy().items():
         if known == options:
@@ -71,7 +71,7 @@ def _options_to_pass(*, without: str | None = None) -> tuple[str, Options]:
 
 
 def _loader(options_id: str, options: Options, *, inherit: bool) -> Callable[[], None]:
-    """A function that is pickled by value, so that a worker without tensorxfer can still run it."""
+    """Returns a function that is pickled by value, so that it runs even without tensorxfer."""
     transport_module = _transport_module
 
     def load() -> None:
@@ -103,7 +103,7 @@ class _CalledWhenUnpickled:
 
 def _submit_task(submit: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Ray exports a function once and workers cache it, so each set of options needs a copy."""
-    with _or_warn(_NO_TASKS):
+    with _warn_if_ray_changed(_NO_TASKS):
         options_id, options = _options_to_pass(without="port")  # many workers share a node
         copied_for, copied = getattr(task, "_tensorxfer_copy", (None, None))
         if copied_for != options_id:
@@ -111,7 +111,7 @@ def _submit_task(submit: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
             vars(copied).pop("_tensorxfer_copy", None)
             _replace(
                 copied,
-                _function=_preceded(task._function, _loader(options_id, options, inherit=True)),
+                _function=_with_loader(task._function, _loader(options_id, options, inherit=True)),
                 _uuid=uuid.uuid5(task._uuid, options_id),
                 _last_export_cluster_and_job=None,
             )
@@ -120,7 +120,7 @@ def _submit_task(submit: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
     return submit(task, *args, **kwargs)
 
 
-def _preceded(function: Any, load: Callable[[], None]) -> Any:
+def _with_loader(function: Any, load: Callable[[], None]) -> Any:
     @functools.wraps(function)
     def with_options(*args: Any, **kwargs: Any) -> Any:
         load()
@@ -131,7 +131,7 @@ def _preceded(function: Any, load: Callable[[], None]) -> Any:
 
 def _create_actor(create: Any, actor_class: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Each set of options gets an export of its own, which a restart loads again."""
-    with _or_warn(_NO_ACTORS):
+    with _warn_if_ray_changed(_NO_ACTORS):
         metadata = actor_class.__ray_metadata__
         if not metadata.is_cross_language:
             options_id, options = _options_to_pass()
@@ -154,7 +154,7 @@ def _create_actor(create: Any, actor_class: Any, /, *args: Any, **kwargs: Any) -
 
 def _find_function(find: Any, manager: Any, job_id: Any, descriptor: Any) -> Any:
     """A worker looks up an actor's constructor only when it becomes that actor."""
-    with _or_warn(_STALE_OPTIONS):
+    with _warn_if_ray_changed(_STALE_OPTIONS):
         settings.inherited = _options_by_id.get(_options_id_of(descriptor), settings.inherited)
     return find(manager, job_id, descriptor)
 
@@ -180,7 +180,7 @@ def _await_registration(wait: Any, manager: Any, actor: Any) -> None:
     An actor without `enable_tensor_transport` is still awaited. Calls that were queued before it
     started arrive in any order, and a task that came first would block the receive of its argument.
     """
-    with _or_warn(_BLOCKS):
+    with _warn_if_ray_changed(_BLOCKS):
         if actor._ray_enable_tensor_transport and _registers_itself(actor):
             transfers = manager._unmonitored_transfers
             transfers.put = functools.partial(_monitor_once_started, transfers)
@@ -207,7 +207,7 @@ def _registers_itself(actor: Any) -> bool:
 
 def _monitor_once_started(transfers: queue.Queue[Any], transfer: Any) -> None:
     """Defers a transfer's deadline, or Ray would abort it while its receiver loads a model."""
-    with _or_warn("Ray may abort a transfer to an actor that is slow to start"):
+    with _warn_if_ray_changed("Ray may abort a transfer to an actor that is slow to start"):
         if started := _starting.get(transfer.dst_actor._actor_id):
             seconds, replace = transfer.timeout - time.time(), transfer._replace
             started.add_done_callback(
@@ -259,7 +259,7 @@ def _replace(target: Any, **attributes: Any) -> None:
 
 
 @contextlib.contextmanager
-def _or_warn(consequence: str) -> Iterator[None]:
+def _warn_if_ray_changed(consequence: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError) as error:
@@ -272,5 +272,5 @@ def _or_warn(consequence: str) -> Iterator[None]:
 
 
 for _path, (_hook, _consequence) in _HOOKS.items():
-    with _or_warn(_consequence):
+    with _warn_if_ray_changed(_consequence):
         _wrap(_path, _hook)

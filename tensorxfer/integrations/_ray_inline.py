@@ -1,4 +1,4 @@
-"""Small objects as plain bytes, which ride in the messages that Ray sends anyway."""
+"""Packs a small object's tensors as bytes, to go in the metadata that Ray sends anyway."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 # Past 100 KiB, Ray would put the metadata in its object store on the way to the receiver.
-MOST_BYTES = 2**16
+MAX_BYTES = 2**16
 _CPU = torch.device("cpu")
 
 Packed = list[bytes | int]
-"""For each tensor its bytes, or the index of an earlier one that is the same view of one memory."""
+"""For each tensor, its bytes or the index of an earlier tensor that is the same view."""
 
 
 def pack(tensors: Sequence[torch.Tensor], limit: int) -> Packed | None:
-    """None if the tensors are to be published instead, which also says why one cannot be sent."""
+    """Returns None if the tensors must be published. `publish` rejects any that is unsendable."""
     if not all(map(_is_plain_host_memory, tensors)):
         return None
-    if sum(tensor.nbytes for tensor in tensors) > min(limit, MOST_BYTES):
+    if sum(tensor.nbytes for tensor in tensors) > min(limit, MAX_BYTES):
         return None
     packed: Packed = []
     views: dict[object, int] = {}
@@ -33,7 +33,7 @@ def pack(tensors: Sequence[torch.Tensor], limit: int) -> Packed | None:
             continue
         if any(lazy) or not tensor.is_contiguous():
             tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        # Not through numpy(), which lacks some dtypes and makes a storage unresizable for good.
+        # Not through numpy(), which lacks some dtypes and makes a storage permanently unresizable.
         packed.append(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
     return packed
 

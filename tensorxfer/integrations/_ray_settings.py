@@ -1,4 +1,4 @@
-"""A Ray process's options and its endpoint. Every worker imports this, so it imports no torch."""
+"""Holds a Ray process's options and endpoint. Every worker imports this, so it avoids torch."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ class Settings:
         return (self.inherited or {}) | self.own
 
     def endpoint(self) -> tx.Endpoint:
-        """Replaced after a fork, a change of options, or a `ray.init` on another address.
+        """Returns the process's endpoint, which is opened on first use.
 
-        The old one closes once its last publication and its last fetch have let go of it.
+        A fork, a change of options, or a `ray.init` on another address replaces the endpoint. The
+        old one closes once no publication or fetch refers to it.
         """
         # Ray has a deadline of its own, at which it aborts.
         options: Options = {"timeout": None} | self.options

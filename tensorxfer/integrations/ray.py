@@ -1,4 +1,4 @@
-"""tensorxfer as a transport for Ray Direct Transport: `tensor_transport="tensorxfer"`."""
+"""Registers tensorxfer with Ray Direct Transport, as `tensor_transport="tensorxfer"`."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The transport behind `ray.register`. An object's tensors are published, and receivers fetch them.
+"""Implements Ray's transport interface: a sender publishes tensors, and receivers fetch them.
 
-Importing this module is what registers it. A receiver does so by unpickling an object's metadata,
-and a sender through `ray_hooks`.
+Importing this module registers the transport. A receiver imports it by unpickling an object's
+metadata, and a sender through `_ray_hooks`. Pickles name this module, so it cannot move.
 """
 
 from __future__ import annotations
@@ -39,9 +39,9 @@ class Contents(TensorTransportMetadata):
 
 @dataclass
 class Delivery(CommunicatorMetadata):
-    """One passing of an object to one receiver."""
+    """One transfer of an object to one receiver."""
 
-    # An abort that comes early or late must not hit another delivery of the same object.
+    # An abort that comes early or late must not cancel another delivery of the same object.
     number: int = field(default_factory=time.monotonic_ns)
     settings: Settings = settings
 
@@ -85,7 +85,7 @@ class Transport(TensorTransportManager):
         return Delivery()
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> Contents:
-        limit = settings.options.get("inline_bytes", _ray_inline.MOST_BYTES)
+        limit = settings.options.get("inline_bytes", _ray_inline.MAX_BYTES)
         source: _ray_inline.Packed | tx.Ticket | None = _ray_inline.pack(rdt_object, limit)
         device = "cpu"
         if source is None:
@@ -98,9 +98,9 @@ class Transport(TensorTransportManager):
         return Contents([(tuple(t.shape), t.dtype) for t in rdt_object], device, source)
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: list[Any]) -> None:
-        # On the driver this runs inside a ref's destructor, so it takes none of our locks.
+        # On the driver this runs inside a ref's destructor, so it must take no lock.
         for endpoint, ticket in self._published.pop(obj_id, ()):
-            with contextlib.suppress(tx.Closed):  # at exit, and that has released it
+            with contextlib.suppress(tx.Closed):  # closing at exit has released the ticket
                 endpoint.release(ticket)
 
     def fetch_multiple_tensors(

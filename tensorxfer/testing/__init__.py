@@ -1,4 +1,4 @@
-"""The conformance suite, for our backends and other people's."""
+"""The conformance suite, for built-in and third-party backends."""
 
 from tensorxfer.testing._conformance import BackendConformance
 

@@ -1,4 +1,4 @@
-"""The tests. Each has this process on one side, and a second one on the other."""
+"""The conformance tests. Each runs between this process and a second one."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 import tensorxfer as tx
-from tensorxfer.testing._process import PATIENCE, Process
-from tensorxfer.testing._side import BLOCK, HOST, Copy, Side, eventually, expect_equal, noise
+from tensorxfer.testing._process import TIMEOUT, Process
+from tensorxfer.testing._side import BLOCK, HOST, Copy, Side, eventually, expect_equal, random_bytes
 
 _MiB = 2**20
-_STRAGGLER_SECONDS = 5.0  # for threads that end soon after `close`, and what they hold
+_STRAGGLER_SECONDS = 5.0  # for threads that end soon after `close`, and their descriptors
 
 
 class BackendConformance:
@@ -131,16 +131,16 @@ class BackendConformance:
             here.finish_or_fail()
 
     def test_backend_leaves_no_thread_or_descriptor(self) -> None:
-        def live_once() -> None:
+        def use_once() -> None:
             with self._sides() as (here, there):
-                ours, theirs = here.register(0, _MiB), there.register(0, _MiB)
-                there.read(there.connect(here.address), [Copy(ours, theirs, 100, 0, 100)])
-                here.read(here.connect(there.address), [Copy(theirs, ours, 100, 200, 200)])
+                local, remote = here.register(0, _MiB), there.register(0, _MiB)
+                there.read(there.connect(here.address), [Copy(local, remote, 100, 0, 100)])
+                here.read(here.connect(there.address), [Copy(remote, local, 100, 200, 200)])
 
-        live_once()  # a library may start something once for the whole process
+        use_once()  # a library may start something once for the whole process
         before = _resources()
         for _ in range(3):
-            live_once()
+            use_once()
         assert eventually(lambda: (_resources() <= before).all(), _STRAGGLER_SECONDS), (
             f"threads and descriptors have grown from {before} to {_resources()}"
         )
@@ -150,63 +150,63 @@ class BackendConformance:
     def test_endpoint_sends_every_size(self) -> None:
         with self._endpoints(inline_bytes=0) as (here, there):
             for size in (1, 80, 4096, 2**16, 2**16 + 1, 4 * _MiB + 1, 64 * _MiB + 1):
-                send = here.isend(tensor := noise(size, seed=size), there.address)
+                send = here.isend(tensor := random_bytes(size, seed=size), there.address)
                 expect_equal(there.recv(), tensor, f"in a message of {size} bytes")
-                self._expect_carried(send, size)
+                self._expect_route(send, size)
 
     def test_endpoint_receives_many_tensors(self) -> None:
         with self._endpoints(inline_bytes=0) as (here, there):
-            tensors = [noise(70_000 if i % 5 == 0 else i, seed=i) for i in range(300)]
+            tensors = [random_bytes(70_000 if i % 5 == 0 else i, seed=i) for i in range(300)]
             receive = here.irecv()
             there.send(tensors, here.address)
             for i, (got, sent) in enumerate(zip(receive.wait(), tensors, strict=True)):
                 expect_equal(got, sent, f"in tensor {i}")
-            self._expect_carried(receive, sum(map(len, tensors)))
+            self._expect_route(receive, sum(map(len, tensors)))
 
     def test_endpoint_sends_strided_tensors(self) -> None:
         with self._endpoints() as (here, there):
-            matrix = noise(3000 * 3000).reshape(3000, 3000)
+            matrix = random_bytes(3000 * 3000).reshape(3000, 3000)
             for view in (matrix.T, matrix[::-2, 1::3], matrix[100:200]):
                 send = here.isend(view, there.address)
                 expect_equal(there.recv(), view, f"with strides {view.strides}")
-                self._expect_carried(send, view.size)
+                self._expect_route(send, view.size)
 
     def test_endpoint_writes_into_its_target_and_nowhere_else(self) -> None:
         with self._endpoints() as (here, there):
             for part in (np.s_[3 : _MiB + 3], np.s_[: 2 * _MiB : 2]):
-                whole, expected = noise(3 * _MiB), noise(3 * _MiB)
-                expected[part] = noise(_MiB, seed=1)
+                whole, expected = random_bytes(3 * _MiB), random_bytes(3 * _MiB)
+                expected[part] = random_bytes(_MiB, seed=1)
                 receive = here.irecv(into=whole[part])
                 there.send(expected[part], here.address)
-                self._expect_carried(receive, _MiB)
+                self._expect_route(receive, _MiB)
                 expect_equal(whole, expected, f"after a receive into {part}")
 
     def test_endpoint_sends_fresh_tensors_both_ways(self) -> None:
         with self._endpoints() as (here, there):
             for step in range(20):
-                here.isend(noise(100_000, seed=step), there.address)
+                here.isend(random_bytes(100_000, seed=step), there.address)
                 receive = here.irecv()
                 there.send(there.recv(), here.address)
-                expect_equal(receive.wait(), noise(100_000, seed=step), f"in step {step}")
+                expect_equal(receive.wait(), random_bytes(100_000, seed=step), f"in step {step}")
 
     def test_endpoint_serves_a_publication_as_it_is_now(self) -> None:
         with self._endpoints() as (here, there):
-            ticket = here.publish(tensor := noise(_MiB))
+            ticket = here.publish(tensor := random_bytes(_MiB))
             for seed in (1, 2):
-                tensor[:] = noise(_MiB, seed)
+                tensor[:] = random_bytes(_MiB, seed)
                 expect_equal(there.fetch(ticket), tensor, f"in fetch {seed}")
 
     def test_endpoint_fetches_until_the_release(self) -> None:
         with self._endpoints() as (here, there):
-            ticket = there.publish(noise(_MiB))
-            self._expect_carried(fetch := here.ifetch(ticket), _MiB)
-            expect_equal(fetch.wait(), noise(_MiB), "in a fetch")
+            ticket = there.publish(random_bytes(_MiB))
+            self._expect_route(fetch := here.ifetch(ticket), _MiB)
+            expect_equal(fetch.wait(), random_bytes(_MiB), "in a fetch")
             there.release(ticket)
             assert _fails(here.ifetch(ticket), tx.TicketExpired), "a released ticket still works"
 
     def test_endpoint_writes_nothing_after_a_cancel(self) -> None:
         with self._endpoints() as (here, there):
-            ticket = there.publish(tensor := noise(16 * _MiB))
+            ticket = there.publish(tensor := random_bytes(16 * _MiB))
             into = np.zeros_like(tensor)
             fetch = here.ifetch(ticket, into=into)
             eventually(lambda: into[:8].any() or fetch.done())
@@ -219,7 +219,7 @@ class BackendConformance:
 
     def test_endpoint_outlives_a_killed_peer(self) -> None:
         with self._endpoints() as (here, there):
-            ticket = there.publish(tensor := noise(16 * _MiB))
+            ticket = there.publish(tensor := random_bytes(16 * _MiB))
             into = np.zeros_like(tensor)
             fetch = here.ifetch(ticket, into=into)
             eventually(lambda: into[:8].any() or fetch.done())
@@ -227,9 +227,9 @@ class BackendConformance:
             if not _fails(fetch, tx.PeerLost):
                 expect_equal(into, tensor, "in a fetch that ended before the kill")
             with self._peer().hosting(tx.Endpoint, self.backend, host=HOST) as successor:
-                self._expect_carried(here.ifetch(successor.publish(noise(_MiB))), _MiB)
+                self._expect_route(here.ifetch(successor.publish(random_bytes(_MiB))), _MiB)
 
-    # ---- Setting the scene ----
+    # ---- Setup ----
 
     @classmethod
     def teardown_class(cls) -> None:
@@ -238,7 +238,7 @@ class BackendConformance:
 
     @classmethod
     def _peer(cls) -> Process:
-        """Loading a library can take seconds, so one process serves test after test."""
+        """Loading a library can take seconds, so one process is reused for every test."""
         if not cls._process or not cls._process.alive:
             cls._process = Process()
         return cls._process
@@ -253,14 +253,14 @@ class BackendConformance:
 
     @contextlib.contextmanager
     def _endpoints(self, **options: Any) -> Iterator[tuple[tx.Endpoint, tx.Endpoint]]:
-        options |= {"host": HOST, "timeout": PATIENCE / 2}
+        options |= {"host": HOST, "timeout": TIMEOUT / 2}
         with (
             self._peer().hosting(tx.Endpoint, self.backend, **options) as there,
             tx.Endpoint(self.backend, **options) as here,
         ):
             yield here, there
 
-    def _expect_carried(self, transfer: tx.Transfer, size: int) -> None:
+    def _expect_route(self, transfer: tx.Transfer, size: int) -> None:
         transfer.wait()
         expected = {self.backend.lower(): size}
         assert transfer.routes == expected, f"the routes are {transfer.routes}, not {expected}"

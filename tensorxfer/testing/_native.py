@@ -1,4 +1,4 @@
-"""One of our native transports as a `Backend`, so that the suite can call it directly."""
+"""Wraps a built-in transport as a `Backend`, so that the suite can call it directly."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Handle = list[_core.Registration]  # emptying it ends the registration
 
 class NativeBackend(Backend):
     def __init__(self, host: str, name: str = "ucx") -> None:
-        self._transport, _ = _registry.start_ours(name, host, rdma_only=False)
+        self._transport, _ = _registry.start_built_in(name, host, rdma_only=False)
         self.address = self._transport.address()
 
     def register(self, address: int, size: int) -> tuple[Handle, bytes]:
@@ -45,7 +45,9 @@ class NativeBackend(Backend):
 
 
 def start(name: str, host: str) -> Backend:
-    """Any backend by its name."""
+    """Starts a built-in or third-party backend by its name."""
     return (
-        NativeBackend(host, name) if name in _registry.OURS else _registry.start_backend(name, host)
+        NativeBackend(host, name)
+        if name in _registry.BUILT_IN
+        else _registry.start_third_party(name, host)
     )

@@ -1,4 +1,4 @@
-"""A second process, which makes an object and runs its methods."""
+"""Runs an object in a second process, and forwards method calls to it."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
-PATIENCE = 60.0  # seconds; only a hang takes that long
+TIMEOUT = 60.0  # seconds; only a hang takes that long
 
 _Object = TypeVar("_Object")
 
 
 class Process:
-    """It is not a fork, which a library with threads or pinned pages might not survive."""
+    """A new interpreter. A fork could break a library that has threads or pinned pages."""
 
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
+        parent_end, child_end = socket.socketpair()
         program = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as p; p._serve()"
-        with theirs:
+        with child_end:
             command = [sys.executable, "-c", program, *sys.path]
-            self._child = subprocess.Popen(command, stdin=theirs.fileno())
-        self._pipe = Connection(ours.detach())
+            self._child = subprocess.Popen(command, stdin=child_end.fileno())
+        self._pipe = Connection(parent_end.detach())
 
     @property
     def alive(self) -> bool:
@@ -37,10 +37,10 @@ class Process:
 
     @contextlib.contextmanager
     def hosting(self, cls: type[_Object], *args: Any, **options: Any) -> Iterator[_Object]:
-        """Gives a stand-in for an instance over there, and closes that instance afterwards."""
+        """Makes an instance in the process, yields a proxy for it, and closes it afterwards."""
         self.call(cls, *args, **options)
         try:
-            yield cast(_Object, _StandIn(self, cls))
+            yield cast(_Object, _Proxy(self, cls))
             if self.alive:
                 self.call("close")
         except BaseException:
@@ -49,17 +49,17 @@ class Process:
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        """A body that waits for the process is let go after a while, and then fails."""
+        """Stops the process. If the block waits for it, a watchdog resumes it and this fails."""
         self._child.send_signal(signal.SIGSTOP)
         os.waitpid(self._child.pid, os.WUNTRACED)
-        rescue = threading.Timer(PATIENCE / 4, self._child.send_signal, [signal.SIGCONT])
-        rescue.start()
+        watchdog = threading.Timer(TIMEOUT / 4, self._child.send_signal, [signal.SIGCONT])
+        watchdog.start()
         try:
             yield
-            if rescue.finished.is_set():
+            if watchdog.finished.is_set():
                 raise AssertionError("a call waited for a peer that was stopped")
         finally:
-            rescue.cancel()
+            watchdog.cancel()
             self._child.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
@@ -70,7 +70,7 @@ class Process:
     def call(self, target: type | str, /, *args: Any, **options: Any) -> Any:
         """A class replaces the object. A name calls that method of it, or gets that attribute."""
         self._pipe.send((target, args, options))
-        if not self._pipe.poll(PATIENCE):
+        if not self._pipe.poll(TIMEOUT):
             raise AssertionError(f"the peer hangs in {target}")
         try:
             result, trace = self._pipe.recv()
@@ -81,7 +81,7 @@ class Process:
         return result
 
 
-class _StandIn:
+class _Proxy:
     def __init__(self, process: Process, cls: type) -> None:
         self._process, self._cls = process, cls
 

@@ -1,4 +1,4 @@
-"""One backend, called directly, with a block of memory in which every byte is accounted for."""
+"""Calls one backend directly, on a block of memory whose every byte is checked after a read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tensorxfer.backends import Read
 from tensorxfer.testing import _native
-from tensorxfer.testing._process import PATIENCE
+from tensorxfer.testing._process import TIMEOUT
 
 HOST = "127.0.0.1"
 BLOCK = 2**23
@@ -20,7 +20,7 @@ BLOCK = 2**23
 Bytes = NDArray[np.uint8]
 
 
-def noise(size: int, seed: int = 0) -> Bytes:
+def random_bytes(size: int, seed: int = 0) -> Bytes:
     return np.random.PCG64(seed).random_raw(-(-size // 8)).view(np.uint8)[:size]
 
 
@@ -30,8 +30,8 @@ def expect_equal(actual: NDArray[Any], expected: NDArray[Any], when: str) -> Non
     assert not wrong.size, f"{when}, {wrong.size} bytes are wrong, from {wrong[0]} to {wrong[-1]}"
 
 
-def eventually(condition: Callable[[], object], patience: float = PATIENCE) -> bool:
-    deadline = time.monotonic() + patience
+def eventually(condition: Callable[[], object], timeout: float = TIMEOUT) -> bool:
+    deadline = time.monotonic() + timeout
     while not condition():
         if time.monotonic() > deadline:
             return False
@@ -40,7 +40,7 @@ def eventually(condition: Callable[[], object], patience: float = PATIENCE) -> b
 
 
 class Range(NamedTuple):
-    """A registration. It `start`s that far into its block, which was filled from `seed`."""
+    """A registration. `start` is its offset in the block, which was filled from `seed`."""
 
     start: int
     size: int
@@ -71,9 +71,9 @@ class Side:
         self.refill(seed)
 
     def refill(self, seed: int) -> None:
-        """New pages at the old address, as after a free and an allocation."""
+        """Maps new pages at the old address, as after a free and an allocation."""
         self._pages.madvise(mmap.MADV_DONTNEED)
-        self._seed, self._expected = seed, noise(BLOCK, seed)
+        self._seed, self._expected = seed, random_bytes(BLOCK, seed)
         self._block[:] = self._expected
 
     def register(self, start: int = 0, size: int = BLOCK) -> Range:
@@ -106,7 +106,7 @@ class Side:
             if source not in attached:
                 attached[source] = self._backend.attach(connection, source.key)
             if source.seed not in blocks:
-                blocks[source.seed] = noise(BLOCK, source.seed)
+                blocks[source.seed] = random_bytes(BLOCK, source.seed)
             local = self._handles[target], target.address + offset
             reads.append(Read(*local, attached[source], source.address + skip, size))
             content = blocks[source.seed][source.start + skip :]
@@ -131,7 +131,7 @@ class Side:
         self.finish()
 
     def finish_or_fail(self) -> None:
-        """For a batch that has reason to fail. It may not hang, or pass wrong bytes for right."""
+        """Waits for a batch that may fail. It must not hang, or succeed with wrong bytes."""
         try:
             self.finish()
         except AssertionError:
@@ -142,7 +142,7 @@ class Side:
     def close(self) -> None:
         while self._connections:
             self.disconnect(next(iter(self._connections)))
-        if self._batches:  # the test has failed, and they may go on writing
+        if self._batches:  # the test has failed, and the batches may still write to the block
             _abandoned.append(self)
             return
         while self._handles:

@@ -20,7 +20,7 @@ _LIBRARIES = (("numpy", "ndarray"), ("torch", "Tensor"), ("jax", "Array"), ("cup
 
 
 def export(value: object, writable: bool) -> Exported | None:
-    """None if the value is no array."""
+    """Returns None if the value is not an array."""
     library = _library_of(value)
     return None if library is None else adapter(library).export(value, writable)
 

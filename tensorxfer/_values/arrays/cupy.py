@@ -1,4 +1,4 @@
-"""CuPy arrays. On the host they are NumPy's."""
+"""The adapter for CuPy arrays. One that is received on the host becomes a NumPy array."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def current_stream(device: int) -> int:
 def allocator(device: int, stream: Any) -> Allocator:
     cupy.cuda.Device(device).use()
     if stream is None or stream.ptr == _PER_THREAD_STREAM:
-        stream = cupy.cuda.Stream.null  # which waits for every thread's own
+        stream = cupy.cuda.Stream.null  # which waits for every per-thread stream
 
     def empty(dtype: str, shape: list[int]) -> tuple[Any, int]:
         with stream:

@@ -38,7 +38,7 @@ class GpuMemory(NamedTuple):
     """In bytes."""
     itemsize: int
     owner: object
-    """Keeps it alive."""
+    """Keeps the memory alive."""
 
 
 class Exported(NamedTuple):
@@ -47,4 +47,4 @@ class Exported(NamedTuple):
     """Has the array's address, shape, strides and item size, and keeps its memory alive."""
     dtype: str
     signs: int = 0
-    """Sign bits, as in csrc/memory/local_copy.h."""
+    """Which sign bits to flip in each element: see SignFlip, in csrc/memory/local_copy.h."""

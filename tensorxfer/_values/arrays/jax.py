@@ -1,4 +1,4 @@
-"""JAX arrays. JAX shows no streams: an array is waited for, and is then ready for any."""
+"""The adapter for JAX arrays. JAX exposes no streams, so this waits until an array is ready."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ def export(array: jax.Array, writable: bool) -> Exported:
 
 
 def adopt(memory: NDArray[Any], dtype: str, shape: list[int]) -> Any:
-    # Without x64, JAX would narrow a 64-bit array on the quiet.
+    # Without x64, JAX would silently narrow a 64-bit array.
     with _enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         return jax.device_put(numpy.adopt(memory, dtype, shape))
 
 
 def current(device: int | None) -> tuple[int, bool] | None:
-    """In place of a stream: whether new arrays are committed to the device, as a named one is."""
+    """In place of a stream, returns whether to commit new arrays: only to a named device."""
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     if device is None and getattr(default, "platform", "") == "gpu":
         return _ordinal(default), False

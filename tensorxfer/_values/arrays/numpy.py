@@ -1,4 +1,4 @@
-"""NumPy arrays and scalars of any fixed-size dtype."""
+"""The adapter for NumPy arrays and scalars of any fixed-size dtype."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SWAPPED = "byte-swapped "
 
 def export(array: NDArray[Any], writable: bool) -> Exported:
     if type(array) not in (np.ndarray, np.memmap):
-        # A mask, a unit or the like would be lost without a word.
+        # What the subclass adds, such as a mask or a unit, would be lost silently.
         raise TypeError(f"is a {type(array).__name__}. Pass np.asarray() of it for the bare data.")
     return Exported(NUMPY, array, name_of(array.dtype))
 
@@ -50,7 +50,7 @@ def join_scalar(dtype: str, data: bytes, _equal: object) -> Any:
 
 
 def name_of(dtype: np.dtype[Any]) -> str:
-    """The name that torch has for it too, if there is one. Records are described in JSON."""
+    """The dtype's name, which is also torch's if torch has it. A record dtype becomes JSON."""
     if dtype.hasobject:
         raise TypeError(f"is an array of dtype {dtype}, whose elements have no fixed size.")
     description = _describe(dtype)

@@ -1,6 +1,6 @@
-"""torch tensors. Importing this module turns on the native path in csrc/python/torch.cpp.
+"""The adapter for torch tensors. Importing it turns on the native path in csrc/python/torch.cpp.
 
-What stays here is the rare: subclasses, exotic dtypes, neg views, the reasons for refusing a
+This module handles the rare cases: subclasses, exotic dtypes, neg views, the reasons for refusing a
 tensor, and every tensor of a torch that has no DLPack exchange table or an unknown layout.
 """
 
@@ -28,7 +28,7 @@ _MAX_RANK = 32 if np.__version__.startswith("1.") else 64  # an ndarray's
 
 
 class _Memory:
-    """A tensor's bytes, for NumPy. Tensor.numpy() would make the storage unresizable for good."""
+    """Shows a tensor to NumPy. Tensor.numpy() would make the storage permanently unresizable."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.storage = tensor.untyped_storage()

@@ -1,7 +1,8 @@
 """Finds where this build of torch keeps the few fields that the core uses in place.
 
 The core is not built against torch, and its threads cannot call into Python. The offsets differ
-between builds, so each is found by looking for known values in probes, and must fit them all.
+between builds, so each is found by searching probe tensors for known values, and must match in
+every probe.
 """
 
 from __future__ import annotations
@@ -24,23 +25,23 @@ class Layout(NamedTuple):
     impl: int  # in a tensor's PyObject: its TensorImpl
     storage: int  # in a TensorImpl: its StorageImpl
     keys: int  # in a TensorImpl: its dispatch keys
-    conj_key: int  # a bit of those
-    neg_key: int  # likewise
+    conj_key: int  # the bit of the dispatch keys that marks a conj view
+    neg_key: int  # the bit that marks a neg view
     counter: int  # in a TensorImpl: autograd's version counter
     version: int  # in that counter: its 32-bit value
     data: int  # in a StorageImpl: its memory
     size: int  # in a StorageImpl: its size in bytes
     deleter: int  # in a StorageImpl: the function that frees its memory
     context: int  # in a StorageImpl: that function's argument
-    plain_deleter: int  # the address of the CPU allocator's
-    buffer_deleter: int  # that of a storage over NumPy's, DLPack's or a buffer's memory
-    slice_deleter: int  # that of a slice of another storage, as torch.load(mmap=True) makes
+    plain_deleter: int  # the address of the CPU allocator's deleter
+    buffer_deleter: int  # the deleter of a storage over NumPy's, DLPack's or a buffer's memory
+    slice_deleter: int  # the deleter of a slice of a storage, as torch.load(mmap=True) makes
 
 
 def measure() -> Layout | None:
     """None if this torch lacks one of the fields, or of the private calls that show them."""
     try:
-        # The caller's modes (a default device, fake tensors, inference) must not shape the probes.
+        # The caller's modes (a default device, fake tensors, inference) must not affect the probes.
         with (
             torch._C.DisableTorchFunction(),
             torch._C._DisableTorchDispatch(),
@@ -130,7 +131,7 @@ def _function_at(address: int) -> int:
 
 
 def _read(address: int, size: int = _WORD) -> int:
-    """The kernel copies the bytes through a pipe, so a wrong address is an error and no crash."""
+    """The kernel copies the bytes through a pipe, so a wrong address raises and cannot crash."""
     reader, writer = os.pipe()
     try:
         if address and os.write(writer, (ctypes.c_char * size).from_address(address)) == size:

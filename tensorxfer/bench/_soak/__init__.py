@@ -1,5 +1,5 @@
 """`soak`: checked traffic among processes that are killed and replaced at random.
 
 `plan` says what is sent, `exchange` sends and checks it, and `member` is the process that does so.
-The `supervisor` has no endpoint, so nothing that befalls the library can keep it from reporting.
+The `supervisor` has no endpoint, so no hang or crash in the library can keep it from reporting.
 """

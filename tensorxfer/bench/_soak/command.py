@@ -1,4 +1,4 @@
-"""A soak, from its options to its table, its JSON and its verdict."""
+"""Carries out a soak: runs its rounds, checks for leaks, and writes its table and JSON."""
 
 import sys
 import time
@@ -14,13 +14,14 @@ from tensorxfer.bench._soak.supervisor import SURVIVORS, Supervisor
 
 _SETTINGS = ("messages", "kills", "processes", "seed", "backend", "timeout")
 _JSON_VERSION = 1
-_MOST_ROUNDS, _SHORTEST_ROUND = 10, 1000  # messages; fewer would leave links still to be made
+_MAX_ROUNDS = 10
+_SHORTEST_ROUND = 1000  # messages; a shorter round could end before every link is made
 _ROW = "{:>9} {:>10} {:>9} {:>9} {:>6} {:>15} {:>9} {:>12}"
 
 
 @dataclass(frozen=True)
 class _Round:
-    """The totals at its end, and what each survivor held then."""
+    """The totals at the end of a round, and the resources that each survivor held then."""
 
     seconds: float
     survivors: list[Usage]
@@ -56,7 +57,7 @@ def soak(options: Namespace) -> None:
         _heading(console, report)
         _run_rounds(supervisor, options, console, report.rounds)
         supervisor.close()
-        console.notes(_verdict(report.rounds, peers=options.processes - 1))
+        console.notes(_check_growth(report.rounds, peers=options.processes - 1))
     except BaseException as error:
         report.error = describe(error)
         raise
@@ -85,7 +86,7 @@ def _run_rounds(
         checked = supervisor.totals["messages"]
         console.progress(min(checked / options.messages, 1), f"{checked} messages")
 
-    count = min(max(options.messages // _SHORTEST_ROUND, 1), _MOST_ROUNDS)
+    count = min(max(options.messages // _SHORTEST_ROUND, 1), _MAX_ROUNDS)
     began = time.monotonic()
     for done in range(1, count + 1):
         messages, kills = options.messages * done // count, options.kills * done // count
@@ -95,7 +96,7 @@ def _run_rounds(
         console.line(rounds[-1].row())
 
 
-def _verdict(rounds: list[_Round], peers: int) -> str:
+def _check_growth(rounds: list[_Round], peers: int) -> str:
     for number in range(SURVIVORS):
         if grown := ", ".join(growth([each.survivors[number] for each in rounds], peers)):
             raise BenchError(f"leak: in process {number}, {grown}.")

@@ -1,12 +1,12 @@
-"""The two sides of an exchange, and every check of what arrives.
+"""Sends and receives one exchange, and checks everything that arrives.
 
     sender                              receiver
     the opener, with a blocking send -> from anyone
     messages and tickets, on TAGS    -> from that sender, and it fetches each ticket
                                      <- the answer, after which the tickets are released
 
-A sender's death may take any of its unfinished messages with it. Only the supervisor knows who has
-been killed, so a loss is reported to it. Wrong bytes and a wrong order have no such excuse.
+A sender that is killed may lose any of its unfinished messages. Only the supervisor knows who has
+been killed, so a loss is reported to it. Wrong bytes or a wrong order always fail the soak.
 """
 
 import asyncio
@@ -43,7 +43,7 @@ class _Side:
     def _value(self, message: Message, **contents: object) -> dict[str, Any]:
         return {"exchange": self._plan.number, "index": message.index, **contents}
 
-    def _lose(self, what: str) -> None:
+    def _note_loss(self, what: str) -> None:
         if not self._lost:
             self._lost = True
             self._report_loss(what)
@@ -52,8 +52,8 @@ class _Side:
     def _noting_loss(self) -> Iterator[None]:
         try:
             yield
-        except (tx.PeerLost, tx.Mismatch) as error:  # `into` does not fit the one after a gap
-            self._lose(f"{type(error).__name__}: {error}")
+        except (tx.PeerLost, tx.Mismatch) as error:  # after a lost message, `into` may not fit
+            self._note_loss(f"{type(error).__name__}: {error}")
 
 
 class Sending(_Side):
@@ -91,7 +91,7 @@ class Sending(_Side):
             sends.callback(self._endpoint.isend(value, self._peer, tag=message.tag).wait)
 
     def _source(self, tensor: Tensor) -> tuple[Array, Array]:
-        memory, view = tensor.blank(tensor.source_layout)
+        memory, view = tensor.allocate(tensor.source_layout)
         view[...] = tensor.contents(self._noise)
         return memory, view
 
@@ -112,7 +112,7 @@ class Receiving(_Side):
                 with self._noting_loss():
                     finish()
         if self._lost:
-            self._take_the_rest()
+            self._drain()
         with self._noting_loss():
             self._endpoint.send(None, self._peer, tag=_ANSWER)
         return self._checked
@@ -133,11 +133,11 @@ class Receiving(_Side):
         def finish() -> None:
             arrived = self._accept(message.tag, get(), into, memories)
             if arrived is not message:
-                self._lose(f"{self._name(arrived)} came in place of message {message.index}.")
+                self._note_loss(f"{self._name(arrived)} came in place of message {message.index}.")
 
         return finish
 
-    def _take_the_rest(self) -> None:
+    def _drain(self) -> None:
         for tag in TAGS:
             with contextlib.suppress(tx.PeerLost):
                 while True:
@@ -169,22 +169,22 @@ class Receiving(_Side):
         return message
 
     def _into(self, message: Message) -> tuple[Any, list[Array]]:
-        """The argument, and the memory under its tensors."""
+        """Returns the `into` argument, and the base array of each of its tensors."""
         if not message.into:
             return None, []
-        memories, views = zip(*(t.blank(t.target_layout) for t in message.tensors), strict=True)
+        memories, views = zip(*(t.allocate(t.target_layout) for t in message.tensors), strict=True)
         return self._value(message, tensors=views), list(memories)
 
     def _check(self, message: Message, value: dict[str, Any]) -> None:
         for position, (tensor, got) in enumerate(
             zip(message.tensors, value["tensors"], strict=True)
         ):
-            if fault := _fault_in(got, tensor, self._noise):
-                verb = "fetched" if message.published else "sent"
+            if difference := _difference(got, tensor, self._noise):
+                action = "fetched" if message.published else "sent"
                 target = tensor.target_layout if message.into else "new"
                 raise BenchError(
-                    f"wrong bytes: tensor {position} of {self._name(message)} {fault}. It is "
-                    f"{tensor.dtype}{list(tensor.shape)}, {verb} "
+                    f"wrong bytes: tensor {position} of {self._name(message)} {difference}. It is "
+                    f"{tensor.dtype}{list(tensor.shape)}, {action} "
                     f"from {tensor.source_layout} into {target} memory."
                 )
             self._checked["bytes"] += got.nbytes
@@ -194,7 +194,7 @@ class Receiving(_Side):
         return f"message {message.index} of exchange {self._plan.number}"
 
 
-def _fault_in(got: Array, tensor: Tensor, noise: bytes) -> str | None:
+def _difference(got: Array, tensor: Tensor, noise: bytes) -> str | None:
     if (got.dtype, got.shape) != (tensor.dtype, tensor.shape):
         return f"came as {got.dtype}{list(got.shape)}"
     if noise.startswith(_bytes_of(got).data, tensor.start):  # a memcmp, with no copy

@@ -1,4 +1,4 @@
-"""What a process holds while no transfer runs, and whether that grows."""
+"""Measures an idle process's memory, threads and descriptors, and detects their growth."""
 
 import ctypes
 import os
@@ -31,7 +31,7 @@ class Usage:
 
 
 def growth(samples: Sequence[Usage], peers: int) -> Iterator[str]:
-    """Says what stands higher all through the last third than it ever did in the first.
+    """Names each resource that stays higher in the last third than it ever was in the first.
 
     The allowances are for threads that start on first use, and for links, which come and go.
     """

@@ -1,6 +1,6 @@
-"""One process of a soak, and what it and the supervisor say to each other.
+"""Runs one process of a soak, and defines the messages between it and the supervisor.
 
-Its main thread follows orders, one at a time. Two more threads receive, from whoever sends.
+The main thread runs the supervisor's commands, one at a time. Two more threads receive exchanges.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from tensorxfer.bench._soak.growth import Usage
 from tensorxfer.bench._soak.plan import OPENER, make_noise, make_plan
 
 _RECEIVERS = 2
-_AT_REST = {
+_IDLE_STATS = {
     "pending_transfers": _RECEIVERS,
     "queued_messages": 0,
     "queued_bytes": 0,
@@ -33,12 +33,12 @@ _AT_REST = {
 }
 _SETTLING_SECONDS = 30.0
 
-START, REST, CLOSE = "starting", "coming to rest", "closing"
+START, QUIESCE, CLOSE = "starting", "coming to rest", "closing"
 
 
 @dataclass(frozen=True)
 class Send:
-    """An order, as REST and CLOSE are."""
+    """The command to send an exchange. The other commands are QUIESCE and CLOSE."""
 
     exchange: int
     to: str = field(repr=False)
@@ -52,7 +52,7 @@ Task = Send | str
 
 @dataclass(frozen=True)
 class Begun:
-    """A task that was no order: the receiving of an exchange."""
+    """Reports a task that no command started: the receiving of an exchange."""
 
     task: Task
 
@@ -65,7 +65,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Lost:
-    """Something that only the death of that peer would excuse."""
+    """Reports a loss, which is a failure unless the supervisor has killed that peer."""
 
     peer: str | None
     what: str
@@ -79,8 +79,8 @@ def main(backend: str | None, seed: int) -> None:
 
 class _Member:
     def __init__(self, backend: str | None, seed: int) -> None:
-        self._pipe, self._telling = Connection(os.dup(0)), threading.Lock()
-        self._orders: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._pipe, self._reporting = Connection(os.dup(0)), threading.Lock()
+        self._commands: queue.SimpleQueue[Task] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
         self._seed, self._noise = seed, make_noise(seed)
         with self._reporting_failure():
@@ -93,15 +93,15 @@ class _Member:
         with self._reporting_failure():
             for _ in range(_RECEIVERS):
                 threading.Thread(target=self._receive).start()
-            self._tell(Done(START, str(self._endpoint.address)))
-            while (order := self._orders.get()) != CLOSE:
-                if isinstance(order, Send):
-                    plan = make_plan(self._seed, order.exchange)
-                    report_loss = partial(self._tell_of_loss, order.to)
-                    Sending(self._endpoint, self._noise, plan, order.to, report_loss).run()
-                    self._tell(Done(order))
+            self._report(Done(START, str(self._endpoint.address)))
+            while (command := self._commands.get()) != CLOSE:
+                if isinstance(command, Send):
+                    plan = make_plan(self._seed, command.exchange)
+                    report_loss = partial(self._report_loss, command.to)
+                    Sending(self._endpoint, self._noise, plan, command.to, report_loss).run()
+                    self._report(Done(command))
                 else:
-                    self._tell(Done(order, self._rest()))
+                    self._report(Done(command, self._quiesce()))
             self._endpoint.close()
 
     def _receive(self) -> None:
@@ -113,46 +113,46 @@ class _Member:
         try:
             opener = opening.wait()
         except tx.PeerLost as error:
-            self._tell_of_loss(opening.peer, f"PeerLost: {error}")
+            self._report_loss(opening.peer, f"PeerLost: {error}")
             return
         peer, task = str(opening.peer), f"receiving exchange {opener['exchange']}"
-        self._tell(Begun(task))
+        self._report(Begun(task))
         plan = make_plan(self._seed, opener["exchange"])
-        side = Receiving(self._endpoint, self._noise, plan, peer, partial(self._tell_of_loss, peer))
-        self._tell(Done(task, side.run(opener)))
+        side = Receiving(self._endpoint, self._noise, plan, peer, partial(self._report_loss, peer))
+        self._report(Done(task, side.run(opener)))
 
-    def _rest(self) -> Usage:
-        """Waits, since what a killed peer had sent may still be on its way through."""
+    def _quiesce(self) -> Usage:
+        """Waits until the endpoint is idle, since a killed peer's messages may be in flight."""
         deadline = time.monotonic() + _SETTLING_SECONDS
-        while (held := {name: self._endpoint.stats()[name] for name in _AT_REST}) != _AT_REST:
+        while (held := {name: self._endpoint.stats()[name] for name in _IDLE_STATS}) != _IDLE_STATS:
             if time.monotonic() > deadline:
-                raise BenchError(f"leak: at rest, stats() has {held} in place of {_AT_REST}.")
+                raise BenchError(f"leak: at rest, stats() has {held} in place of {_IDLE_STATS}.")
             time.sleep(0.01)
         return Usage.here(self._endpoint)
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self._orders.put(self._pipe.recv())
+                self._commands.put(self._pipe.recv())
         os._exit(1)  # the supervisor has gone, perhaps killed
 
-    def _tell_of_loss(self, peer: str | None, what: str) -> None:
-        self._tell(Lost(peer and str(peer), what))
+    def _report_loss(self, peer: str | None, what: str) -> None:
+        self._report(Lost(peer and str(peer), what))
 
-    def _tell(self, news: Begun | Done | Lost | BenchError) -> None:
-        with self._telling, contextlib.suppress(OSError):
-            self._pipe.send(news)
+    def _report(self, event: Begun | Done | Lost | BenchError) -> None:
+        with self._reporting, contextlib.suppress(OSError):
+            self._pipe.send(event)
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
-        """It then waits to be killed. If it left, the peers' errors might be heard first."""
+        """Reports a failure, then waits to be killed, so that no peer reports a loss first."""
         try:
             yield
             return
         except BenchError as error:
-            self._tell(error)
+            self._report(error)
         except Exception as error:
             if not isinstance(error, tx.TransferError):
                 traceback.print_exc()
-            self._tell(BenchError(f"unexpected {type(error).__name__}: {error}"))
+            self._report(BenchError(f"unexpected {type(error).__name__}: {error}"))
         threading.Event().wait()

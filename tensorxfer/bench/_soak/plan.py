@@ -1,4 +1,4 @@
-"""What an exchange consists of. Both of its sides work that out from the seed and its number."""
+"""Generates an exchange's messages. Both sides derive them from the seed and its number."""
 
 import math
 from collections.abc import Callable
@@ -41,10 +41,10 @@ class Tensor(NamedTuple):
     source_layout: str
     target_layout: str
 
-    def blank(self, layout: str) -> tuple[Array, Array]:
-        """Zeroed memory, and a view of it that has this dtype and shape."""
-        under, view = LAYOUTS[layout]
-        memory = np.zeros(under(*self.shape), self.dtype)
+    def allocate(self, layout: str) -> tuple[Array, Array]:
+        """Returns zeroed memory, and a view of it that has this dtype and shape."""
+        base_shape, view = LAYOUTS[layout]
+        memory = np.zeros(base_shape(*self.shape), self.dtype)
         return memory, view(memory)
 
     def contents(self, noise: bytes) -> Array:
@@ -64,7 +64,7 @@ class Message:
 @dataclass(frozen=True)
 class Plan:
     number: int
-    opener: Message  # which is received from anyone
+    opener: Message  # the first message, which is received from any source
     messages: list[Message]
     sends_block: bool
     receives_block: bool
@@ -80,8 +80,8 @@ def make_plan(seed: int, number: int) -> Plan:
     random = Random(f"{seed} {number}")
     opener = Message(0, OPENER, _tensors(random))
     messages = _stream(random) if random.random() < 0.15 else _mix(random)
-    habits = (random.random() < odds for odds in (0.5, 0.5, 0.25, 0.2))
-    return Plan(number, opener, messages, *habits)
+    modes = (random.random() < odds for odds in (0.5, 0.5, 0.25, 0.2))
+    return Plan(number, opener, messages, *modes)
 
 
 def _mix(random: Random) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Receives one message as an event loop polls for it: it gives up, and tries again."""
+"""Receives one message as a polling event loop does: it times out or cancels, and retries."""
 
 import asyncio
 import contextlib

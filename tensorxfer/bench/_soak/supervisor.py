@@ -1,4 +1,4 @@
-"""Deals out exchanges, kills and replaces members, and watches for hangs and crashes."""
+"""Assigns exchanges, kills and replaces members, and detects hangs and crashes."""
 
 import contextlib
 import itertools
@@ -13,18 +13,19 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from random import Random
 
-from tensorxfer.bench._child import calling
+from tensorxfer.bench._child import command_to_call
 from tensorxfer.bench._errors import BenchError, UsageError
 from tensorxfer.bench._soak import member
 from tensorxfer.bench._soak.growth import Usage
-from tensorxfer.bench._soak.member import CLOSE, REST, START, Begun, Done, Lost, Send, Task
+from tensorxfer.bench._soak.member import CLOSE, QUIESCE, START, Begun, Done, Lost, Send, Task
 
-SURVIVORS = 2  # are never killed, so that a connection lasts the whole run too
+SURVIVORS = 2  # processes that are never killed, so that a connection lasts the whole run too
 _TICK_SECONDS = 0.2
 _STARTING_SECONDS = 60.0  # on top of the timeout, since imports can be slow
-_DYING_SECONDS = 2.0  # for a process that is on its way out to get there
-_LONGEST_AIM_SECONDS = 0.02  # about an exchange, so that a kill may fall anywhere in one
-_LONGEST_GRACE = 8  # tasks; without one, a kill that is overdue would always meet a first handshake
+_EXIT_SECONDS = 2.0  # how long to wait for a process that may be exiting
+_MAX_KILL_DELAY_SECONDS = 0.02  # about one exchange, so that a kill may fall anywhere in it
+# In tasks. Without a grace period, an overdue kill would always hit a new process's handshake.
+_LONGEST_GRACE = 8
 
 
 class _Process:
@@ -33,29 +34,29 @@ class _Process:
         self.grace = grace  # how many tasks it is yet to finish before it may be killed
         self.address: str | None = None
         self.usage: Usage | None = None
-        # What it is doing, and from when each counts against the timeout.
+        # Its unfinished tasks, each with the time from which its timeout counts.
         self.tasks: dict[Task, float] = {START: time.monotonic() + _STARTING_SECONDS}
-        ours, theirs = socket.socketpair()
-        with theirs:
+        parent_end, child_end = socket.socketpair()
+        with child_end:
             self.child = subprocess.Popen(
-                calling(member.main, backend, seed),
-                stdin=theirs.fileno(),
+                command_to_call(member.main, backend, seed),
+                stdin=child_end.fileno(),
                 stdout=sys.stderr,
-                # malloc_trim leaves tens of MiB in other arenas than the first, by chance.
+                # malloc_trim leaves tens of MiB in glibc's secondary arenas, by chance.
                 env={**os.environ, "MALLOC_ARENA_MAX": "1"},
                 # Ctrl-C is for the supervisor alone. A session of its own would escape `nice`.
                 preexec_fn=os.setpgrp,
             )
-        self.pipe = Connection(ours.detach())
+        self.pipe = Connection(parent_end.detach())
 
-    def order(self, task: Task) -> None:
+    def command(self, task: Task) -> None:
         self.tasks[task] = time.monotonic()
         with contextlib.suppress(OSError):  # reading from it will tell what has happened
             self.pipe.send(task)
 
     def ends_soon(self) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.child.wait(_DYING_SECONDS)
+            self.child.wait(_EXIT_SECONDS)
         return self.child.returncode is not None
 
     def crash(self) -> BenchError:
@@ -88,25 +89,25 @@ class Supervisor:
         due = [self._random.uniform(first, messages) for _ in range(kills - self.totals["kills"])]
         due.sort(reverse=True)
         while due or self.totals["messages"] < messages:
-            self._deal()
+            self._assign_exchanges()
             victims = [each for each in self._processes[SURVIVORS:] if each.grace <= 0]
             if due and due[-1] <= self.totals["messages"] and victims:
                 due.pop()
-                time.sleep(self._random.uniform(0, _LONGEST_AIM_SECONDS))
+                time.sleep(self._random.uniform(0, _MAX_KILL_DELAY_SECONDS))
                 self._replace(self._random.choice(victims))
-            self._hear_news()
+            self._handle_events()
             on_progress()
         self._finish_tasks()
 
     def measure_survivors(self) -> list[Usage]:
         for process in self._processes:
-            process.order(REST)
+            process.command(QUIESCE)
         self._finish_tasks()
         return [process.usage for process in self._processes[:SURVIVORS] if process.usage]
 
     def close(self) -> None:
         for process in self._processes:
-            process.order(CLOSE)
+            process.command(CLOSE)
         self._finish_tasks()
 
     def kill_all(self) -> None:
@@ -119,40 +120,40 @@ class Supervisor:
         number, grace = next(self._process_numbers), self._random.randint(1, _LONGEST_GRACE)
         self._processes.append(_Process(number, self._backend, self._seed, grace))
 
-    def _deal(self) -> None:
+    def _assign_exchanges(self) -> None:
         addresses = [process.address for process in self._processes if process.address]
         for process in self._processes:
             if process.address and not any(isinstance(task, Send) for task in process.tasks):
                 to = self._random.choice([each for each in addresses if each != process.address])
-                process.order(Send(next(self._exchange_numbers), to))
+                process.command(Send(next(self._exchange_numbers), to))
 
     def _replace(self, victim: _Process) -> None:
-        self._hear_news(seconds=0)  # a loss that came before the kill is not excused by it
+        self._handle_events(seconds=0)  # a loss that came before the kill is not excused by it
         victim.child.kill()
         self._killed.add(victim.address)
         self.totals["kills"] += 1
-        while victim in self._processes:  # it may have found a fault at the last moment
-            self._hear(victim)
+        while victim in self._processes:  # it may have reported a failure before it died
+            self._handle_event(victim)
         self._spawn()
 
     def _finish_tasks(self) -> None:
         while any(process.tasks for process in self._processes):
-            self._hear_news()
+            self._handle_events()
 
-    def _hear_news(self, seconds: float = _TICK_SECONDS) -> None:
+    def _handle_events(self, seconds: float = _TICK_SECONDS) -> None:
         wait([process.pipe for process in self._processes], seconds)
         for process in list(self._processes):
             while process in self._processes and process.pipe.poll():
-                self._hear(process)
+                self._handle_event(process)
         self._look_for_hangs()
 
-    def _hear(self, process: _Process) -> None:
+    def _handle_event(self, process: _Process) -> None:
         try:
-            news = process.pipe.recv()
+            event = process.pipe.recv()
         except (EOFError, OSError):
-            self._bury(process)
+            self._reap(process)
             return
-        match news:
+        match event:
             case Begun(task):
                 process.tasks[task] = time.monotonic()
             case Done(task, result):
@@ -171,11 +172,11 @@ class Supervisor:
                 name = peer.name if peer else "a peer"
                 raise BenchError(f"loss: {name} is alive, yet in {process.name}: {what}")
             case UsageError():
-                raise news
+                raise event
             case BenchError():
-                raise BenchError(f"{news} (Found by {process.name}.)")
+                raise BenchError(f"{event} (Found by {process.name}.)")
 
-    def _bury(self, process: _Process) -> None:
+    def _reap(self, process: _Process) -> None:
         killed = process.address in self._killed
         expected = -signal.SIGKILL if killed else 0 if CLOSE in process.tasks else None
         if process.child.wait() != expected:

@@ -1,4 +1,4 @@
-"""Where a side keeps its tensors: all that differs between the libraries, and between devices."""
+"""Allocates, reads and writes tensors, hiding what differs between libraries and devices."""
 
 import importlib
 from types import ModuleType
@@ -13,8 +13,8 @@ from tensorxfer.bench._errors import UsageError
 Bytes = NDArray[np.uint8]
 
 
-class Place:
-    """Host memory, unless a subclass says otherwise."""
+class ArrayOps:
+    """The operations for host tensors. Subclasses override them for GPUs."""
 
     def __init__(self, module: ModuleType, device: str = CPU) -> None:
         self._module, self.device = module, device
@@ -30,11 +30,11 @@ class Place:
         return np.asarray(piece)
 
     def write(self, piece: Any, values: Bytes) -> None:
-        """Has ended when it returns, so that no round waits for it on a stream."""
+        """The write is complete on return, so that no timed round waits for it on a stream."""
         piece[:] = values
 
 
-class _TorchGpu(Place):
+class _TorchGpu(ArrayOps):
     def __init__(self, torch: ModuleType, device: str) -> None:
         super().__init__(torch, device)
         torch.cuda.set_device(device)
@@ -56,7 +56,7 @@ class _TorchGpu(Place):
         piece.copy_(self._module.from_numpy(values))  # which waits for the stream
 
 
-class _CupyGpu(Place):
+class _CupyGpu(ArrayOps):
     def __init__(self, cupy: ModuleType, device: str) -> None:
         super().__init__(cupy, device)
         cupy.cuda.Device(ordinal(device)).use()
@@ -86,22 +86,22 @@ _ON_GPU: dict[str, type[_TorchGpu | _CupyGpu]] = {"torch": _TorchGpu, "cupy": _C
 LIBRARIES = ("numpy", *_ON_GPU)
 
 
-def open_place(library: str, device: str = CPU) -> Place:
-    """A GPU becomes the current one, and gets its context."""
+def array_ops(library: str, device: str = CPU) -> ArrayOps:
+    """For a GPU, this also makes it the current device and creates its context."""
     if device == CPU:
-        return Place(_load("numpy" if library == "cupy" else library))
+        return ArrayOps(_load("numpy" if library == "cupy" else library))
     require_gpu(device)
     module = _load_for_gpu(library)
     try:
-        place = _ON_GPU[library](module, device)
-        place.empty((1,), "uint8")
+        ops = _ON_GPU[library](module, device)
+        ops.empty((1,), "uint8")
     except (RuntimeError, MemoryError) as error:
         raise UsageError(f"{library} cannot use {device}: {error}") from None
-    return place
+    return ops
 
 
 def gpu_library(gpu_is_here: bool = True) -> str:
-    """The first that can use a GPU or, for another host's GPU, that is installed."""
+    """The first library that can use a GPU here or, for a remote GPU, the first installed."""
     for library in _ON_GPU:
         try:
             (_load_for_gpu if gpu_is_here else _load)(library)
