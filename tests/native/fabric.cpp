@@ -11,7 +11,7 @@ namespace {
 using Mode = Connection::Mode;
 
 constexpr size_t kMostCacheEntries = 16;  // so that short runs evict
-constexpr uint64_t kSlowness = 100;
+constexpr uint64_t kSlowStepOdds = 100;   // a slow batch advances on one turn in this many
 
 void* at(uintptr_t address) { return reinterpret_cast<void*>(address); }
 Error failure(const char* what) { return Error(ErrorCode::kOther, what); }
@@ -32,17 +32,17 @@ struct Fabric::Batch final : Request {
   void cancel() override { cancelled = true; }
 
   bool polled = false, slow = false, cancelled = false;
-  std::function<Step(Batch&)> step;  // empty once it has ended
-  size_t next = 0;                   // of its pieces
+  std::function<Step(Batch&)> step;  // empty once the batch has ended
+  size_t next = 0;                   // the index of the next piece to move
   std::optional<Error> outcome;
   RequestPtr launched;
 };
 
-// What the two ends of a pushed batch know of each other.
+// The state that the send and the receive of one pushed batch share.
 struct Fabric::Push {
   std::weak_ptr<Batch> receive;
   std::vector<Span> to;
-  size_t arrived = 0;  // pieces
+  size_t arrived = 0;  // in pieces
   bool broken = false;
 };
 
@@ -62,7 +62,7 @@ class Fabric::FakeRegistration final : public Registration {
 
 class Fabric::FakeConnection final : public Connection {
  public:
-  // Both ends have the same address.
+  // Both ends of a connection get the same address, by which push_of() pairs sends with receives.
   FakeConnection(Fabric& fabric, const Traits& traits, std::string name, bool must_push)
       : fabric_(fabric), polled_(traits.polled), matched_(traits.mode == Mode::kMatchedPush) {
     address = std::move(name);
@@ -80,7 +80,7 @@ class Fabric::FakeConnection final : public Connection {
 
   std::unique_ptr<RemoteKey> attach(std::string_view key) override {
     fabric_.maybe_fail("the key cannot be attached");
-    if (fabric_.dice_.one_in(8)) return nullptr;
+    if (fabric_.random_.one_in(8)) return nullptr;
     return std::make_unique<Key>(fabric_, Reader(key).get<uint64_t>());
   }
 
@@ -101,9 +101,10 @@ class Fabric::FakeConnection final : public Connection {
       const Read& read = reads[batch.next];
       const auto [local, remote] = registrations[batch.next++];
       check(!local || fabric.covers(local, read.to, read.size),
-            "promise 3: a target's registration ends under a read");
+            "memory lifetime: a target's registration ends under a read");
       if (remote && !fabric.scripted_peer && !fabric.covers(remote, read.from, read.size)) {
-        check(fabric.leases_may_expire, "promise 3: a source's registration ends under a read");
+        check(fabric.leases_may_expire,
+              "memory lifetime: a source's registration ends under a read");
         throw failure("remote access error");
       }
       fabric.copy(read.to, read.from, read.size);
@@ -137,7 +138,7 @@ class Fabric::FakeConnection final : public Connection {
       if (!expected && matched && !fabric.scripted_peer) return Step::kWaiting;
       fabric.maybe_fail("the push failed");
       const Span& from = spans[batch.next++];
-      check(is_mapped(at(from.address), from.size), "promise 3: unmapped memory is pushed");
+      check(is_mapped(at(from.address), from.size), "memory lifetime: unmapped memory is pushed");
       check(!fabric.scripted_peer || !__asan_region_is_poisoned(at(from.address), from.size),
             "freed memory is pushed");
       if (!expected) return Step::kMoved;
@@ -146,7 +147,8 @@ class Fabric::FakeConnection final : public Connection {
       fabric.copy(to.address, from.address, to.size);
       return Step::kMoved;
     };
-    // However the send ends, a receive that it has begun to fill does not wait for the rest.
+    // When the send ends, for any reason, `guard` marks a push that has started as broken. A partly
+    // filled receive then fails instead of waiting forever.
     const std::shared_ptr<Push> push = push_of(number);
     std::shared_ptr<Push> guard(push.get(), [push](Push*) { push->broken = push->arrived > 0; });
     const auto batch = post([move, guard](Batch& batch) { return move(batch, *guard); });
@@ -253,19 +255,19 @@ class Fabric::FakeCopier final : public GpuCopier {
   Fabric& fabric_;
 };
 
-Fabric::Fabric(Dice& dice)
+Fabric::Fabric(Random& random)
     : host_cache([](const tx::Allocation&) { return std::nullopt; }, kMostCacheEntries),
-      dice_(dice) {
+      random_(random) {
   host_cache.set_limit(SIZE_MAX / 2);
 }
 
 Fabric::~Fabric() = default;
 
 bool Fabric::step() {
-  const size_t count = batches_.size(), first = count ? dice_.below(count) : 0;
+  const size_t count = batches_.size(), first = count ? random_.below(count) : 0;
   for (size_t i = 0; i < count; ++i) {
     const std::shared_ptr<Batch> batch = batches_[(first + i) % count];
-    if (slow_odds && batch->slow && !dice_.one_in(kSlowness)) continue;
+    if (slow_odds && batch->slow && !random_.one_in(kSlowStepOdds)) continue;
     Step step = Step::kEnded;
     batch->outcome = error_of([&] { step = batch->step(*batch); });
     if (step == Step::kWaiting) continue;
@@ -281,7 +283,7 @@ bool Fabric::step() {
 
 bool Fabric::is_registered(uintptr_t address) const {
   return std::ranges::any_of(registrations_,
-                             [&](const auto& one) { return covers(one.first, address, 1); });
+                             [&](const auto& entry) { return covers(entry.first, address, 1); });
 }
 
 void Fabric::check_empty() const {
@@ -296,12 +298,12 @@ void Fabric::check_empty() const {
 std::shared_ptr<Fabric::Batch> Fabric::post(bool polled, std::function<Step(Batch&)> step) {
   auto batch = std::make_shared<Batch>();
   batch->polled = polled;
-  batch->slow = dice_.one_in(slow_odds);
+  batch->slow = random_.one_in(slow_odds);
   batch->step = std::move(step);
   return batches_.emplace_back(std::move(batch));
 }
 
-bool Fabric::fails() { return dice_.one_in(failure_odds) && (has_failed = true); }
+bool Fabric::fails() { return random_.one_in(failure_odds) && (has_failed = true); }
 
 void Fabric::maybe_fail(const char* what) {
   if (fails()) throw failure(what);
@@ -312,9 +314,10 @@ void Fabric::copy(uintptr_t to, uintptr_t from, size_t size) {
     if (!scripted_peer(at(to), size)) throw failure("it is too large");
     return;
   }
-  check(!__asan_region_is_poisoned(at(to), size), "promise 3: a target is written after its use");
+  check(!__asan_region_is_poisoned(at(to), size),
+        "memory lifetime: a target is written after its use");
   if (!is_mapped(at(from), size)) {
-    check(leases_may_expire, "promise 3: a source is unmapped under a read");
+    check(leases_may_expire, "memory lifetime: a source is unmapped under a read");
     throw failure("bad address");
   }
   on_source_read(from);

@@ -1,19 +1,24 @@
-// Transports and a GPU that delay, fail and cannot cancel. Each batch moves a piece at a time, and
-// only when the test calls step(). A read goes on writing until it ends, whatever it is told.
+// Fake transports and a fake GPU, with injected delays and failures.
+//
+// A posted batch moves one piece at a time, and only when the test calls Fabric::step(). A read
+// cannot be cancelled: it goes on writing to its destination until it ends. The fakes also check
+// that memory is valid and registered whenever they touch it. Single-threaded.
 #pragma once
 
 #include <sanitizer/asan_interface.h>
 
-#include "dice.h"
+#include "check.h"
+#include "fake_syscalls.h"
 #include "protocol/transports.h"
-#include "seams.h"
+#include "random.h"
 
 namespace tx::test {
 
-// What the transports of all endpoints share.
+// The state that the fake transports of all endpoints share: batches in flight, registrations, and
+// the settings for injected faults.
 class Fabric {
  public:
-  // What a route is like.
+  // The properties of a fake route. Most are the fields of the same name in transport/transport.h.
   struct Traits {
     Connection::Mode mode = Connection::Mode::kReadByKey;
     Access host = Access::kRegistered, gpu = Access::kNone;
@@ -22,29 +27,32 @@ class Fabric {
     bool could_push = false, polled = false;
   };
 
-  explicit Fabric(Dice& dice);
+  explicit Fabric(Random& random);
   ~Fabric();
 
-  // Moves one batch on. False if none can move.
+  // Advances one randomly chosen batch by one step. Returns false if no batch advanced.
   bool step();
   bool is_registered(uintptr_t address) const;
-  // For when every endpoint has closed.
+  // Checks for leaks. Call it after every endpoint has closed.
   void check_empty() const;
 
   std::map<std::string, Traits> routes;
   size_t bounce_size = 64 * KiB;
-  uint64_t failure_odds = 0;
-  uint64_t slow_odds = 0;  // that a batch seldom moves, until this is set to 0
-  bool has_failed = false;
+  uint64_t failure_odds = 0;  // that any one operation fails
+  // The odds that a batch is slow. step() nearly always skips a slow batch, until this is set to 0.
+  uint64_t slow_odds = 0;
+  bool has_failed = false;  // whether any failure has been injected
   // Whether a link has ended or a reader has been slow. Only then may a lease end under a read.
   bool leases_may_expire = false;
-  // If the peer is a script, its keys and addresses mean nothing, and this stands in for its bytes.
+  // Set by the fuzzer, whose peer is a script with no real keys or addresses. It is called in place
+  // of each copy from the peer, to fill the destination. If it returns false, the batch fails.
   std::function<bool(void* to, size_t size)> scripted_peer;
-  // Hears of each read of an owner's memory.
+  // Called for each read of an owner's memory.
   std::function<void(uintptr_t address)> on_source_read;
 
   HostCache host_cache;
-  const RegistrationCountersPtr counters = std::make_shared<RegistrationCounters>();  // of all
+  // Shared by all endpoints.
+  const RegistrationCountersPtr counters = std::make_shared<RegistrationCounters>();
   size_t live_transports = 0;
 
  private:
@@ -56,7 +64,7 @@ class Fabric {
   struct Batch;
   struct Push;
 
-  // A step throws to fail its batch.
+  // The result of one step of a batch. A step function fails its batch by throwing.
   enum class Step { kWaiting, kMoved, kEnded };
   std::shared_ptr<Batch> post(bool polled, std::function<Step(Batch&)> step);
   bool fails();
@@ -64,7 +72,7 @@ class Fabric {
   void copy(uintptr_t to, uintptr_t from, size_t size);
   bool covers(uint64_t registration, uintptr_t address, size_t size) const;
 
-  Dice& dice_;
+  Random& random_;
   std::vector<std::shared_ptr<Batch>> batches_;
   std::map<uint64_t, Span> registrations_;
   std::map<std::pair<std::string, uint64_t>, std::shared_ptr<Push>> pushes_;
@@ -72,7 +80,8 @@ class Fabric {
   size_t live_connections_ = 0, live_keys_ = 0;
 };
 
-// An endpoint's process, with one GPU whose memory is the host's. Its service has no thread.
+// The Platform of one test endpoint. It starts fake transports, and has one fake GPU whose memory
+// is host memory. Its Service has no thread, so the test calls `service->run_one()`.
 class FakePlatform final : public Platform, Gpus {
  public:
   explicit FakePlatform(Fabric& fabric) : fabric_(fabric) { counters = fabric.counters; }
@@ -97,11 +106,11 @@ class FakePlatform final : public Platform, Gpus {
   Fabric& fabric_;
 };
 
-// A read by the kernel or a network card, which an owner cannot stop. Memory that its owner has
-// taken back reads as junk.
+// Models a read by the kernel or a network card, which the owner cannot stop. If the test has
+// poisoned the source, because its owner is free to reuse it, the read gets garbage.
 inline void read_remotely(void* to, const void* from, size_t size) {
-  const bool taken_back = __asan_region_is_poisoned(const_cast<void*>(from), size);
-  taken_back ? std::memset(to, 'J', size) : std::memcpy(to, from, size);
+  const bool poisoned = __asan_region_is_poisoned(const_cast<void*>(from), size);
+  poisoned ? std::memset(to, 'J', size) : std::memcpy(to, from, size);
 }
 
 bool is_mapped(const void* address, size_t size);

@@ -5,7 +5,8 @@ SEED ?= 1
 
 .PHONY: test-native test-sanitizers test-address test-thread fuzz simulate
 
-# So that a seeded run repeats exactly. Some containers forbid it.
+# Turns off address randomization, so that a seeded run repeats exactly. It is empty in containers
+# that forbid this.
 SAME_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 test-native: .venv/dev  ## All of the below, two at a time
@@ -20,8 +21,8 @@ simulate: RUNS ?= 600
 simulate: $(OUT)/simulation  ## RUNS seeds, from SEED on; a single one is traced
 	$(SAME_ADDRESSES) $< $(SEED) $(RUNS)
 
-# Unless it is given a CORPUS to keep, it starts afresh from the seeds.
-# Leaks are looked for once, at its exit: after each input, that takes most of the time.
+# The fuzzer starts afresh from the seeds, unless CORPUS names a folder in which to keep its inputs.
+# It checks for leaks only at exit, because a check after each input would take most of the time.
 fuzz: RUNS ?= 30000
 fuzz: $(OUT)/fuzz  ## ARGS goes to libFuzzer
 	rm -rf $(OUT)/corpus
@@ -31,19 +32,20 @@ fuzz: $(OUT)/fuzz  ## ARGS goes to libFuzzer
 
 # ---- The fuzzer and the simulation share one build of the core, with no Python in it ----
 
-# The checks that are left out would double the time to compile, and add little to ASan's.
+# The UBSan checks that are left out would double the time to compile, and add little to ASan's.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all \
     -fno-sanitize=alignment,function,null,object-size,pointer-overflow,vptr
 COMPILE = $(CLANG) -std=c++20 -Icsrc -Itests/native -g1 -fno-omit-frame-pointer -Wall -Wextra \
     -D_GLIBCXX_ASSERTIONS -MMD -MP -c -o $@
 # Each folder is one translation unit. The tests replace csrc/engine and the transports.
 UNIT = printf '\#include "%s"\n' $(sort $(wildcard $</*.cpp))
-SEAMS := $(patsubst %,-Xlinker --wrap=%,getrandom process_vm_readv sched_getaffinity)
+# Redirects these system calls to fake_syscalls.cpp.
+WRAP_SYSCALLS := $(patsubst %,-Xlinker --wrap=%,getrandom process_vm_readv sched_getaffinity)
 CORE := $(patsubst %,$(OUT)/%.o,base memory protocol)
-FAKES := $(OUT)/fabric.o $(OUT)/seams.o
+FAKES := $(OUT)/fabric.o $(OUT)/fake_syscalls.o
 
 $(OUT)/fuzz $(OUT)/simulation: $(OUT)/%: $(CORE) $(FAKES) $(OUT)/%.o
-	$(CLANG) $(SANITIZE) $(if $(filter fuzz,$*),-fsanitize=fuzzer) $(SEAMS) $^ -o $@
+	$(CLANG) $(SANITIZE) $(if $(filter fuzz,$*),-fsanitize=fuzzer) $(WRAP_SYSCALLS) $^ -o $@
 
 $(CORE): $(OUT)/%.o: csrc/% | $(OUT)
 	$(UNIT) | $(COMPILE) -O1 $(SANITIZE) -fsanitize=fuzzer-no-link \

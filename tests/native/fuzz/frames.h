@@ -1,9 +1,59 @@
-// The target that plays a peer which is past the handshake, against a real Link, Inbox and Sender.
+// The fuzz target 'f', which plays an authenticated peer against a real Link, Receiver and Sender.
 //
-// The input is a script. Capitals are the peer's moves, and small letters those of the application,
-// the copier and the transport, since what a frame does depends on what is waiting for it. Each
-// transfer's memory is freed as it and its leases end, so a later touch is a use after free.
-// However the script goes, closing must end every transfer and leave nothing behind.
+// The input is a script. What a frame does depends on which transfers are waiting for it, so the
+// script controls both the peer and the local endpoint. A transfer's memory is freed as soon as the
+// transfer and its leases end, so any later access is a use after free. At the end of the script
+// the endpoint closes, which must end every transfer and leak nothing. Single-threaded.
+//
+// input.h defines the fields BYTE, NUMBER, STRING and VALUE. A script starts with three NUMBERs:
+//
+//   role     The peer 0: sends and receives, 1: owns what the endpoint fetches, 2: fetches.
+//   budget   The endpoint's receive budget is 0: 1 MiB, 1: zero.
+//   link     The sum of 1 for tcp instead of shm, 2 to allow the direct copy, 4 to prefer the fake
+//            backend, and 8 * M. The backend's Connection::Mode is number (1 + M) % 5, so M is
+//            0: kReadByKey, 1: kPush, 2: kLossyPush, 3: kMatchedPush, 4: kRead. If bit 64 is set,
+//            the backend also stages at most 16 KiB at a time.
+//
+// Actions follow, each a letter and its fields. After each action the endpoint reads and writes its
+// link. The script stops early if the link is dropped, and an unknown letter does nothing.
+//
+// The peer's actions send frames. HEADER is three NUMBERs: the frame's flags, id and arg. TYPE is a
+// NUMBER, the position in FrameType (protocol/wire.h), which starts:
+//
+//   0 Head    1 Data    2 Commit    3 Withdraw    4 Starved    5 Fetch       6 Pull
+//   7 Ack     8 Pause   9 Decline   : Credit      ; Want       < Progress    = Bye
+//
+//   F TYPE HEADER STRING      Any frame, with this body.
+//   E TYPE HEADER             A frame with an empty body.
+//   W TYPE HEADER NUMBER ...  A frame whose body is that many 64-bit words, each given as a NUMBER.
+//   H HEADER BYTE VALUE       A well-formed Head, with this tag and value.
+//   D HEADER NUMBER           A Data frame of 2^NUMBER bytes, up to 2^18.
+//   G HEADER VALUE            A Fetch with this selection, and a valid proof for publication `arg`.
+//   R STRING                  Raw bytes.
+//
+// The application's actions are calls. Transfers are numbered from 1 in the order of their calls,
+// and so are publications.
+//
+//   s BYTE VALUE   Sends the value with this tag (role 0 only).
+//   r BYTE VALUE   Receives this tag from any peer, into the value (role 0 only).
+//   n BYTE VALUE   The same, but names the peer.
+//   f VALUE        Fetches into the value (role 1 only).
+//   p VALUE        Publishes the value.
+//   u NUMBER       Releases this publication.
+//   c NUMBER       Cancels this transfer.
+//   o NUMBER       Times this transfer out.
+//   x              Starts to close the endpoint. Later calls are ignored.
+//
+// The other actions control the channel, the copier, the fake backend and the clock.
+//
+//   w NUMBER   The channel accepts this many more bytes from the endpoint, and then blocks.
+//   a          The channel accepts writes again.
+//   j          The copier copies one slice.
+//   e NUMBER   The next direct copy fails, with 0: EFAULT, 1: EPERM.
+//   b          One batch of the backend advances by one step.
+//   B          The backend runs until nothing can advance.
+//   k          Every operation of the backend fails from here on, until the next 'k'.
+//   t          Four seconds pass.
 #pragma once
 
 #include "fuzz/parsers.h"
@@ -12,18 +62,19 @@ namespace tx::test {
 
 class Script {
  public:
-  enum class Role { kMember, kOwner, kReader };  // the peer's
+  enum class Role { kMember, kOwner, kReader };  // of the peer
 
   explicit Script(Input in)
       : in_(in),
         role_(Role(in_.number() % 3)),
-        rig_(1, in_.number() % 2 ? 0 : 1 * MiB, fabric_,
-             {{"fake", "shm", "tcp"}, {}, {}, true, ""}) {
-    // The pattern of a trial is all of this letter too, so trials pass.
+        endpoint_(1, in_.number() % 2 ? 0 : 1 * MiB, fabric_,
+                  {{"fake", "shm", "tcp"}, {}, {}, true, ""}) {
+    // A new connection is tested by reading a random pattern. The fake getrandom returns only 'S',
+    // so filling every read with 'S' makes that trial pass.
     fabric_.scripted_peer = [this](void* to, size_t size) {
-      return afford(size) && std::memset(to, 'S', size);
+      return take_from_quota(size) && std::memset(to, 'S', size);
     };
-    rig_.set_time(now_);
+    endpoint_.set_time(now_);
     on_direct_copy = [this](pid_t, const iovec& to, const iovec&) { return copy_directly(to); };
     const uint64_t bits = in_.number();
     Fabric::Traits& traits = fabric_.routes["fake"];
@@ -32,33 +83,34 @@ class Script {
     traits.chunk_size = bits & 64 ? 16 * KiB : SIZE_MAX;
     const auto role = role_ == Role::kOwner ? Peer::Role::kOwner : Peer::Role::kMember;
     if (role_ != Role::kReader) peer_ = std::make_shared<Peer>(role, kDialer);
-    rig_.connect(1, peer_, 1, {Route(bits & 1), bool(bits & 2), bool(bits & 4)},
-                 std::make_unique<Line>(*this));
+    endpoint_.connect(1, peer_, 1, {Route(bits & 1), bool(bits & 2), bool(bits & 4)},
+                      std::make_unique<ScriptChannel>(*this));
   }
 
   void run() {
-    while (!in_.empty() && !rig_.links.empty()) {
-      move(in_.byte());
+    while (!in_.empty() && !endpoint_.links.empty()) {
+      run_action(in_.byte());
       poll();
     }
-    rig_.hang_up();
+    endpoint_.close();
     const Time start = now_;
-    while (rig_.receiver.copying() || !rig_.transports.stopped()) {
+    while (endpoint_.receiver.copying() || !endpoint_.transports.stopped()) {
       check(now_ < start + 1h, "the transports never stop");
-      rig_.set_time(now_ += 1s);
-      rig_.copier.work();
-      rig_.receiver.poll();
+      endpoint_.set_time(now_ += 1s);
+      endpoint_.copier.work();
+      endpoint_.receiver.poll();
       run_transports(true);
     }
     free_ended();
     run_transports(true);
     fabric_.check_empty();
-    rig_.check_empty();
+    endpoint_.check_empty();
   }
 
  private:
-  struct Line final : MemoryChannel {
-    explicit Line(Script& script) : script(script) {}
+  // The endpoint's channel. It reads what the script's peer has sent, and discards what is written.
+  struct ScriptChannel final : MemoryChannel {
+    explicit ScriptChannel(Script& script) : script(script) {}
 
     size_t read(std::span<const iovec> pieces) override {
       const size_t size = script.inbound_.copy(static_cast<char*>(pieces[0].iov_base),
@@ -70,88 +122,89 @@ class Script {
     size_t write(std::span<const iovec> pieces) override {
       size_t written = 0;
       for (const iovec& piece : pieces) {
-        const size_t size = std::min(piece.iov_len, script.room_);
+        const size_t size = std::min(piece.iov_len, script.write_space_);
         scratch.assign(static_cast<const char*>(piece.iov_base), size);
-        script.room_ -= size;
+        script.write_space_ -= size;
         written += size;
       }
       return written;
     }
 
     Script& script;
-    std::string scratch;
+    std::string scratch;  // written bytes are copied here, so that AddressSanitizer checks them
   };
 
-  void move(char letter) {
+  void run_action(char letter) {
     if (letter == 'R') {  // raw bytes
       inbound_ += in_.string();
-    } else if (letter == 'F' || letter == 'E') {  // any frame, or one that is empty
-      const Frame frame = header(FrameType(in_.number()));
-      arrive(frame, letter == 'F' ? in_.string() : "");
+    } else if (letter == 'F' || letter == 'E') {  // any frame, with or without a body
+      const Frame frame = read_header(FrameType(in_.number()));
+      send_frame(frame, letter == 'F' ? in_.string() : "");
     } else if (letter == 'H') {  // a well-formed head
-      const Frame frame = header(FrameType::kHead);
+      const Frame frame = read_header(FrameType::kHead);
       const std::string tag(1, in_.byte());
-      arrive(frame, head_of(in_.value().payload, tag, true));
+      send_frame(frame, head_of(in_.value().payload, tag, true));
     } else if (letter == 'D') {  // data, of 2^N bytes
-      const Frame frame = header(FrameType::kData);
+      const Frame frame = read_header(FrameType::kData);
       const size_t size = size_t(1) << in_.number() % 19;
-      if (afford(size)) arrive(frame, std::string(size, 'D'));
-    } else if (letter == 'G') {  // a fetch, with a true proof
-      const Frame frame = header(FrameType::kFetch);
-      const Secret proof = derive(rig_.publications.key_of(frame.arg), bytes_of(Secret{}));
-      arrive(frame, std::string(bytes_of(proof)) + request_of(in_.value()));
+      if (take_from_quota(size)) send_frame(frame, std::string(size, 'D'));
+    } else if (letter == 'G') {  // a fetch, with a valid proof
+      const Frame frame = read_header(FrameType::kFetch);
+      const Secret proof = derive(endpoint_.publications.key_of(frame.arg), bytes_of(Secret{}));
+      send_frame(frame, std::string(bytes_of(proof)) + request_of(in_.value()));
     } else if (letter == 'W') {  // a frame whose body is 64-bit numbers
-      const Frame frame = header(FrameType(in_.number()));
+      const Frame frame = read_header(FrameType(in_.number()));
       std::string body;
       for (size_t count = in_.number() % 16; count > 0; --count) body += bytes_of(in_.number());
-      arrive(frame, body);
-    } else if (letter == 'w') {  // room for this many bytes, and then none
-      room_ = std::min(in_.number(), 1 * MiB);
-    } else if (letter == 'a') {  // room for all
-      room_ = 1 * MiB;
+      send_frame(frame, body);
+    } else if (letter == 'w') {  // the channel accepts only this many more bytes
+      write_space_ = std::min(in_.number(), 1 * MiB);
+    } else if (letter == 'a') {  // the channel accepts writes again
+      write_space_ = 1 * MiB;
     } else if (letter == 'j') {
-      rig_.copier.work();
+      endpoint_.copier.work();
     } else if (letter == 'e') {
       direct_copy_failure_ = in_.number() % 2 ? EPERM : EFAULT;
     } else if (letter == 'b') {  // one piece of a batch moves
       fabric_.step();
-    } else if (letter == 'B') {  // all that can move does
+    } else if (letter == 'B') {  // the batches move as far as they can
       run_transports(true);
-    } else if (letter == 'k') {  // the transport starts to fail, or stops
+    } else if (letter == 'k') {  // turns injected failures on or off
       fabric_.failure_odds = !fabric_.failure_odds;
     } else if (letter == 't') {
-      rig_.set_time(now_ += 4s);
-    } else if (!rig_.closing) {
-      call(letter);
+      endpoint_.set_time(now_ += 4s);
+    } else if (!endpoint_.closing) {
+      run_call(letter);
     }
   }
 
-  void call(char letter) {
+  void run_call(char letter) {
     const bool member = role_ == Role::kMember;
     if (member && (letter == 's' || letter == 'r' || letter == 'n')) {
       const std::string tag(1, in_.byte());
       const auto value = next_value();
       if (letter == 's' && value->payload.manifest.nodes.empty()) return;
-      hold(letter == 's' ? rig_.send(peer_, tag, value->payload)
-                         : rig_.receive(letter == 'n' ? peer_ : nullptr, tag, value->payload),
-           value);
+      track(letter == 's' ? endpoint_.send(peer_, tag, value->payload)
+                          : endpoint_.receive(letter == 'n' ? peer_ : nullptr, tag, value->payload),
+            value);
     } else if (letter == 'f' && role_ == Role::kOwner) {
       const auto into = next_value();
-      hold(rig_.fetch(peer_, {}, into->payload), into);
+      track(endpoint_.fetch(peer_, {}, into->payload), into);
     } else if (letter == 'p') {
       const auto value = next_value();
       if (value->payload.manifest.nodes.empty()) return;
-      published_.emplace(rig_.publish(value->payload).publication, value);
+      published_.emplace(endpoint_.publish(value->payload).publication, value);
     } else if (letter == 'u') {
       const uint64_t publication = in_.number();
-      rig_.release(publication);
+      endpoint_.release(publication);
       published_.erase(publication);
     } else if (letter == 'c' || letter == 'o') {
       const auto found = open_.find(in_.number());
       if (found == open_.end()) return;
-      rig_.cancel(found->second.first, letter == 'c' ? ErrorCode::kCancelled : ErrorCode::kTimeout);
+      endpoint_.cancel(found->second.first,
+                       letter == 'c' ? ErrorCode::kCancelled : ErrorCode::kTimeout);
     } else if (letter == 'x') {
-      rig_.begin_closing();
+      endpoint_.begin_closing();
     }
   }
 
@@ -161,44 +214,47 @@ class Script {
     return value;
   }
 
-  Frame header(FrameType type) {
+  Frame read_header(FrameType type) {
     return {type, uint16_t(in_.number()), 0, in_.number(), in_.number()};
   }
 
-  void arrive(Frame frame, std::string_view body) {
+  void send_frame(Frame frame, std::string_view body) {
     frame.size = body.size();
     inbound_.append(bytes_of(frame)).append(body);
   }
 
-  void hold(const TransferPtr& transfer, std::shared_ptr<Value> value) {
+  void track(const TransferPtr& transfer, std::shared_ptr<Value> value) {
     open_.try_emplace(transfer->id, transfer, std::move(value));
   }
 
   void poll() {
     free_ended();
-    if (rig_.links.empty()) return;
-    Link& link = *rig_.links.at(1);
+    if (endpoint_.links.empty()) return;
+    Link& link = *endpoint_.links.at(1);
     try {
       while (link.read()) free_ended();
-      rig_.receiver.poll();
+      endpoint_.receiver.poll();
       run_transports(false);
       if (link.sender.has_output()) link.write();
     } catch (const Error& error) {
-      rig_.drop(link, error);
+      endpoint_.drop(link, error);
     }
     free_ended();
   }
 
+  // Checks the result of each transfer that has ended, and drops the script's reference to its
+  // memory.
   void free_ended() {
-    for (uint64_t id : std::exchange(rig_.transfers.unclaimed, {})) {
+    for (uint64_t id : std::exchange(endpoint_.transfers.unclaimed, {})) {
       const auto ended = open_.extract(id);
       check(bool(ended), "a transfer ends twice");
       if (const auto& message = ended.mapped().first->match) check_result(*message);
     }
   }
 
-  // A head may claim any size, and memory is only used once it is written.
-  bool afford(uint64_t size) {
+  // Limits the bytes that one input can have written, and returns false if `size` is over what is
+  // left. A head may claim any size, but memory is only consumed once it is written.
+  bool take_from_quota(uint64_t size) {
     if (size > bytes_left_) return false;
     bytes_left_ -= size;
     return true;
@@ -206,20 +262,21 @@ class Script {
 
   int copy_directly(const iovec& to) {
     if (direct_copy_failure_) return std::exchange(direct_copy_failure_, 0);
-    if (!afford(to.iov_len)) return EFAULT;
+    if (!take_from_quota(to.iov_len)) return EFAULT;
     std::memset(to.iov_base, 'C', to.iov_len);
     return 0;
   }
 
-  // Runs the tasks, the slow calls and the polls until they all wait.
+  // Runs the scheduler's tasks, the Service's calls and the polled requests until all are idle.
+  // With `with_batches`, the fake backend's batches move too.
   void run_transports(bool with_batches) {
     for (bool worked = true; worked;) {
-      worked = rig_.transports.run();
+      worked = endpoint_.transports.run();
       free_ended();
-      worked |= rig_.platform.service->run_one(now_);
-      worked |= rig_.progress();
+      worked |= endpoint_.platform.service->run_one(now_);
+      worked |= endpoint_.progress();
       worked |= with_batches && fabric_.step();
-      worked |= rig_.transports.scheduler.has_ready_tasks();
+      worked |= endpoint_.transports.scheduler.has_ready_tasks();
     }
   }
 
@@ -227,14 +284,14 @@ class Script {
   const Role role_;
   PeerPtr peer_;
   std::string inbound_;
-  size_t read_ = 0, room_ = 1 * MiB, bytes_left_ = 2 * MiB;
+  size_t read_ = 0, write_space_ = 1 * MiB, bytes_left_ = 2 * MiB;
   int direct_copy_failure_ = 0;
   Time now_ = Time() + 1s;
-  Dice dice_{0};
-  Fabric fabric_{dice_};
+  Random random_{0};
+  Fabric fabric_{random_};
   std::map<uint64_t, std::pair<TransferPtr, std::shared_ptr<Value>>> open_;
   std::map<uint64_t, std::shared_ptr<Value>> published_;
-  Rig rig_;
+  TestEndpoint endpoint_;
 };
 
 inline void fuzz_frames(Input in) { Script(in).run(); }

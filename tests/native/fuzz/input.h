@@ -1,4 +1,40 @@
-// Reads the fuzzer's bytes as numbers, strings and values. Any bytes will do for each.
+// Decodes a fuzzer input into numbers, strings and values. Any bytes are valid, and reading past
+// the end of the input is harmless. Not thread-safe.
+//
+// The targets in parsers.h and frames.h describe their inputs in terms of these fields:
+//
+//   BYTE     Any one byte.
+//   NUMBER   One byte, minus '0', modulo 256. So a digit is itself, which keeps the seeds readable,
+//            and ':' is 10, ';' is 11, 'A' is 17. Or '#' and then 8 bytes, little-endian.
+//   STRING   A length in 2 bytes, little-endian, and then that many bytes.
+//   VALUE    A recipe for a well-formed value, which mutating a manifest would seldom give.
+//
+// In a recipe, c is a BYTE, and N, L, S, W, R, E, K, A, B and C are NUMBERs. A number that is out
+// of range wraps around.
+//
+//   [...]  (...)   A list or a tuple of the values inside.
+//   {...}          A dict: key, value, key, value. A key is a scalar or a tuple, or becomes None.
+//   <VALUE         A custom container (an OrderedDict) around one value.
+//   iN  bN  xN     An int, a bool, a NumPy scalar.
+//   sc  yc         A str or a bytes, of one character.
+//   tLSWRE...      An inline tensor.
+//                    L  its layout: 0 contiguous, 1 gapped, 2 transposed, 3 reversed
+//                    S  its Sign bits, 0 to 3 (see memory/local_copy.h)
+//                    W  log2 of its item size, 0 to 4
+//                    R  its rank, 0 to 3
+//                    E  an extent, 0 to 9, for each axis
+//   oLSWRE...      The same, but offered.
+//   gLSWRE...      The same, but offered and on a GPU.
+//   OLN            A large offered tensor. N = 0 gives 32 KiB, enough for the direct copy.
+//                  N = 1 gives 256 KiB, enough for a zero-copy send. An input may have three.
+//   =N             The value's tensor number N again, counting from 0.
+//   zN(KABC)...    A leaf of a selection, with N subscripts. K is the kind (0 ellipsis, 1 new axis,
+//                  2 integer, 3 slice), and A, B and C are the start, the stop and the step. These
+//                  three are signed, so '/' is -1. The brackets are not written.
+//   -              As the whole recipe, no value at all: no `into`, or no selection.
+//   anything else  None.
+//
+// For example, "{sao00213sbi7}" is {"a": an offered tensor of three 4-byte items, "b": 7}.
 #pragma once
 
 #include "protocol/selection.h"
@@ -14,7 +50,7 @@ class Input {
   std::string_view rest() { return std::exchange(rest_, {}); }
   uint8_t byte() { return empty() ? 0 : take(1)[0]; }
 
-  // A digit is itself, which keeps the seeds readable, and '#' is followed by all 64 bits.
+  // Reads a NUMBER.
   uint64_t number() {
     uint64_t number = byte();
     if (number != '#') return uint8_t(number - '0');
@@ -22,22 +58,13 @@ class Input {
     return number;
   }
 
-  // Two bytes of length, and then that many.
+  // Reads a STRING.
   std::string_view string() {
     const size_t low = byte();
     return take(low | byte() << 8);
   }
 
-  // A recipe gives a well-formed value, which mutating a manifest seldom would:
-  //
-  //   [..] (..) {..}   a list, a tuple, a dict       <.   a custom container around a value
-  //   iN bN sN yN xN   an int, a bool, a str, bytes, a NumPy scalar
-  //   tLSWRE..  oLSWRE..   a tensor, inline or offered: layout, signs, log2 of the item's width,
-  //                        rank, and each extent
-  //   OLN   a large one: N = 0 can be copied directly, and N = 1 lent
-  //   gLSWRE..   a tensor on a GPU
-  //   =N    tensor N again                           zN(KABC)..   N subscripts of a selection
-  //   -     at the top, no value at all; elsewhere None, like any other letter
+  // Reads a VALUE. For "-", the manifest of the result has no nodes.
   Value value() {
     Value value;
     if (rest_.starts_with('-')) {
@@ -49,7 +76,7 @@ class Input {
   }
 
  private:
-  static constexpr size_t kDeepest = 12;
+  static constexpr size_t kMaxDepth = 12;
 
   std::string_view take(size_t size) {
     const std::string_view taken = rest_.substr(0, size);
@@ -72,11 +99,11 @@ class Input {
       value.add_text(Kind::kBytes, "?");
       value.add(Kind::kInt, number());
       value.close(scalar);
-    } else if (depth < kDeepest && (letter == '(' || (letter == '[' && !in_key))) {
+    } else if (depth < kMaxDepth && (letter == '(' || (letter == '[' && !in_key))) {
       const uint32_t sequence = value.add(letter == '(' ? Kind::kTuple : Kind::kList);
       while (more()) add_to(value, depth + 1, in_key);
       value.close(sequence);
-    } else if (in_key || depth >= kDeepest) {
+    } else if (in_key || depth >= kMaxDepth) {
       value.add(Kind::kNone);
     } else if (letter == '{') {
       const uint32_t dict = value.add(Kind::kDict);
@@ -92,11 +119,11 @@ class Input {
       add_to(value, depth + 1, false);
       value.close(custom);
     } else if (letter == 't' || letter == 'o') {
-      value.add_tensor(small_form(letter == 't'));
+      value.add_tensor(small_tensor_options(letter == 't'));
     } else if (letter == 'g') {
-      Value::Form form = small_form(false);
-      form.device = 0;
-      value.add_tensor(form);
+      Value::TensorOptions options = small_tensor_options(false);
+      options.device = 0;
+      value.add_tensor(options);
     } else if (letter == 'O' && large_left_ > 0) {
       --large_left_;
       const auto layout = Value::Layout(number() % 4);
@@ -108,20 +135,22 @@ class Input {
     }
   }
 
-  // Whether a container goes on. Any closing bracket ends it.
+  // Returns whether the current container has another item. Any closing bracket ends the container,
+  // and is consumed.
   bool more() {
     const bool closes = rest_.find_first_of(")]}") == 0;
     take(closes);
     return !closes && !empty();
   }
 
-  Value::Form small_form(bool inlined) {
-    Value::Form form{.shape = {}, .layout = Value::Layout(number() % 4), .inlined = inlined};
+  Value::TensorOptions small_tensor_options(bool inlined) {
+    Value::TensorOptions options{
+        .shape = {}, .layout = Value::Layout(number() % 4), .inlined = inlined};
     const uint8_t signs = number() % 4;
-    form.itemsize = 1 << number() % 5;
-    form.signs = form.itemsize > 1 ? signs : 0;
-    for (size_t rank = number() % 4; rank > 0; --rank) form.shape.push_back(number() % 10);
-    return form;
+    options.itemsize = 1 << number() % 5;
+    options.signs = options.itemsize > 1 ? signs : 0;
+    for (size_t rank = number() % 4; rank > 0; --rank) options.shape.push_back(number() % 10);
+    return options;
   }
 
   std::string subscripts() {
@@ -132,14 +161,14 @@ class Input {
     return packed;
   }
 
-  // The bytes below '0' are the negative numbers.
+  // Reads a signed NUMBER: the bytes below '0' are negative.
   int64_t bound() { return rest_.starts_with('#') ? int64_t(number()) : int8_t(number()); }
 
   std::string_view rest_;
-  size_t large_left_ = 3;  // they are slow
+  size_t large_left_ = 3;  // large tensors are limited because they slow the fuzzer down
 };
 
-// The head that announces a value.
+// Returns the encoded head of a message with this value and tag.
 inline std::string head_of(const Payload& value, std::string_view tag, bool with_addresses) {
   OutgoingMessage message;
   message.describe(value, tag);
@@ -148,7 +177,7 @@ inline std::string head_of(const Payload& value, std::string_view tag, bool with
   return message.head;
 }
 
-// A fetch's request for a selection, or for all if there is none.
+// Returns a fetch's request for `selection`, or for the whole publication if `selection` is empty.
 inline std::string request_of(const Value& selection) {
   if (selection.payload.manifest.nodes.empty()) return "";
   std::string request(1, kSelect);

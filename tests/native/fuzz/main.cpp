@@ -1,4 +1,5 @@
-// One libFuzzer program for all the parsers. docs/testing.md says how to run it.
+// The fuzzer's entry points. It is one libFuzzer program, and the first byte of an input chooses
+// the target. docs/testing.md says how to run it, and seeds.h how to add a seed.
 #include <filesystem>
 #include <fstream>
 
@@ -7,7 +8,8 @@
 using namespace tx;
 using namespace tx::test;
 
-// With --seeds=FOLDER, it first writes the seeds there. libFuzzer ignores that option.
+// Given --seeds=FOLDER, writes the seed inputs to that folder before fuzzing starts. libFuzzer
+// ignores the option.
 extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
   for (std::string_view argument : std::span(*argv, *argc)) {
     if (!argument.starts_with("--seeds=")) continue;
@@ -37,6 +39,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     case 'f':
       return fuzz_frames(in), 0;
     default:
-      return -1;  // not worth keeping
+      return -1;  // tells libFuzzer not to add this input to the corpus
   }
 }

@@ -1,10 +1,12 @@
-// The targets that feed one parser each. Whatever the bytes, a parser may only succeed or throw an
-// Error; each target also checks what its callers go on to rely on.
+// The fuzz targets that each feed one parser. For any input, a parser must succeed or throw an
+// Error. Each target also checks the properties that the parser's callers rely on.
+//
+// input.h defines the fields NUMBER and VALUE. Single-threaded.
 #pragma once
 
 #include "fuzz/input.h"
 #include "protocol/handshake.h"
-#include "rig.h"
+#include "test_endpoint.h"
 
 namespace tx::test {
 
@@ -18,15 +20,18 @@ inline bool same(const Ticket& a, const Ticket& b) {
   return same(a.owner, b.owner) && a.publication == b.publication;
 }
 
+// Targets 'a' (an Address) and 't' (a Ticket). The input is the text to parse.
 template <class Parsed>
 void fuzz_text(Input in) {
   std::optional<Parsed> parsed;
   try {
     parsed = Parsed::parse(in.rest());
   } catch (const Error& error) {
-    return check(error.code() == ErrorCode::kBadValue, "bad text is no ValueError");
+    return check(error.code() == ErrorCode::kBadValue,
+                 "malformed text throws an error other than kBadValue");
   }
-  check(same(Parsed::parse(parsed->text()), *parsed), "it changes when printed and parsed");
+  check(same(Parsed::parse(parsed->text()), *parsed),
+        "an address or a ticket changes when printed and parsed");
 }
 
 // ---- The handshake ----
@@ -41,33 +46,39 @@ inline Handshake acceptor() {
   return Handshake::accept({kAcceptor, {}, false}, [](const auto&) { return kAcceptor.secret; });
 }
 
+// Feeds `bytes` to the handshake until it is done, at most `at_once` bytes at a time.
 inline void feed(Handshake& handshake, std::string_view bytes, size_t at_once = 1 * KiB) {
   while (!bytes.empty() && !handshake.done()) {
     const std::string_view piece = bytes.substr(0, std::min(handshake.wanted(), at_once));
-    check(!piece.empty(), "a handshake wants nothing, but is not done");
+    check(!piece.empty(), "a handshake wants no more bytes, but is not done");
     bytes.remove_prefix(piece.size());
     handshake.feed(piece);
   }
 }
 
-// Runs both sides to their end, and returns what each has said.
-inline std::pair<std::string, std::string> converse(Handshake dialer, Handshake acceptor) {
-  std::pair<std::string, std::string> said;
+// Runs a whole handshake. Returns the bytes that the dialer sent, and those that the acceptor sent.
+inline std::pair<std::string, std::string> run_handshake(Handshake dialer, Handshake acceptor) {
+  std::pair<std::string, std::string> sent;
   for (int round = 0; round < 2; ++round) {
-    said.first += dialer.output();
+    sent.first += dialer.output();
     feed(acceptor, dialer.output());
-    said.second += acceptor.output();
+    sent.second += acceptor.output();
     feed(dialer, acceptor.output());
   }
-  return said;
+  return sent;
 }
 
+// Target 'g'. The input is:
+//   NUMBER     0: the rest is fed to an acceptor. 1: it is fed to a dialer. 2: it is the host name
+//              in the address of a dialer that has the key.
+//   NUMBER     log2 of the most bytes to feed at a time, 0 to 9
+//   the rest
 inline void fuzz_handshake(Input in) try {
   const size_t side = in.number() % 3, at_once = 1 << in.number() % 10;
-  if (side == 2) {  // one who has the key, and so can sign any text as its address
+  if (side == 2) {  // a dialer that has the key can sign any text as its address
     Address self = kDialer;
     self.host = in.rest();
-    return void(converse(dialer(Purpose::kMessages, self), acceptor()));
+    return void(run_handshake(dialer(Purpose::kMessages, self), acceptor()));
   }
   Handshake handshake = side == 0 ? acceptor() : dialer(Purpose::kMessages);
   feed(handshake, in.rest(), at_once);
@@ -80,7 +91,7 @@ inline void fuzz_handshake(Input in) try {
 
 // ---- Heads, and the manifests in them ----
 
-// Reads all that rebuilding the value in Python would.
+// Reads the parts of a received message that rebuilding its value in Python would read.
 inline void check_result(const IncomingMessage& message) {
   const Manifest& manifest = message.manifest;
   auto pair = message.pairs.begin();
@@ -96,6 +107,10 @@ inline void check_result(const IncomingMessage& message) {
   check(pair == message.pairs.end(), "the pairs are out of order");
 }
 
+// Target 'h'. Parses a head, and takes it through the steps of a receive. The input is:
+//   NUMBER     the OutputLocation of new tensors: 0 as sent, 1 host, 2 GPU
+//   VALUE      the receive's `into`
+//   the rest   the encoded head
 inline void fuzz_head(Input in) try {
   const auto where = OutputLocation(in.number() % 3);
   Value into = in.value();
@@ -132,6 +147,10 @@ inline void fuzz_head(Input in) try {
 
 // ---- Selections ----
 
+// Target 's'. Answers a fetch's request. The input is:
+//   VALUE      the publication
+//   VALUE      the selection, which is encoded as a request
+//   the rest   raw bytes to append to that request; after the selection "-", the whole request
 inline void fuzz_selection(Input in) {
   const Value publication = in.value();
   if (publication.payload.manifest.nodes.empty()) return;
@@ -144,14 +163,14 @@ inline void fuzz_selection(Input in) {
   }
   for (const Region& region : part.regions) {
     const auto [low, high] = region.view.bounds();
-    auto references = [&](const Value::Memory& memory) {
+    auto contains_region = [&](const Value::Memory& memory) {
       return memory.bytes.get() <= region.view.data + low &&
              region.view.data + high <= memory.bytes.get() + memory.size;
     };
-    check(region.view.size == 0 || std::ranges::any_of(publication.memory, references),
+    check(region.view.size == 0 || std::ranges::any_of(publication.memory, contains_region),
           "a selection reaches outside the publication");
   }
-  IncomingMessage{head_of(part, "", false)};  // whatever the request, the answer is well-formed
+  IncomingMessage{head_of(part, "", false)};  // throws if the answer is not well-formed
 }
 
 }  // namespace tx::test

@@ -1,20 +1,20 @@
-// The model is a list in the order of last use. The rules that keep memory safe do not rest on it:
-// they are checked against what the registrars have registered.
+// The model is a list of entries, ordered by last use. The memory-safety checks do not depend on
+// the model: they look at what the fake registrars have actually registered.
 #include "simulation/cache_model.h"
 
 #include <algorithm>
 #include <set>
 
-#include "dice.h"
+#include "check.h"
 #include "memory/host_cache.h"
-#include "seams.h"
+#include "random.h"
 
 namespace tx::test {
 namespace {
 
 // Small numbers, so that ranges often touch, and sizes often just meet a limit.
 constexpr size_t kFirstAddress = 100, kAddresses = 60, kLargestBlock = 14, kMostEntries = 4;
-constexpr size_t kCacheMoves = 200;
+constexpr size_t kCacheActions = 200;
 
 struct Range {
   uintptr_t start, end;
@@ -50,37 +50,40 @@ class FakeRegistrar final : public Registrar {
   bool refuses = false;
 };
 
-class CacheRun {
+class CacheModelTest {
  public:
-  explicit CacheRun(uint64_t seed) : dice_(seed), limit_(dice_.pick({12, 24, 36, 60})) {
+  explicit CacheModelTest(uint64_t seed) : random_(seed), limit_(random_.pick({12, 24, 36, 60})) {
     current_ = this;
     cache_.set_limit(limit_);
   }
 
   void run() {
-    using Move = void (CacheRun::*)();
-    for (size_t moves = 0; moves < kCacheMoves; ++moves) {
-      (this->*dice_.pick<Move>({&CacheRun::allocate, &CacheRun::allocate, &CacheRun::acquire,
-                                &CacheRun::acquire, &CacheRun::acquire, &CacheRun::release,
-                                &CacheRun::release, &CacheRun::release, &CacheRun::free,
-                                &CacheRun::deliver_notices, &CacheRun::disturb}))();
+    using Action = void (CacheModelTest::*)();
+    for (size_t actions = 0; actions < kCacheActions; ++actions) {
+      (this->*random_.pick<Action>(
+                  {&CacheModelTest::allocate, &CacheModelTest::allocate, &CacheModelTest::acquire,
+                   &CacheModelTest::acquire, &CacheModelTest::acquire, &CacheModelTest::release,
+                   &CacheModelTest::release, &CacheModelTest::release, &CacheModelTest::free,
+                   &CacheModelTest::deliver_frees, &CacheModelTest::inject_faults}))();
       compare();
     }
     while (!uses_.empty()) release();
     for (FakeRegistrar& registrar : registrars_) forget(registrar);
-    deliver_notices();
+    deliver_frees();
     compare();
     check(entries_.empty(), "cache: an entry outlives its registrars");
-    for (const Block& block : blocks_) check(!block.freed, "cache: a free is put off for good");
+    for (const Block& block : blocks_) check(!block.freed, "cache: a deferred free never happens");
   }
 
  private:
-  // An allocation. Once freed, it keeps its addresses only for as long as it has a free hook.
+  // An allocation. After it is freed, its addresses stay reserved for as long as it has a free
+  // hook.
   struct Block {
     Range range;
     bool hookable, freed = false;
   };
 
+  // The model's copy of a cache entry.
   struct Entry {
     Range range;
     bool hooked;
@@ -90,6 +93,7 @@ class CacheRun {
   };
   using Entries = std::list<Entry>;
 
+  // A registration that the test has acquired and not yet released.
   struct Use {
     FakeRegistrar* registrar;
     Range range;
@@ -98,26 +102,27 @@ class CacheRun {
   };
 
   Range part_of(Range range) {
-    const uintptr_t start = range.start + (dice_.one_in(2) ? 0 : dice_.below(range.size()));
-    return {start, dice_.one_in(2) ? range.end : start + 1 + dice_.below(range.end - start)};
+    const uintptr_t start = range.start + (random_.one_in(2) ? 0 : random_.below(range.size()));
+    return {start, random_.one_in(2) ? range.end : start + 1 + random_.below(range.end - start)};
   }
 
   void allocate() {
-    const uintptr_t start = kFirstAddress + dice_.below(kAddresses);
-    const Range range{start, start + 1 + dice_.below(kLargestBlock)};
+    const uintptr_t start = kFirstAddress + random_.below(kAddresses);
+    const Range range{start, start + 1 + random_.below(kLargestBlock)};
     if (std::ranges::any_of(blocks_, [&](Block& one) { return one.range.overlaps(range); })) return;
-    blocks_.push_back({range, !dice_.one_in(3)});
+    blocks_.push_back({range, !random_.one_in(3)});
   }
 
-  // A user of memory with no free hook keeps it alive. A storage with one can be resized.
+  // Frees a random block. Memory with no free hook is kept alive by its users, so it is not freed
+  // while in use. A storage with a free hook can be resized, and so freed, at any time.
   void free() {
     if (blocks_.empty()) return;
-    Block& block = dice_.among(blocks_);
-    auto references = [&](const Use& use) { return use.range.within(block.range); };
-    if (block.freed || (!block.hookable && std::ranges::any_of(uses_, references))) return;
+    Block& block = random_.pick_from(blocks_);
+    auto uses_block = [&](const Use& use) { return use.range.within(block.range); };
+    if (block.freed || (!block.hookable && std::ranges::any_of(uses_, uses_block))) return;
     block.freed = true;
     if (block.hookable && std::ranges::count(entries_, block.range, &Entry::range)) {
-      notices_.insert(block.range.start);
+      pending_frees_.insert(block.range.start);
     }
     free_when_unused(reinterpret_cast<void*>(block.range.start), 0, [](void* memory, size_t) {
       current_->unmap(reinterpret_cast<uintptr_t>(memory));
@@ -137,21 +142,21 @@ class CacheRun {
 
   void acquire() {
     if (blocks_.empty()) return;
-    const Block block = dice_.among(blocks_);
+    const Block block = random_.pick_from(blocks_);
     if (block.freed) return;
-    FakeRegistrar& registrar = dice_.among(registrars_);
+    FakeRegistrar& registrar = random_.pick_from(registrars_);
     const Range window = block.hookable ? block.range : part_of(block.range);
     const Range bytes = part_of(window);
 
     auto entry =
         std::ranges::find_if(entries_, [&](Entry& one) { return bytes.within(one.range); });
     Coverage coverage;
-    if (dice_.one_in(2)) {
+    if (random_.one_in(2)) {
       coverage = cache_.find(registrar, bytes.start, bytes.size());
-      const bool lasts =
+      const bool expect_hit =
           entry != entries_.end() && entry->hooked && entry->registrars.contains(&registrar);
-      check(bool(coverage.registration) == lasts, "cache: find() differs from the model");
-      if (!lasts) return;
+      check(bool(coverage.registration) == expect_hit, "cache: find() differs from the model");
+      if (!expect_hit) return;
       ++entry->users;
     } else {
       const std::optional<Staging> expected =
@@ -167,16 +172,17 @@ class CacheRun {
     uses_.push_back({&registrar, range, coverage.registration, entry});
   }
 
-  // `entry` is the one that covers the bytes, if any does.
+  // Applies acquire() to the model. Returns why the bytes must be staged, or nothing if they get a
+  // registration. `entry` is the entry that covers the bytes, or end(); it is set to any new entry.
   std::optional<Staging> model_acquire(const FakeRegistrar& registrar, Range window, bool hookable,
                                        Entries::iterator& entry) {
     if (entry == entries_.end()) {
-      auto in_the_way = [&](const Entry& one) { return one.range.overlaps(window); };
-      if (std::ranges::any_of(entries_, in_the_way)) return Staging::kOverlap;
+      auto overlaps_window = [&](const Entry& one) { return one.range.overlaps(window); };
+      if (std::ranges::any_of(entries_, overlaps_window)) return Staging::kOverlap;
       if (!fits(window, true)) return Staging::kOverLimit;
       while (!fits(window, false)) {
         const auto oldest = std::ranges::find(entries_, 0u, &Entry::users);
-        for (const FakeRegistrar* whose : oldest->registrars) ++evictions_[whose];
+        for (const FakeRegistrar* holder : oldest->registrars) ++evictions_[holder];
         entries_.erase(oldest);
       }
       entry = entries_.insert(entries_.end(), {window, hookable});
@@ -205,7 +211,7 @@ class CacheRun {
 
   void release() {
     if (uses_.empty()) return;
-    const auto use = std::next(uses_.begin(), dice_.below(uses_.size()));
+    const auto use = std::next(uses_.begin(), random_.below(uses_.size()));
     model_release(use->entry);
     uses_.erase(use);
   }
@@ -213,34 +219,37 @@ class CacheRun {
   void model_release(Entries::iterator entry) {
     --entry->users;
     entries_.splice(entries_.end(), entries_, entry);
-    tidy();
+    remove_unneeded_entries();
   }
 
-  // The news of a free reaches the cache late.
-  void deliver_notices() {
+  // The cache learns of a free later, through a call on a registrar's Service. This runs those
+  // calls.
+  void deliver_frees() {
     for (FakeRegistrar& registrar : registrars_) {
       while (registrar.service->run_one(Time())) continue;
     }
-    for (Entry& entry : entries_) entry.freed |= notices_.contains(entry.range.start);
-    notices_.clear();
-    tidy();
+    for (Entry& entry : entries_) entry.freed |= pending_frees_.contains(entry.range.start);
+    pending_frees_.clear();
+    remove_unneeded_entries();
   }
 
-  void disturb() {
-    FakeRegistrar& registrar = dice_.among(registrars_);
-    registrar.refuses = dice_.one_in(6);
-    pinned_ = dice_.one_in(6) ? part_of({kFirstAddress, kFirstAddress + kAddresses}) : Range{};
-    if (dice_.one_in(4) && !std::ranges::count(uses_, &registrar, &Use::registrar))
+  // At random, makes a registrar refuse, marks a range as pinned, or has the cache forget a
+  // registrar.
+  void inject_faults() {
+    FakeRegistrar& registrar = random_.pick_from(registrars_);
+    registrar.refuses = random_.one_in(6);
+    pinned_ = random_.one_in(6) ? part_of({kFirstAddress, kFirstAddress + kAddresses}) : Range{};
+    if (random_.one_in(4) && !std::ranges::count(uses_, &registrar, &Use::registrar))
       forget(registrar);
   }
 
   void forget(FakeRegistrar& registrar) {
     cache_.forget(registrar);
     for (Entry& entry : entries_) entry.registrars.erase(&registrar);
-    tidy();
+    remove_unneeded_entries();
   }
 
-  void tidy() {
+  void remove_unneeded_entries() {
     std::erase_if(entries_, [](const Entry& entry) {
       return entry.users == 0 && (!entry.hooked || entry.freed || entry.registrars.empty());
     });
@@ -263,19 +272,19 @@ class CacheRun {
       check(counters.registered_bytes == registered && counters.hits == hits_[&registrar] &&
                 counters.misses == misses_[&registrar] &&
                 counters.evictions == evictions_[&registrar],
-            "cache: its counters differ from the model");
+            "cache: the counters differ from the model");
     }
     size_t bytes = 0;
     for (const Entry& entry : entries_) bytes += entry.range.size();
-    check(bytes <= limit_, "cache: it is over its limit");
+    check(bytes <= limit_, "cache: the entries exceed the limit");
   }
 
-  static inline CacheRun* current_;  // for the deleter, which is a plain function
+  static inline CacheModelTest* current_;  // for the deleter, which is a plain function
 
-  Dice dice_;
+  Random random_;
   const size_t limit_;
   std::list<Block> blocks_;
-  Range pinned_{};  // by another party
+  Range pinned_{};  // a range that other code has pinned
   std::array<FakeRegistrar, 2> registrars_;
   HostCache cache_{[this](const Allocation& range) {
                      const bool pinned = pinned_.overlaps({range.start, range.start + range.size});
@@ -285,12 +294,13 @@ class CacheRun {
   std::list<Use> uses_;
 
   Entries entries_;
-  std::set<uintptr_t> notices_;
+  std::set<uintptr_t>
+      pending_frees_;  // the starts of freed blocks that the cache still has entries for
   std::map<const FakeRegistrar*, uint64_t> hits_, misses_, evictions_;
 };
 
 }  // namespace
 
-void check_cache(uint64_t seed) { CacheRun(seed).run(); }
+void check_cache(uint64_t seed) { CacheModelTest(seed).run(); }
 
 }  // namespace tx::test

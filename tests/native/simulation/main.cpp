@@ -1,20 +1,22 @@
-// Runs the simulation for a range of seeds. docs/testing.md says how, and what it checks.
+// Runs the deterministic simulation for a range of seeds. docs/testing.md says how to run it, and
+// what it checks.
 #include <sanitizer/common_interface_defs.h>
 #include <sys/time.h>
 
 #include <csignal>
 
 #include "simulation/cache_model.h"
+#include "simulation/simulator.h"
 #include "simulation/siphash_vectors.h"
-#include "simulation/world.h"
 
 namespace {
 
 uint64_t seed;
 
-// A loop inside the core never returns to the judge. This counts the CPU's time, not the clock's.
+// Fails the run after 30 s, because the Checker would never see an infinite loop inside the core.
+// The timer counts CPU time, so a busy machine does not set it off.
 void arm_watchdog() {
-  std::signal(SIGVTALRM, [](int) { tx::test::check(false, "promise 4: a step never returns"); });
+  std::signal(SIGVTALRM, [](int) { tx::test::check(false, "no hang: a step never returns"); });
   const itimerval once{{}, {30, 0}};
   setitimer(ITIMER_VIRTUAL, &once, nullptr);
 }
@@ -30,14 +32,17 @@ int main(int argc, char** argv) {
               << "    make simulate SEED=" << seed << " RUNS=1\n";
   });
 
-  tx::test::World::Tally tally;
+  tx::test::Simulator::OutcomeCounts outcomes;
   for (seed = first; seed < first + count; ++seed) {
     arm_watchdog();
     tx::test::check_cache(seed);
-    const tx::pool::CacheUser reuses_blocks;  // so a block's last contents could pass for its next
-    tx::test::World(seed, tally, count == 1).run();
+    // Makes the pool reuse its blocks, so that a result may start out with an earlier one's bytes.
+    const tx::pool::CacheUser reuses_blocks;
+    tx::test::Simulator(seed, outcomes, count == 1).run();
   }
-  __sanitizer_set_death_callback(nullptr);  // a leak is only found at exit, and is no one seed's
-  std::cout << count << " runs kept the promises.\n";
-  for (const auto& [outcome, calls] : tally) std::cout << "  " << calls << " " << outcome << '\n';
+  // LeakSanitizer reports only at exit, when a leak cannot be attributed to a seed.
+  __sanitizer_set_death_callback(nullptr);
+  std::cout << count << " runs passed.\n";
+  for (const auto& [outcome, calls] : outcomes)
+    std::cout << "  " << calls << " " << outcome << '\n';
 }

@@ -7,12 +7,13 @@
 #include <string>
 
 #include "base/secret.h"
-#include "seams.h"
+#include "check.h"
 
 namespace tx::test {
 
-// The inputs are those of the reference's vectors: the key is the bytes 0 to 15, and a message of
-// length n is the bytes 0 to n - 1. Each digest is what this prints for its message:
+// The inputs are those of the reference implementation's test vectors: the key is the bytes 0 to
+// 15, and a message of length n is the bytes 0 to n - 1. Each digest is the output of this command
+// for its message:
 //     openssl mac -macopt hexkey:000102030405060708090a0b0c0d0e0f -macopt size:16 SIPHASH
 inline void check_siphash() {
   constexpr Secret kKey = {0x0706050403020100, 0x0f0e0d0c0b0a0908};

@@ -1,4 +1,4 @@
-#include "seams.h"
+#include "fake_syscalls.h"
 
 #include <sched.h>
 
@@ -7,7 +7,7 @@
 
 std::function<int(pid_t, const iovec&, const iovec&)> tx::test::on_direct_copy;
 
-// The linker's --wrap leads the core's system calls here.
+// The linker's --wrap option redirects the core's system calls to these functions. See targets.mk.
 extern "C" {
 
 ssize_t __wrap_process_vm_readv(pid_t process, const iovec* to, size_t count, const iovec* from,
@@ -19,13 +19,14 @@ ssize_t __wrap_process_vm_readv(pid_t process, const iovec* to, size_t count, co
   return copied;
 }
 
-// The same secrets on every run, so that a saved input's proofs stay valid.
+// Gives the same secrets on every run, so that the handshake proofs in a saved fuzzer input stay
+// valid. Every "random" byte is 'S', which the fuzzer's scripted peer and seeds rely on.
 ssize_t __wrap_getrandom(void* bytes, size_t size, unsigned) {
   std::memset(bytes, 'S', size);
   return size;
 }
 
-// One core, so that the copier starts no threads.
+// Reports one core, so that the Copier starts no threads.
 int __wrap_sched_getaffinity(pid_t, size_t size, cpu_set_t* cores) {
   CPU_ZERO_S(size, cores);
   CPU_SET_S(0, size, cores);

@@ -1,4 +1,5 @@
-// The tests' only source of chance. A seed gives the same rolls on every machine.
+// The native tests' only source of randomness. A seed gives the same numbers on every machine.
+// Not thread-safe.
 #pragma once
 
 #include <bit>
@@ -8,22 +9,23 @@
 
 namespace tx::test {
 
-class Dice {
+class Random {
  public:
-  explicit Dice(uint64_t seed) : state_(seed) {}
+  explicit Random(uint64_t seed) : state_(seed) {}
 
-  uint64_t roll() {  // SplitMix64
+  uint64_t next() {  // SplitMix64
     uint64_t bits = state_ += 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
     return bits ^ bits >> 31;
   }
 
-  uint64_t below(uint64_t limit) { return roll() % limit; }
-  // Never, if `odds` is 0.
+  uint64_t below(uint64_t limit) { return next() % limit; }
+  // True with probability 1 / `odds`, and never if `odds` is 0. Every variable named `odds` in
+  // these tests is an argument for this method.
   bool one_in(uint64_t odds) { return odds > 0 && below(odds) == 0; }
   // From 1 to `most`, with each order of magnitude as likely as any other.
-  uint64_t up_to(uint64_t most) { return 1 + below(most >> below(std::bit_width(most))); }
+  uint64_t log_uniform(uint64_t most) { return 1 + below(most >> below(std::bit_width(most))); }
 
   template <class T>
   T pick(std::initializer_list<T> choices) {
@@ -31,7 +33,7 @@ class Dice {
   }
 
   template <class Range>
-  auto& among(Range& choices) {
+  auto& pick_from(Range& choices) {
     return *std::next(choices.begin(), below(choices.size()));
   }
 

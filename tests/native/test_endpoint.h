@@ -1,5 +1,8 @@
-// An endpoint with no sockets, threads or clock: the real Inbox, Links and Transports, and in place
-// of the Engine and the Switchboard, only what they do to those. The test gives it its channels.
+// An endpoint with no sockets, threads or clock, which the fuzzer and the simulation drive.
+//
+// It has the real Receiver, Links and Transports. In place of the Engine and the ConnectionManager,
+// it makes only the calls that they would make on those objects. The test supplies each link's
+// Channel and sets the time. Single-threaded.
 #pragma once
 
 #include "fabric.h"
@@ -7,15 +10,15 @@
 
 namespace tx::test {
 
-class Rig {
+class TestEndpoint {
  public:
-  struct Wiring {
+  struct LinkOptions {
     Route route;
-    bool direct;
+    bool direct;  // whether the direct copy is allowed; only shm can use it
     bool prefers_backend;
   };
 
-  Rig(uint64_t id, uint64_t budget, Fabric& fabric, Preferences preferences)
+  TestEndpoint(uint64_t id, uint64_t budget, Fabric& fabric, Preferences preferences)
       : platform(fabric),
         transports({std::move(preferences), "machine", concat("process ", id), {}}, platform,
                    transfers),
@@ -26,7 +29,7 @@ class Rig {
     transports.scheduler.set_time(now);
   }
 
-  // Polls one request. False if it could only wait.
+  // Polls one request. Returns false if no request made progress.
   bool progress() {
     struct {
       void lock() {}
@@ -35,18 +38,19 @@ class Rig {
     return transports.scheduler.progress(no_lock, copier);
   }
 
-  // With no peer, the other side holds only a ticket.
-  Link& connect(uint64_t link_id, const PeerPtr& peer, pid_t process, Wiring wiring,
+  // Opens a link over `channel`. `peer` is null if the other side is a reader that holds only a
+  // ticket.
+  Link& connect(uint64_t link_id, const PeerPtr& peer, pid_t process, LinkOptions options,
                 std::unique_ptr<Channel> channel) {
     Link::Opening opening{};
     opening.id = link_id;
-    opening.prefers_backend = wiring.prefers_backend;
+    opening.prefers_backend = options.prefers_backend;
     opening.history = transfers.event_log.history_of(concat("process ", process));
     opening.peer = peer;
-    opening.route = wiring.route;
+    opening.route = options.route;
     opening.channel = std::move(channel);
     opening.process = process;
-    opening.why_not_direct = wiring.direct && wiring.route == Route::kShm ? "" : "it is off";
+    opening.why_not_direct = options.direct && options.route == Route::kShm ? "" : "it is off";
     auto& link = links[link_id];
     link = std::make_unique<Link>(std::move(opening), receiver, transports, publications);
     if (!peer) return *link;
@@ -87,7 +91,8 @@ class Rig {
     receiver.cancel(transfer, link && !transfer->match ? &link->receive_state : nullptr);
   }
 
-  // For a receive that has succeeded. Both return false if it keeps its message.
+  // Puts back the message of a receive that has succeeded. Returns false if the receive has to keep
+  // its message.
   bool put_back(Transfer& receive) {
     if (!copy_to_blocks(receive)) return false;
     receiver.put_back(receive,
@@ -95,7 +100,8 @@ class Rig {
     return true;
   }
 
-  // Also for one that has failed.
+  // If a receive that has ended, with or without an error, overtakes a message that was put back,
+  // matches that receive again. Returns false if the receive keeps its result.
   bool match_again_if_it_overtakes(const TransferPtr& receive) {
     if (!receiver.overtakes(*receive) || (!receive->error && !copy_to_blocks(*receive)))
       return false;
@@ -122,15 +128,15 @@ class Rig {
     const PeerPtr peer = link.receive_state.peer;
     if (peer) std::erase(peer->links, &link);
     link.close(error);
-    if (peer && peer->links.empty()) lose(peer, error);
+    if (peer && peer->links.empty()) mark_lost(peer, error);
   }
 
-  void lose(const PeerPtr& peer, const Error& error) {
+  void mark_lost(const PeerPtr& peer, const Error& error) {
     peer->lost = error;
     receiver.on_lost(peer);
   }
 
-  // Ends all but the sends.
+  // Starts to close: releases the publications and ends the receives and fetches. Sends go on.
   void begin_closing() {
     if (std::exchange(closing, true)) return;
     publications.closed = true;
@@ -143,22 +149,24 @@ class Rig {
     receiver.shut(closed());
   }
 
-  void hang_up() {
+  // Closes at once, without waiting for the sends.
+  void close() {
     begin_closing();
     while (!links.empty()) drop(*links.begin()->second, closed());
     transports.close();
   }
 
+  // Checks that no transfer or message is left.
   void check_empty() const {
     check(transfers.pending == 0 && transfers.pending_sends == 0, "a transfer never ends");
     check(receiver.queued_messages() == 0 && receiver.queued_bytes() == 0,
-          "the inbox keeps something");
+          "the receiver still has queued messages");
     check(!receiver.pulling() && !receiver.copying() && !receiver.reading(),
-          "the inbox stays busy");
+          "the receiver stays busy");
   }
 
   FakePlatform platform;
-  TransferTable transfers;  // its `unclaimed` lists every transfer, in the order of their ends
+  TransferTable transfers;  // `transfers.unclaimed` lists the transfers in the order they ended
   Publications publications;
   Copier copier;
   Transports transports;
@@ -169,7 +177,7 @@ class Rig {
  private:
   static Error closed() { return Error(ErrorCode::kClosed, "The endpoint is closed."); }
 
-  // The simulated GPU's memory is the host's.
+  // The fake GPU's memory is host memory, so a download is a plain copy.
   bool copy_to_blocks(Transfer& receive) const {
     auto download = [](const Region& from, std::byte* to) {
       pack(from.view, 0, from.view.size, to);
@@ -195,7 +203,8 @@ class Rig {
   uint64_t last_epoch_ = 0;
 };
 
-// The parts of a channel that concern only sleeping and closing, which a Rig never does.
+// The base of the tests' in-memory channels. It stubs out the methods that are only for sleeping
+// and for a graceful close, which a TestEndpoint never calls.
 class MemoryChannel : public Channel {
   void notify(bool) override {}
   bool prepare_to_sleep(bool) override { return true; }
