@@ -1,4 +1,4 @@
-"""tensorxfer against other ways to move tensors between two processes.
+"""Benchmarks of tensorxfer against other ways to move tensors between two processes.
 
     python -m pytest benchmarks                 everything
     python -m pytest benchmarks --write-docs    and rewrite the figures in docs/performance.md

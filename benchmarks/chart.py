@@ -28,7 +28,7 @@ def draw(settings, labels, path):
 
 
 def _panel(axes, libraries, times):
-    # memcpy does not set the scale: on small tensors it would flatten every other bar.
+    # memcpy does not set the scale: on small tensors, every other bar would be too short to read.
     fastest = min((time for name, time in times.items() if name != "memcpy"), default=1)
     for position, name in enumerate(libraries):
         if name in times:

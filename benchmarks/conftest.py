@@ -19,14 +19,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.write_docs and (problem := _why_not_write()):
         raise pytest.UsageError(f"--write-docs: {problem}")
-    # UCX and MPI open unauthenticated ports. It also keeps others' traffic off our byte counters.
+    # UCX and MPI open unauthenticated ports, so the run gets a network namespace of its own. The
+    # namespace also keeps other programs' traffic out of the loopback byte counters.
     try:
         enter_private_network()
     except SandboxUnavailable as error:
-        # A GPU machine may allow no namespace, and its benchmarks open no such port.
+        # A GPU machine may forbid namespaces, and the GPU benchmarks open no such port.
         if not all(argument.endswith("test_gpu.py") for argument in config.args):
             raise pytest.UsageError(str(error)) from error
-    config.option.benchmark_quiet = True  # our tables replace its row for every case
+    config.option.benchmark_quiet = True  # report.py's tables replace pytest-benchmark's
     config.stash[RESULTS] = report.Results()
 
 
@@ -48,7 +49,7 @@ def results(pytestconfig):
 
 @pytest.fixture
 def measure(benchmark):
-    """Call a function that returns the times of its rounds, and give those to pytest-benchmark."""
+    """Call a function that returns the times of its rounds, and record them in pytest-benchmark."""
 
     def measure(function):
         times = benchmark.pedantic(function)

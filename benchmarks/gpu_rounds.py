@@ -1,6 +1,6 @@
-"""The ways to move a case's tensors to a GPU, each timed and checked. All of this runs in a pair.
+"""Methods of moving tensors to a GPU, each timed and checked. This code runs in a `Pair`.
 
-A round ends only once the bytes are in place, so none leaves work on a stream for the next.
+A round ends only once the bytes are in place, so it leaves no work on a stream for the next round.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
 import torch
-import torch.multiprocessing  # teaches a Connection to pass CUDA tensors as IPC handles
+import torch.multiprocessing  # makes a Connection pass CUDA tensors as IPC handles
 
 import tensorxfer as tx
 from benchmarks import rounds
@@ -23,14 +23,14 @@ class Case:
     sizes: tuple[int, ...]  # of float32 tensors, in elements
     source: str = "cuda"  # or "pinned", or "pageable"
     into: bool = True  # or else the receiver gets new tensors
-    apart: bool = False  # each tensor is a message, and all are in flight at once
+    separate_messages: bool = False  # each tensor is a message, and all are in flight at once
 
 
 def tensorxfer(side: Side, case: Case) -> list[float] | str:
-    """The sender returns its times, as in every way. The receiver returns the routes."""
+    """The sender returns its times, as with every method. The receiver returns the routes used."""
     reply = torch.zeros(rounds.REPLY_ELEMENTS)
     tensors = _zeros(case, case.source if side.sends else "cuda")
-    messages = [[tensor] for tensor in tensors] if case.apart else [tensors]
+    messages = [[tensor] for tensor in tensors] if case.separate_messages else [tensors]
     with tx.Endpoint() as endpoint:
         peer = side.swap(endpoint.address)
 
@@ -49,7 +49,7 @@ def tensorxfer(side: Side, case: Case) -> list[float] | str:
 
         def receive():
             received = [tensor for transfer in posted for tensor in transfer.wait()]
-            posted[:] = post()  # a message that comes first may be parked in host memory
+            posted[:] = post()  # a message with no receive posted may be pulled to host memory
             endpoint.send(reply, peer)
             return received
 
@@ -61,8 +61,8 @@ def tensorxfer(side: Side, case: Case) -> list[float] | str:
 def shared(side: Side, case: Case) -> list[float]:
     """torch.multiprocessing, with the whole list in one message and no feeder thread.
 
-    The receiver gets views of the sender's memory, and copies nothing. It holds each round's until
-    the next has come, so that torch keeps the allocations mapped.
+    The receiver gets views of the sender's memory, and copies nothing. It holds each round's views
+    until the next round's have arrived, so that torch keeps the allocations mapped.
     """
     tensors = _zeros(case, "cuda") if side.sends else []
     with _pipe(side) as pipe:
@@ -73,7 +73,7 @@ def shared(side: Side, case: Case) -> list[float]:
 
         def receive():
             received = pipe.recv()
-            _settle()
+            _synchronize()
             pipe.send_bytes(b"")
             return received
 
@@ -81,7 +81,7 @@ def shared(side: Side, case: Case) -> list[float]:
 
 
 def packed(side: Side, case: Case) -> list[float]:
-    """One buffer, shared once by torch.multiprocessing. The receiver splits a copy of its own."""
+    """The sender packs into one buffer that is shared once. The receiver clones and splits it."""
     tensors = _zeros(case, "cuda") if side.sends else []
     with _pipe(side) as pipe:
         if side.sends:
@@ -91,14 +91,14 @@ def packed(side: Side, case: Case) -> list[float]:
 
         def send():
             torch.cat(tensors, out=buffer)
-            _settle()
+            _synchronize()
             pipe.send_bytes(b"")
             pipe.recv_bytes()
 
         def receive():
             pipe.recv_bytes()
             received = buffer.clone().split(case.sizes)
-            _settle()
+            _synchronize()
             pipe.send_bytes(b"")
             return received
 
@@ -106,37 +106,37 @@ def packed(side: Side, case: Case) -> list[float]:
 
 
 def in_process(side: Side, case: Case) -> list[float]:
-    """`copy_` or, for new tensors, `cuda()`. The other process stays off the GPU."""
+    """Copies in one process, with `copy_` or, for new tensors, `cuda()`. The other one is idle."""
     if not side.sends:
         return []
     sources, targets = _zeros(case, case.source), _zeros(case, "cuda")
 
-    def play():
+    def run_round():
         if case.into:
             pairs = zip(targets, sources, strict=True)
             copies = [target.copy_(source, non_blocking=True) for target, source in pairs]
         else:
             copies = [source.cuda() for source in sources]
-        _settle()
+        _synchronize()
         return copies
 
-    rounds.time_rounds(play, rounds.WARM_UP_SECONDS, at_least=2)
+    rounds.time_rounds(run_round, rounds.WARM_UP_SECONDS, at_least=2)
     _fill(sources)
-    times, copies = rounds.time_rounds(play, rounds.SECONDS, rounds.MIN_ROUNDS)
+    times, copies = rounds.time_rounds(run_round, rounds.SECONDS, rounds.MIN_ROUNDS)
     _check(copies, case)
     return times
 
 
 def _time(
-    side: Side, case: Case, play: Callable[[], Any], sources: Sequence[torch.Tensor] = ()
+    side: Side, case: Case, run_round: Callable[[], Any], sources: Sequence[torch.Tensor] = ()
 ) -> list[float]:
-    # The warm-up moves zeros, so nothing that it leaves behind can pass the check.
-    rounds.repeat(side, play, rounds.WARM_UP_SECONDS, at_least=2)
+    # The warm-up moves zeros, so bytes left over from it cannot pass the check.
+    rounds.repeat(side, run_round, rounds.WARM_UP_SECONDS, at_least=2)
     _fill(sources)
-    times, received = rounds.repeat(side, play, rounds.SECONDS, rounds.MIN_ROUNDS)
+    times, received = rounds.repeat(side, run_round, rounds.SECONDS, rounds.MIN_ROUNDS)
     if not side.sends:
         _check(received, case)
-    side.swap()  # what was received may be the sender's memory
+    side.swap()  # the sender waits for the check, since the receiver may hold views of its memory
     return times
 
 
@@ -150,7 +150,7 @@ def _fill(tensors: Sequence[torch.Tensor]) -> None:
     values = [torch.empty(tensor.shape) for tensor in tensors]
     rounds.fill(values)
     for tensor, value in zip(tensors, values, strict=True):
-        tensor.copy_(value)  # which waits for the stream
+        tensor.copy_(value)  # a copy from pageable memory waits for the stream
 
 
 def _check(tensors: Sequence[torch.Tensor], case: Case) -> None:
@@ -158,7 +158,7 @@ def _check(tensors: Sequence[torch.Tensor], case: Case) -> None:
     rounds.check([tensor.cpu() for tensor in tensors], [(size,) for size in case.sizes])
 
 
-def _settle() -> None:
+def _synchronize() -> None:
     torch.cuda.current_stream().synchronize()
 
 

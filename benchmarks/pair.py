@@ -1,6 +1,6 @@
-"""Two fresh processes that run the same function, each as one side.
+"""A pair of new processes that run the same function, one as the sender and one as the receiver.
 
-They are steered over Unix sockets, so that only the library under test touches loopback.
+The parent controls them over Unix sockets, so that only the library under test uses loopback.
 """
 
 import multiprocessing
@@ -16,28 +16,28 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-PATIENCE = 120  # seconds of silence before a side counts as hung
+TIMEOUT = 120  # seconds of silence before a side counts as hung
 
-# Importing torch takes longer than most cases, so processes are forked from one that has done so.
+# Importing torch takes longer than most cases, so a fork server imports it once for all pairs.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch"])
 
 
 @dataclass
 class Side:
-    """What a function that runs in a pair knows of it."""
+    """One process of a pair, as seen by the function that runs in that process."""
 
     rank: int
     directory: Path  # shared with the other side
     parent: Connection
-    link: Any = None  # the library under test, kept from one call to the next
+    adapter: Any = None  # the library under test, kept from one call to the next
 
     @property
     def sends(self) -> bool:
         return self.rank == 0
 
     def swap(self, value: Any = None) -> Any:
-        """Wait for the other side, and trade values with it."""
+        """Wait for the other side, and exchange values with it."""
         self.parent.send((False, value))
         return self.parent.recv()
 
@@ -58,7 +58,7 @@ class Pair:
                 for path in paths:
                     stack.enter_context(forked(_serve, path))
             for listener in listeners:
-                listener.settimeout(PATIENCE)
+                listener.settimeout(TIMEOUT)
                 self._sides.append(stack.enter_context(Connection(listener.accept()[0].detach())))
             self.close = stack.pop_all().close
 
@@ -67,28 +67,28 @@ class Pair:
         for side in self._sides:
             side.send((function, args))
         while True:
-            finished, values = zip(*self._hear_both(), strict=True)
+            finished, values = zip(*self._receive_from_both(), strict=True)
             if all(finished):
                 return list(values)
             for side, value in zip(self._sides, reversed(values), strict=True):
                 side.send(value)
 
-    def _hear_both(self) -> list[Any]:
-        # In either order, because one side's death leaves the other waiting for ever.
-        heard = {}
-        while silent := [side for side in self._sides if side not in heard]:
-            if not (ready := wait(silent, PATIENCE)):
-                raise TimeoutError(f"a side has been silent for {PATIENCE} s")
+    def _receive_from_both(self) -> list[Any]:
+        # Wait for both at once: if one side dies, the other may never answer.
+        received = {}
+        while silent := [side for side in self._sides if side not in received]:
+            if not (ready := wait(silent, TIMEOUT)):
+                raise TimeoutError(f"a side has been silent for {TIMEOUT} s")
             try:
-                heard |= {side: side.recv() for side in ready}
+                received |= {side: side.recv() for side in ready}
             except (EOFError, ConnectionError):
                 raise RuntimeError("a side died: see the captured stderr") from None
-        return [heard[side] for side in self._sides]
+        return [received[side] for side in self._sides]
 
 
 @contextmanager
 def forked(function: Callable[..., None], *args: Any) -> Iterator[None]:
-    """Run a function in a new process, for no longer than the block."""
+    """Run a function in a new process, which is killed when the `with` block ends."""
     process = FORKS.Process(target=function, args=args)
     process.start()
     try:
@@ -107,8 +107,8 @@ def _mpi_ranks(paths: list[Path]) -> Iterator[None]:
             yield
         finally:
             with suppress(subprocess.TimeoutExpired):
-                launcher.wait(5)  # idle ranks leave by themselves, and quietly
-            launcher.terminate()  # which it passes on to its ranks
+                launcher.wait(5)  # idle ranks exit by themselves, with no error message
+            launcher.terminate()  # mpiexec passes the signal on to its ranks
 
 
 def _serve(path: Path) -> None:

@@ -1,6 +1,6 @@
 """How a hop between two Ray actors is timed and checked. This runs in the cluster's driver.
 
-In a round one actor returns the tensors, another takes them, and the driver hears that it has.
+In a round one actor returns the tensors, and the driver waits until a second has received them.
 """
 
 import functools
@@ -26,7 +26,7 @@ ONE_SIDED = "tensorxfer", "nothing", "nixl"
 
 
 class Nothing(TensorTransportManager):
-    """Ray's floor: it makes the receiver's tensors, and moves no byte."""
+    """Measures Ray's own overhead: it allocates the receiver's tensors, and moves no bytes."""
 
     def tensor_transport_backend(self):
         return "NOTHING"
@@ -46,27 +46,28 @@ class Nothing(TensorTransportManager):
 
 @ray.remote(enable_tensor_transport=True)
 class Actor:
-    def __init__(self, way, sends):
+    def __init__(self, method, sends):
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        self.way = way
+        self.method = method
         self.tensors = {name: list(map(torch.zeros, shapes)) for name, shapes in SHAPES.items()}
         if sends:
             for tensors in self.tensors.values():
                 fill(tensors)
-        if way == "nixl":  # What lasts is registered once, and the small go through a pool.
+        if method == "nixl":
+            # The weights are registered once, and small tensors go through a pool.
             ray.experimental.register_nixl_memory_pool(2**24, torch.device("cpu"))
             for tensor in self.tensors["weights"]:
                 ray.experimental.register_nixl_memory(tensor)
 
-    def give(self, name):
+    def produce(self, name):
         tensors = self.tensors[name]
-        return [tensor.numpy() for tensor in tensors] if self.way == "numpy" else tensors
+        return [tensor.numpy() for tensor in tensors] if self.method == "numpy" else tensors
 
     def put(self, name):
-        return [ray.put(self.tensors[name], _tensor_transport=self.way)]
+        return [ray.put(self.tensors[name], _tensor_transport=self.method)]
 
-    def take(self, name, tensors, into, verify):
-        if self.way == "numpy":  # read-only views of the store
+    def consume(self, name, tensors, into, verify):
+        if self.method == "numpy":  # read-only views of the store
             tensors = list(map(torch.from_numpy, tensors))
         if into:
             tensors = list(map(torch.Tensor.copy_, self.tensors[name], tensors))
@@ -86,27 +87,31 @@ def _register():
     ray.experimental.register_tensor_transport("nothing", ["cpu"], Nothing, torch.Tensor)
 
 
-def measure(way, cases):
-    """The median seconds of each case, a workload's name and whether it fills buffers."""
+def measure(method, cases):
+    """The median seconds of each case. A case is (workload name, whether to fill buffers)."""
     _register()
-    actors = sender, receiver = Actor.remote(way, sends=True), Actor.remote(way, sends=False)
-    if way == "gloo":
+    actors = sender, receiver = Actor.remote(method, sends=True), Actor.remote(method, sends=False)
+    if method == "gloo":
         collective.create_collective_group(list(actors), backend="torch_gloo")
-    give = sender.give if way in ("store", "numpy") else sender.give.options(tensor_transport=way)
+    produce = (
+        sender.produce
+        if method in ("store", "numpy")
+        else sender.produce.options(tensor_transport=method)
+    )
 
-    def play(name, into, verify=False):
-        if into and way in ONE_SIDED:
+    def run_round(name, into, verify=False):
+        if into and method in ONE_SIDED:
             ray.get(receiver.get_into.remote(name, sender.put.remote(name), verify))
         else:
-            ray.get(receiver.take.remote(name, give.remote(name), into, verify))
+            ray.get(receiver.consume.remote(name, produce.remote(name), into, verify))
 
     try:
         medians = []
         for case in cases:
             for _ in range(WARM_UP_ROUNDS):
-                play(*case)
-            times, _ = time_rounds(functools.partial(play, *case), SECONDS, MIN_ROUNDS)
-            play(*case, verify=way != "nothing")
+                run_round(*case)
+            times, _ = time_rounds(functools.partial(run_round, *case), SECONDS, MIN_ROUNDS)
+            run_round(*case, verify=method != "nothing")
             medians.append(median(times))
         return medians
     finally:

@@ -1,7 +1,7 @@
 """The results of a run, as Markdown tables for both the terminal and the docs.
 
-This is imported before the run enters its network namespace, so it must start no threads: whatever
-imports NumPy is imported where it is used.
+This module is imported before the run enters its network namespace, which only a process with one
+thread can do. NumPy starts threads, so modules that import NumPy are imported where they are used.
 """
 
 import math
@@ -26,31 +26,14 @@ BACKEND_COSTS, POLL_COSTS, OTHER_COSTS = "Costs of the backends", "Idle peers", 
 BACKLOG_COSTS = "Many unfinished transfers: CPU time at both ends"
 
 LABELS = LIBRARIES | {"memcpy": "memcpy"}
+# Packed MPI has a row of ratios to itself, because its user packs the tensors by hand.
 PEERS = [name for name in LIBRARIES if name not in ("tensorxfer", "mpi_packed")]
 PACKAGES = ["tensorxfer", "torch", "mpi4py", "mpich", "nixl", "ucxx-cu13", "pyzmq"]
-
-# How many times as fast as the best peer tensorxfer means to be. Packing by hand is judged apart.
-TARGETS = {
-    "same_host": {"tiny": 2, "batch": 4, "mid": 1, "bulk": 1.4, "fresh": 3, "weights": 1.4},
-    "tcp": {"tiny": 2, "batch": 5, "mid": 1, "bulk": 1, "fresh": 1.5, "weights": 1},
-    "no_direct": {"bulk": 0.9},
-    "via_ucx": {"batch": 3, "128KiB": 0.9, "mid": 1, "16MiB": 1.2, "bulk": 1.2, "weights": 1.2},
-    "via_nixl": {
-        "batch": 3,
-        "128KiB": 0.8,
-        "mid": 0.9,
-        "16MiB": 1,
-        "bulk": 1,
-        "fresh": 2,
-        "weights": 1,
-    },
-}
-PACKED_TARGETS = {"same_host": 1}
 
 
 @dataclass
 class Results:
-    """Times are in seconds, and each is the better of its passes."""
+    """The measurements of a run. Each time is in seconds, and is the lower of its passes."""
 
     rounds: dict = field(default_factory=lambda: defaultdict(dict))  # [setting, workload][library]
     crowded: dict = field(default_factory=lambda: defaultdict(dict))  # [title][library]
@@ -62,14 +45,15 @@ class Results:
     def add_crowded(self, title, library, seconds):
         _keep_better(self.crowded[title], library, seconds)
 
-    def add_cost(self, title, figure, target="", table=OTHER_COSTS):
-        self.costs[table].append([title, figure, target])
+    def add_cost(self, title, figure, table=OTHER_COSTS):
+        self.costs[table].append([title, figure])
 
     def times(self, setting):
         """A setting's times, by workload and then library."""
-        borrowed = setting == "no_direct"
+        # Only tensorxfer runs in no_direct. It is compared with the others' same-host times.
+        from_same_host = setting == "no_direct"
         return {
-            name: (self.rounds.get(("same_host", name), {}) if borrowed else {}) | times
+            name: (self.rounds.get(("same_host", name), {}) if from_same_host else {}) | times
             for (its_setting, name), times in self.rounds.items()
             if its_setting == setting
         }
@@ -85,15 +69,15 @@ def duration(seconds):
 
 
 def tables(results):
-    """Whatever was measured: `-k` may have left out any part."""
+    """The tables of whatever was measured. `-k` may have left out any part."""
     return _joined(_sections(results))
 
 
 def _sections(results):
-    """Every table by its title, in the page's order. One with no results is empty."""
+    """Every table by its title, in the page's order. A table with no results is empty."""
     sections = {title: _rounds(results, setting) for setting, title in SETTINGS.items()}
     for title in BACKEND_COSTS, POLL_COSTS, BACKLOG_COSTS, CROWDED, OTHER_COSTS:
-        costs = [["", "measured", "target"], *results.costs[title]]
+        costs = [["", "measured"], *results.costs[title]]
         sections[title] = _crowded(results) if title == CROWDED else costs
     return {title: _markdown(rows) if rows[1:] else "" for title, rows in sections.items()}
 
@@ -109,10 +93,10 @@ def _rounds(results, setting):
         [label, *(duration(times[library]) if library in times else "" for times in columns)]
         for library, label in LABELS.items()
     ]
-    targets = TARGETS[setting]
-    best = [_speedup(times, PEERS, targets.get(name)) for name, times in by_workload.items()]
-    packed = [_speedup(times, ["mpi_packed"], PACKED_TARGETS.get(setting)) for times in columns]
-    rows += [["**speed-up on the best peer**", *best], ["**speed-up on packed MPI**", *packed]]
+    rows += [
+        ["**speed-up over the best peer**", *(_speedup(times, PEERS) for times in columns)],
+        ["**speed-up over packed MPI**", *(_speedup(times, ["mpi_packed"]) for times in columns)],
+    ]
     return [["", *by_workload], *(row for row in rows if any(row[1:]))]
 
 
@@ -122,20 +106,18 @@ def _crowded(results):
         [
             title,
             *(duration(times[library]) if library in times else "" for library in libraries),
-            _speedup(times, ["gloo"], target=1),
+            _speedup(times, ["gloo"]),
         ]
         for title, times in results.crowded.items()
     ]
 
 
-def _speedup(times, rivals, target):
-    theirs = [times[rival] for rival in rivals if rival in times]
-    if not theirs or "tensorxfer" not in times:
+def _speedup(times, peers):
+    """The fastest peer's time divided by tensorxfer's, or "" if either was not measured."""
+    peer_times = [times[peer] for peer in peers if peer in times]
+    if not peer_times or "tensorxfer" not in times:
         return ""
-    ratio = min(theirs) / times["tensorxfer"]
-    if target is None:
-        return f"{ratio:.2f}"
-    return f"{ratio:.2f} ({'target' if ratio >= target else 'misses'} {target})"
+    return f"{min(peer_times) / times['tensorxfer']:.2f}"
 
 
 def _markdown(rows):
@@ -149,7 +131,7 @@ def _markdown(rows):
 
 
 def _filled_cells(text):
-    """Of the table in this text, each as its row's title and its column's."""
+    """The non-empty cells of the table in `text`, each as (row title, column title)."""
     rows = [list(map(str.strip, line.split("|"))) for line in re.findall(r"(?m)^\|(.*)\|$", text)]
     return {
         (row[0], column)
@@ -166,11 +148,11 @@ def _machine():
 
 
 def update_docs(results):
-    """After part of a run, rewrite the tables that lose no figure by it. Return their titles."""
+    """After a partial run, rewrite the tables that it measured in full. Return their titles."""
     page = PAGE.read_text()
     heading, *parts = re.split(r"\n\n### (.*)\n\n", BLOCK.search(page)[0].removesuffix(END).strip())
     old, new = dict(zip(parts[::2], parts[1::2], strict=True)), _sections(results)
-    note = f"Measured in a run of its own, on {_machine()}."
+    note = f"Measured separately from the other tables, on {_machine()}."
     written = {
         title: f"{table}\n\n{note}"
         for title, table in new.items()
@@ -193,9 +175,6 @@ def write_docs(results):
             f"Measured by `python -m pytest benchmarks --write-docs` on {_machine()}, "
             f"with Python {platform.python_version()},\n"
             f"{', '.join(f'{name} {version(name)}' for name in PACKAGES)}.\n"
-            "In a round the tensors go one way and an 80-byte tensor comes back. Each time is the "
-            "better of two medians,\nfrom separate passes. memcpy is one core copying within one "
-            "process, with no reply. gloo always uses TCP.\n"
             f"TCP's congestion control is `{congestion_control}`, the machine's default.",
             tables(results),
             END,

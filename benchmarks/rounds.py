@@ -1,4 +1,4 @@
-"""How a round is timed and checked. All of this runs inside a pair.
+"""How a round is timed and checked. This code runs in the two processes of a `Pair`.
 
 In a round the tensors go one way and an 80-byte tensor comes back.
 """
@@ -22,7 +22,8 @@ MIN_ROUNDS = 5
 WARM_UP_SECONDS = 0.1
 REPLY_ELEMENTS = 20
 
-# One tensor each, from just over the inline limit, where a backend's fixed cost shows most.
+# Workloads of one tensor. The smallest is just too large to go inline, so it shows a backend's
+# fixed cost best.
 SIZES = {
     "128KiB": Workload("128KiB", "128 KiB, into a buffer", ((2**15,),), into=True),
     "mid": WORKLOADS["mid"],
@@ -35,7 +36,7 @@ BACKEND_WORKLOADS = {name: WORKLOADS[name] for name in ("tiny", "batch")} | SIZE
 @dataclass(frozen=True)
 class Timing:
     seconds: list[float]  # of each round
-    loopback_bytes: int  # carried meanwhile
+    loopback_bytes: int  # that crossed loopback during those rounds
 
 
 def exchange(side: Side, workload: Workload, seconds: float = SECONDS) -> Timing:
@@ -43,15 +44,15 @@ def exchange(side: Side, workload: Workload, seconds: float = SECONDS) -> Timing
     reply = torch.zeros(REPLY_ELEMENTS)
     tensors = zeros(workload) if side.sends or workload.into else None
     if side.sends:
-        play = side.link.sender(workload, tensors, reply)
+        run_round = side.adapter.sender(workload, tensors, reply)
     else:
-        play = side.link.receiver(workload, tensors, reply)
+        run_round = side.adapter.receiver(workload, tensors, reply)
 
-    # The warm-up moves zeros, so nothing that it leaves behind can pass the check.
-    repeat(side, play, WARM_UP_SECONDS, at_least=1)
+    # The warm-up moves zeros, so bytes left over from it cannot pass the check.
+    repeat(side, run_round, WARM_UP_SECONDS, at_least=1)
     fill(tensors if side.sends else [reply])
     before = loopback_bytes()
-    times, received = repeat(side, play, seconds, MIN_ROUNDS)
+    times, received = repeat(side, run_round, seconds, MIN_ROUNDS)
     timing = Timing(times, loopback_bytes() - before)
 
     if side.sends:
@@ -61,10 +62,12 @@ def exchange(side: Side, workload: Workload, seconds: float = SECONDS) -> Timing
     return timing
 
 
-def repeat(side: Side, play: Callable[[], Any], seconds: float, at_least: int) -> tuple[list, Any]:
-    """Play rounds on both sides for a time. Return the sender's times, and the last result."""
+def repeat(
+    side: Side, run_round: Callable[[], Any], seconds: float, at_least: int
+) -> tuple[list, Any]:
+    """Run rounds on both sides for `seconds`. Return the sender's times, and the last result."""
     # When time is up, the sender announces one last round through shared memory, so that the
-    # timed ones carry no extra traffic.
+    # timed rounds carry no extra traffic.
     path = side.directory / "rounds"
     side.swap()
     if side.sends:
@@ -74,24 +77,24 @@ def repeat(side: Side, play: Callable[[], Any], seconds: float, at_least: int) -
         total = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
     if not side.sends:
-        played = 0
-        while played < total[0]:
-            result = play()
-            played += 1
+        completed = 0
+        while completed < total[0]:
+            result = run_round()
+            completed += 1
         return [], result
 
-    times, _ = time_rounds(play, seconds, at_least)
+    times, _ = time_rounds(run_round, seconds, at_least)
     total[0] = len(times) + 1
-    return times, play()
+    return times, run_round()
 
 
-def time_rounds(play: Callable[[], Any], seconds: float, at_least: int) -> tuple[list, Any]:
-    """Call `play` for a time. Return what each call took, and the last result."""
+def time_rounds(run_round: Callable[[], Any], seconds: float, at_least: int) -> tuple[list, Any]:
+    """Call `run_round` for `seconds`. Return the duration of each call, and the last result."""
     clock = time.perf_counter
     stamps = [clock()]
     deadline = stamps[0] + seconds
     while stamps[-1] < deadline or len(stamps) <= at_least:
-        result = play()
+        result = run_round()
         stamps.append(clock())
     return [end - start for start, end in itertools.pairwise(stamps)], result
 
@@ -114,7 +117,8 @@ def check(tensors: Sequence[torch.Tensor], shapes: Iterable[tuple[int, ...]]) ->
 
 
 def _numbered(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, int, int]]:
-    # As integers, since float32 cannot count past 2**24. In pieces, to keep temporaries small.
+    # Elements are numbered as int32, since float32 cannot count past 2**24, and in pieces, to keep
+    # temporary tensors small.
     start = 1
     for tensor in tensors:
         for bits in tensor.view(-1).view(torch.int32).split(2**20):
@@ -123,5 +127,5 @@ def _numbered(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, i
 
 
 def loopback_bytes() -> int:
-    """All that loopback has carried in this network namespace."""
+    """The total bytes that have crossed loopback in this network namespace."""
     return int(Path("/proc/net/dev").read_text().partition(" lo:")[2].split()[0])

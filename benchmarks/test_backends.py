@@ -1,4 +1,4 @@
-"""The ucx and nixl backends: beside UCX's own benchmark, with many tensors, and while waiting."""
+"""The ucx and nixl backends: against UCX's own benchmark, with many tensors, and while waiting."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ import torch
 
 import tensorxfer as tx
 from benchmarks import rounds
-from benchmarks.libraries import PASSES, RIVALS, UCX_TUNING, linked_pair
+from benchmarks.libraries import BACKEND_PEERS, PASSES, UCX_TUNING, connected_pair
 from benchmarks.report import BACKEND_COSTS, duration
 from benchmarks.test_costs import ROUTES, share_of_a_core
 from tensorxfer.bench.workloads import Workload
@@ -24,7 +24,7 @@ UCX, PORT = Path(libucx.__file__).parent, 13337
 PERFTEST_BYTES = 2**31  # in each of its runs
 # Tensors of up to 256 B would all go inline, and never reach the backend.
 MANY = Workload("many", "37,000 tensors of 1 KiB", ((256,),) * 37_000, into=True)
-SETTLING_SECONDS, WATCHED_SECONDS = 0.3, 2
+SETTLING_SECONDS, MEASURED_SECONDS = 0.3, 2
 
 
 def perftest_seconds(test, size):
@@ -44,39 +44,38 @@ def perftest_seconds(test, size):
 
 
 @pytest.mark.parametrize("name", rounds.SIZES, ids="via_ucx-{}".format)
-def test_beside_ucx_perftest(measure, results, name):
+def test_against_ucx_perftest(measure, results, name):
     workload = rounds.SIZES[name]
-    with linked_pair("tensorxfer", "via_ucx") as pair:
+    with connected_pair("tensorxfer", "via_ucx") as pair:
         seconds = median(measure(lambda: pair.run(rounds.exchange, workload)[0].seconds))
-    theirs = [perftest_seconds(test, workload.nbytes) for test in ("tag_bw", "ucp_get")]
-    ours, tagged, read = (workload.nbytes / time / 1e9 for time in (seconds, *theirs))
+    perftest = [perftest_seconds(test, workload.nbytes) for test in ("tag_bw", "ucp_get")]
+    rate, tagged, read = (workload.nbytes / time / 1e9 for time in (seconds, *perftest))
     results.add_cost(
         f"`{name}`, ucx, beside `ucx_perftest -t tag_bw` and `-t ucp_get`",
-        f"{ours:.1f} GB/s, against {tagged:.1f} and {read:.1f}",
+        f"{rate:.1f} GB/s, against {tagged:.1f} and {read:.1f}",
         table=BACKEND_COSTS,
     )
 
 
 def bytes_by_route(side):
-    return side.link.endpoint.stats()["bytes_received"]
+    return side.adapter.endpoint.stats()["bytes_received"]
 
 
 def time_of_many(setting):
-    with linked_pair("tensorxfer", setting) as pair:
+    with connected_pair("tensorxfer", setting) as pair:
         timing, _ = pair.run(rounds.exchange, MANY)
         _, routes = pair.run(bytes_by_route)
     assert max(routes, key=routes.get) == ROUTES[setting]
     return median(timing.seconds)
 
 
-@pytest.mark.parametrize("setting", RIVALS)
+@pytest.mark.parametrize("setting", BACKEND_PEERS)
 def test_many_tensors(results, setting):
     passes = [(time_of_many(setting), time_of_many("same_host")) for _ in PASSES]
     backend, shm = map(min, zip(*passes, strict=True))
     results.add_cost(
         f"{MANY.summary}, {ROUTES[setting]}",
-        f"{duration(backend)}, or {backend / shm:.2f} of the time over shm",
-        target="1.5 at most",
+        f"{duration(backend)}, or {backend / shm:.2f} times the time over shm",
         table=BACKEND_COSTS,
     )
 
@@ -84,29 +83,28 @@ def test_many_tensors(results, setting):
 def share_between_calls(side):
     rounds.exchange(side, rounds.SIZES["mid"])
     time.sleep(SETTLING_SECONDS)
-    share = share_of_a_core(lambda: time.sleep(WATCHED_SECONDS))
+    share = share_of_a_core(lambda: time.sleep(MEASURED_SECONDS))
     side.swap()
     return share
 
 
-@pytest.mark.parametrize("setting", RIVALS)
+@pytest.mark.parametrize("setting", BACKEND_PEERS)
 def test_idle_endpoint(results, setting):
-    with linked_pair("tensorxfer", setting) as pair:
+    with connected_pair("tensorxfer", setting) as pair:
         share = max(pair.run(share_between_calls))
     results.add_cost(
-        f"An idle endpoint, in no call, {ROUTES[setting]}",
+        f"An idle endpoint between calls, {ROUTES[setting]}",
         f"{share:.2%} of a core",
-        target="under 1%",
         table=BACKEND_COSTS,
     )
 
 
 def share_while_stopped(endpoint, ticket, owner, into):
-    """None if the fetch ended before its owner stopped."""
+    """The reader's CPU use while the owner is stopped, or None if the fetch had already ended."""
 
     def wait():
         with pytest.raises(tx.TransferTimeout):
-            transfer.wait(WATCHED_SECONDS)
+            transfer.wait(MEASURED_SECONDS)
 
     sample = into.zero_().numpy()[:: 2**18]
     transfer = endpoint.ifetch(ticket, into=into)
@@ -123,11 +121,12 @@ def share_while_stopped(endpoint, ticket, owner, into):
     return share
 
 
-def read_from_a_stopped_owner(side, way):
-    # A direct read of contiguous memory needs nothing of the owner, and would simply finish.
-    if way == "pushed":
+def read_from_a_stopped_owner(side, kind):
+    # The transfer is strided or pushed, because a read of contiguous memory does not involve the
+    # owner's process and would finish while the owner is stopped.
+    if kind == "pushed":
         forbid_direct_copy()
-    endpoint, elements, step = side.link.endpoint, 2**26, 2 if way == "strided" else 1
+    endpoint, elements, step = side.adapter.endpoint, 2**26, 2 if kind == "strided" else 1
     if side.sends:
         side.swap((endpoint.publish(torch.ones(step * elements)[::step]), os.getpid()))
         return side.swap()
@@ -136,14 +135,13 @@ def read_from_a_stopped_owner(side, way):
     return side.swap(next(share for share in shares if share is not None))
 
 
-@pytest.mark.parametrize("setting", RIVALS)
-@pytest.mark.parametrize("way", ["strided", "pushed"])
-def test_stopped_owner(results, way, setting):
-    with linked_pair("tensorxfer", setting) as pair:
-        share, _ = pair.run(read_from_a_stopped_owner, way)
+@pytest.mark.parametrize("setting", BACKEND_PEERS)
+@pytest.mark.parametrize("kind", ["strided", "pushed"])
+def test_stopped_owner(results, kind, setting):
+    with connected_pair("tensorxfer", setting) as pair:
+        share, _ = pair.run(read_from_a_stopped_owner, kind)
     results.add_cost(
-        f"A reader whose owner is stopped in a {way} transfer, {ROUTES[setting]}",
+        f"A reader whose owner is stopped in a {kind} transfer, {ROUTES[setting]}",
         f"{share:.2%} of a core",
-        target="under 1%",
         table=BACKEND_COSTS,
     )

@@ -1,4 +1,4 @@
-"""What each of many unfinished transfers costs. The cost must not grow with their number."""
+"""The CPU time per transfer when many are unfinished at once, against a tenth as many."""
 
 import contextlib
 import socket
@@ -70,7 +70,7 @@ def put_back(sender, receiver, count):
         receive.wait()
 
 
-# The job, its largest count, the receiver's budget, and the route.
+# By the row's title: the function to run, the number of transfers, `recv_budget`, and the route.
 JOBS = {
     "Receives on distinct tags, sent to in reverse order": (reverse_order, 100_000, "1G", "shm"),
     "The same, with `recv_budget` filled by another tag": (behind_a_full_budget, 100_000, 0, "shm"),
@@ -80,13 +80,13 @@ JOBS = {
         "64k",
         "shm",
     ),
-    "Sends that are cancelled while they dial": (cancelled_while_dialling, 100_000, "1G", "shm"),
-    "Receives of one lane, of which half are dropped": (put_back, 100_000, "1G", "shm"),
+    "Sends that are cancelled while they connect": (cancelled_while_dialling, 100_000, "1G", "shm"),
+    "Receives on one tag, of which half are dropped": (put_back, 100_000, "1G", "shm"),
     **{
         f"Messages of 72 KiB on distinct tags, {route}": (offered_at_once, 20_000, 0, route)
         for route in ("shm", "tcp", "ucx", "nixl")
     },
-    "Fetches of as many publications, each then released": (
+    "Fetches of distinct publications, each then released": (
         released_under_fetches,
         20_000,
         "1G",
@@ -115,7 +115,6 @@ def test_backlog(results, name):
     )
     results.add_cost(
         name,
-        f"{duration(many)} each among {count:,}, or {many / few:.2f} of that among a tenth as many",
-        target="no growth",
+        f"{duration(many)} each among {count:,}; {many / few:.2f} times that among {count // 10:,}",
         table=BACKLOG_COSTS,
     )

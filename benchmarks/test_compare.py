@@ -5,41 +5,41 @@ from statistics import median
 
 import pytest
 
-from benchmarks.libraries import LIBRARIES, PASSES, RIVALS, SETTINGS, linked_pair, memcpy
+from benchmarks.libraries import BACKEND_PEERS, LIBRARIES, PASSES, SETTINGS, connected_pair, memcpy
 from benchmarks.pair import Pair
 from benchmarks.rounds import BACKEND_WORKLOADS, exchange
 from tensorxfer.bench.workloads import WORKLOADS
 
 
 def applies(setting, library, workload):
-    if setting == "no_direct":  # the peers keep the direct copy: their same-host times serve
+    if setting == "no_direct":  # the peers are not restricted, so their same-host times apply
         return (library, workload) == ("tensorxfer", "bulk")
-    if setting in RIVALS:
-        return library in ("tensorxfer", *RIVALS[setting])
+    if setting in BACKEND_PEERS:
+        return library in ("tensorxfer", *BACKEND_PEERS[setting])
     return library != "mpi_packed" or workload == "batch"
 
 
 CASES = [
-    (turn, setting, library, workload)
-    for turn in PASSES
+    (pass_name, setting, library, workload)
+    for pass_name in PASSES
     for setting in SETTINGS
     for library in LIBRARIES
-    for workload in (BACKEND_WORKLOADS if setting in RIVALS else WORKLOADS)
+    for workload in (BACKEND_WORKLOADS if setting in BACKEND_PEERS else WORKLOADS)
     if applies(setting, library, workload)
 ]
 
 
-class Stage(ExitStack):
+class CurrentPair(ExitStack):
     """Holds one pair at a time, so that no library's idle threads can slow another."""
 
     key = None
 
-    def pair(self, turn, setting, library):
-        if self.key != (turn, setting, library):
+    def pair(self, pass_name, setting, library):
+        if self.key != (pass_name, setting, library):
             self.clear()
-            self.current = self.enter_context(linked_pair(library, setting))
-            self.key = turn, setting, library
-        return self.current
+            self._pair = self.enter_context(connected_pair(library, setting))
+            self.key = pass_name, setting, library
+        return self._pair
 
     def clear(self):
         self.key = None
@@ -47,20 +47,20 @@ class Stage(ExitStack):
 
 
 @pytest.fixture(scope="module")
-def stage():
-    with Stage() as stage:
-        yield stage
+def current():
+    with CurrentPair() as current:
+        yield current
 
 
-@pytest.mark.parametrize(("turn", "setting", "library", "workload"), CASES)
-def test_round(stage, measure, results, turn, setting, library, workload):
+@pytest.mark.parametrize(("pass_name", "setting", "library", "workload"), CASES)
+def test_round(current, measure, results, pass_name, setting, library, workload):
     tensors = BACKEND_WORKLOADS[workload]
 
     def run():
         try:
-            timing, _ = stage.pair(turn, setting, library).run(exchange, tensors)
+            timing, _ = current.pair(pass_name, setting, library).run(exchange, tensors)
         except BaseException:
-            stage.clear()  # a side may be stuck in mid-round
+            current.clear()  # a side may be stuck in the middle of a round
             raise
         payload = len(timing.seconds) * tensors.nbytes
         on_tcp = timing.loopback_bytes >= payload
@@ -73,9 +73,9 @@ def test_round(stage, measure, results, turn, setting, library, workload):
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
-@pytest.mark.parametrize("turn", PASSES, ids="{}-same_host".format)
-def test_memcpy(stage, measure, results, turn, workload):
-    stage.clear()
+@pytest.mark.parametrize("pass_name", PASSES, ids="{}-same_host".format)
+def test_memcpy(current, measure, results, pass_name, workload):
+    current.clear()
     with closing(Pair()) as pair:
         times = measure(lambda: pair.run(memcpy.copy, WORKLOADS[workload])[0])
     results.add_round("same_host", "memcpy", workload, median(times))

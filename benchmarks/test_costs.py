@@ -11,7 +11,7 @@ import torch
 
 import tensorxfer as tx
 from benchmarks import rounds
-from benchmarks.libraries import RIVALS, linked_pair
+from benchmarks.libraries import BACKEND_PEERS, connected_pair
 from benchmarks.pair import ROOT
 from benchmarks.report import BACKEND_COSTS, OTHER_COSTS, duration
 from tensorxfer.bench.workloads import Workload
@@ -41,7 +41,7 @@ assert echo.tolist() == list(range(20))
 
 
 def table_for(setting):
-    return BACKEND_COSTS if setting in RIVALS else OTHER_COSTS
+    return BACKEND_COSTS if setting in BACKEND_PEERS else OTHER_COSTS
 
 
 def peak_memory():
@@ -49,14 +49,14 @@ def peak_memory():
 
 
 def extra_memory(side):
-    endpoint, tensor = side.link.endpoint, torch.zeros(2**28)
+    endpoint, tensor = side.adapter.endpoint, torch.zeros(2**28)
     if side.sends:
         rounds.fill([tensor])
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak to the present size
     before = peak_memory()
     side.swap()
     if side.sends:
-        endpoint.send(tensor, side.link.peer)
+        endpoint.send(tensor, side.adapter.peer)
     else:
         endpoint.recv(into=tensor)
     side.swap()
@@ -67,12 +67,11 @@ def extra_memory(side):
 
 @pytest.mark.parametrize("setting", ROUTES)
 def test_memory(results, setting):
-    with linked_pair("tensorxfer", setting) as pair:
+    with connected_pair("tensorxfer", setting) as pair:
         sender, receiver = (extra / 2**20 for extra in pair.run(extra_memory))
     results.add_cost(
         f"Extra peak memory, 1 GiB with `into=`, {ROUTES[setting]}",
         f"sender {sender:.1f} MiB, receiver {receiver:.1f} MiB",
-        target="under 32 MiB",
         table=table_for(setting),
     )
 
@@ -80,24 +79,23 @@ def test_memory(results, setting):
 @pytest.mark.parametrize("count", [1_000, 10_000, 100_000])
 def test_scaling(measure, results, count):
     workload = Workload("many", "tensors of 80 B", ((20,),) * count, into=False)
-    with linked_pair("tensorxfer", "same_host") as pair:
+    with connected_pair("tensorxfer", "same_host") as pair:
         times = measure(lambda: pair.run(rounds.exchange, workload)[0].seconds)
     results.add_cost(
         f"Time per tensor, {count:,} tensors of 80 B",
         duration(median(times) / count),
-        target="level",
     )
 
 
 def first_message(endpoint):
     command, pipe = [sys.executable, "-c", FIRST_MESSAGE], subprocess.PIPE
-    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as newcomer:
-        newcomer.stdin.write(endpoint.address + "\n")
-        newcomer.stdin.flush()
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
+        process.stdin.write(endpoint.address + "\n")
+        process.stdin.flush()
         transfer = endpoint.irecv()
         endpoint.send(transfer.wait(30), transfer.peer)
-        seconds, _ = newcomer.communicate()
-    assert newcomer.returncode == 0
+        seconds, _ = process.communicate()
+    assert process.returncode == 0
     return float(seconds)
 
 
@@ -107,7 +105,6 @@ def test_start_up(measure, results):
     results.add_cost(
         "Import, open and a first round trip, NumPy already imported",
         duration(median(times)),
-        target="under 50 ms",
     )
 
 
@@ -122,26 +119,25 @@ def idle_share(side):
         with pytest.raises(tx.TransferTimeout):
             endpoint.recv(timeout=2)
 
-    endpoint = side.link.endpoint
-    endpoint.send(bytes(2**20), side.link.peer)  # so that there is a live connection to watch
+    endpoint = side.adapter.endpoint
+    endpoint.send(bytes(2**20), side.adapter.peer)  # so that there is an open connection to poll
     endpoint.recv()
     return share_of_a_core(wait)
 
 
 @pytest.mark.parametrize("setting", ["same_host", "tcp", "via_ucx", "via_nixl"])
 def test_idle(results, setting):
-    with linked_pair("tensorxfer", setting) as pair:
+    with connected_pair("tensorxfer", setting) as pair:
         share = max(pair.run(idle_share))
     results.add_cost(
         f"An idle `recv`, {ROUTES[setting]}",
         f"{share:.2%} of a core",
-        target="under 1%",
         table=table_for(setting),
     )
 
 
 def strided_rounds(side, layout, copy_first):
-    endpoint, peer = side.link.endpoint, side.link.peer
+    endpoint, peer = side.adapter.endpoint, side.adapter.peer
     source, reply = SOURCES[layout](), torch.zeros(rounds.REPLY_ELEMENTS)
     rounds.fill([source._base])
     into = torch.zeros(source.shape)
@@ -150,15 +146,15 @@ def strided_rounds(side, layout, copy_first):
         endpoint.send(source.contiguous() if copy_first else source, peer)
         endpoint.recv(into=reply)
 
-    play = send if side.sends else side.link.receiver(None, [into], reply)
-    times, _ = rounds.repeat(side, play, rounds.SECONDS, 2 * rounds.MIN_ROUNDS)
+    run_round = send if side.sends else side.adapter.receiver(None, [into], reply)
+    times, _ = rounds.repeat(side, run_round, rounds.SECONDS, 2 * rounds.MIN_ROUNDS)
     assert side.sends or torch.equal(into.view(torch.int32), source.view(torch.int32))
     return times
 
 
 @pytest.mark.parametrize("layout", SOURCES)
 def test_strided(measure, results, layout):
-    with linked_pair("tensorxfer", "same_host") as pair:
+    with connected_pair("tensorxfer", "same_host") as pair:
         direct = median(measure(lambda: pair.run(strided_rounds, layout, False)[0]))
         copied = median(pair.run(strided_rounds, layout, True)[0])
     results.add_cost(

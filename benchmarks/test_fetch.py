@@ -1,4 +1,4 @@
-"""Weight sync by publish and fetch: a part against the whole, and many readers at once."""
+"""Weight sync by publish and fetch: fetching a part of a model, and many readers at once."""
 
 import multiprocessing
 import time
@@ -11,14 +11,14 @@ import torch
 
 import tensorxfer as tx
 from benchmarks import rounds
-from benchmarks.libraries import linked_pair
+from benchmarks.libraries import connected_pair
 from benchmarks.report import duration
 from benchmarks.test_costs import ROUTES, peak_memory
 from tensorxfer.bench.workloads import WORKLOADS
 
 SHAPES = WORKLOADS["weights"].shapes
 READERS = 16
-TENTHS = {  # of a tensor's shape
+TENTHS = {  # the index that selects a tenth of a tensor, given its shape
     "rows": lambda shape: np.s_[: shape[0] // 10],
     "columns": lambda shape: np.s_[..., : shape[-1] // 10],
 }
@@ -31,7 +31,7 @@ def weights():
 
 
 def fetch_times(side, tenth):
-    endpoint, model = side.link.endpoint, weights()
+    endpoint, model = side.adapter.endpoint, weights()
     ticket = side.swap(endpoint.publish(model) if side.sends else None)
     times = {"all": [], "tenth": []}
     if not side.sends:
@@ -55,12 +55,11 @@ def fetch_times(side, tenth):
 @pytest.mark.parametrize("setting", ["same_host", "tcp"])
 @pytest.mark.parametrize("tenth", TENTHS)
 def test_a_tenth(results, tenth, setting):
-    with linked_pair("tensorxfer", setting) as pair:
+    with connected_pair("tensorxfer", setting) as pair:
         times = {name: median(all_) for name, all_ in pair.run(fetch_times, tenth)[1].items()}
     results.add_cost(
         f"Fetching a tenth of the {tenth} of `weights`, {ROUTES[setting]}",
         f"{duration(times['tenth'])}, or {times['tenth'] / times['all']:.2f} of the time for all",
-        target="0.2 at most",
     )
 
 
@@ -96,5 +95,4 @@ def test_many_readers(results):
     results.add_cost(
         f"{READERS} readers fetch `weights` at once, from an owner whose Python thread is busy",
         f"{duration(longest)}; the owner grows by {extra / 2**20:.1f} MiB",
-        target="flat",
     )

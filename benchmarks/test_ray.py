@@ -9,7 +9,7 @@ from benchmarks.libraries import PASSES
 from benchmarks.report import duration
 from tests.support import cluster
 
-WAYS = {
+METHODS = {
     "tensorxfer": "tensorxfer",
     "nothing": "a transport that moves nothing",
     "nixl": "Ray's nixl transport",
@@ -23,7 +23,7 @@ CASES = {
     ("weights", True): "GPT-2's weights, into a model",
 }
 STORE_BYTES = 3 * 2**30  # a few copies of the weights, so that nothing spills to disk
-# With its efa module, a process that has a NIXL agent can crash at exit.
+# With UCX's efa module loaded, a process that has a NIXL agent can crash at exit.
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "UCX_MODULES": "^efa"}
 
 
@@ -35,34 +35,32 @@ def driver():
 
 @pytest.fixture(scope="module")
 def best(pytestconfig):
-    """Each way's better median for each case, which are reported once all have run."""
+    """The lower median of each case and method. They are reported after the last test."""
     best = {case: {} for case in CASES}
     yield best
     for case, times in best.items():
-        for way, seconds in times.items():
+        for method, seconds in times.items():
             pytestconfig.stash[RESULTS].add_cost(
-                f"Ray, {CASES[case]}: {WAYS[way]}", *_judged(case[0], way, seconds, times)
+                f"Ray, {CASES[case]}: {METHODS[method]}", _figure(method, seconds, times)
             )
 
 
-def _judged(workload, way, seconds, times):
-    if way == "tensorxfer" or "tensorxfer" not in times:
-        return duration(seconds), ""
+def _figure(method, seconds, times):
+    if method == "tensorxfer" or "tensorxfer" not in times:
+        return duration(seconds)
     ratio = times["tensorxfer"] / seconds
-    if way == "nothing":
-        target = "at most 1.2" if workload == "batch" else ""
-        return f"{duration(seconds)}; tensorxfer takes {ratio:.2f} times that", target
-    target = "over 1" if workload == "batch" else "over 1; aim 2"
-    return f"{duration(seconds)}; speed-up {1 / ratio:.2f}", target
+    if method == "nothing":
+        return f"{duration(seconds)}; tensorxfer takes {ratio:.2f} times that"
+    return f"{duration(seconds)}; speed-up {1 / ratio:.2f}"
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("turn", PASSES)
-def test_a_hop_between_fresh_actors(driver, best, turn, way):
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("pass_name", PASSES)
+def test_a_hop_between_fresh_actors(driver, best, pass_name, method):
     def measure(_):
-        from benchmarks import ray_rounds  # only the driver is to import Ray
+        from benchmarks import ray_rounds  # imports Ray, which only the driver should load
 
-        return ray_rounds.measure(way, CASES)
+        return ray_rounds.measure(method, CASES)
 
     for case, seconds in zip(CASES, driver.run(measure), strict=True):
-        best[case][way] = min(seconds, best[case].get(way, math.inf))
+        best[case][method] = min(seconds, best[case].get(method, math.inf))

@@ -1,4 +1,4 @@
-"""What a deep queue and a crowd of idle peers cost."""
+"""The cost of a deep queue of messages, and of many idle peers."""
 
 import os
 import random
@@ -11,7 +11,7 @@ import pytest
 
 import tensorxfer as tx
 from benchmarks import rounds
-from benchmarks.libraries import RIVALS, linked_pair
+from benchmarks.libraries import BACKEND_PEERS, connected_pair
 from benchmarks.report import POLL_COSTS, duration
 from benchmarks.test_costs import ROUTES
 from tests.support.traffic import resident_bytes
@@ -20,7 +20,7 @@ PEERS, POLLED_PEERS, BATCH = 256, 250, 1000
 
 
 def receive_time(depth, spread):
-    """Of one of the newest messages, behind `depth` that have other tags."""
+    """The time to receive a message that is queued behind `depth` messages with other tags."""
     with tx.Endpoint() as sender, tx.Endpoint() as receiver:
         for number in range(depth):
             sender.send(None, receiver.address, tag=f"old {number % spread}")
@@ -43,13 +43,12 @@ def test_matching(results, spread, request):
     shallow, deep = receive_time(0, spread), receive_time(100_000, spread)
     results.add_cost(
         f"A receive behind 100,000 queued messages, with {request.node.callspec.id}",
-        f"{duration(deep)}, or {deep / shallow:.2f} of the time behind none",
-        target="no growth",
+        f"{duration(deep)}, or {deep / shallow:.2f} times the time behind none",
     )
 
 
 def footprint():
-    time.sleep(4)  # until idle memory has been given back
+    time.sleep(4)  # until the pools have returned their unused memory to the system
     return np.array([resident_bytes(), len(os.listdir("/proc/self/task"))])
 
 
@@ -59,8 +58,8 @@ def allow_all_descriptors():
 
 def growth_with_peers(side, backend):
     allow_all_descriptors()
-    hub = side.link.endpoint
-    address, peers, footprints = side.swap(hub.address), [], []
+    server = side.adapter.endpoint
+    address, peers, footprints = side.swap(server.address), [], []
     for count in 1, PEERS:
         for _ in range(count):
             if side.sends:
@@ -68,8 +67,8 @@ def growth_with_peers(side, backend):
                 peers[-1].send([np.ones(2**12) for _ in range(8)] + [np.ones(2**19)], address)
                 peers[-1].recv()
             else:
-                receive = hub.irecv()
-                hub.send(receive.wait(), receive.peer)
+                receive = server.irecv()
+                server.send(receive.wait(), receive.peer)
         footprints.append(footprint())
         side.swap()
     return footprints[1] - footprints[0]
@@ -77,42 +76,40 @@ def growth_with_peers(side, backend):
 
 @pytest.mark.parametrize("setting", ["same_host", "tcp"])
 def test_idle_peers(results, setting):
-    with linked_pair("tensorxfer", setting) as pair:
+    with connected_pair("tensorxfer", setting) as pair:
         size, threads = pair.run(growth_with_peers, "tcp" if setting == "tcp" else "shm")[1]
     results.add_cost(
         f"{PEERS} more peers, idle after 4 MiB each way, {ROUTES[setting]}",
         f"{size / PEERS / 2**10:.0f} KiB each, and {threads} more threads",
-        target="1 MiB; none",
     )
 
 
 def rounds_among_idle_peers(side, backend, workload):
     """The receiver polls while it waits, so a poll that visits idle peers lengthens a round."""
     allow_all_descriptors()
-    hub = side.link.endpoint
-    address, peers, times = side.swap(hub.address), [], []
+    server = side.adapter.endpoint
+    address, peers, times = side.swap(server.address), [], []
     for count in 1, POLLED_PEERS - 1:
         for _ in range(count):
             if side.sends:
                 peers.append(tx.Endpoint(backend))
                 peers[-1].send(np.ones(workload.nbytes, np.uint8), address)
             else:
-                hub.recv()
+                server.recv()
         times.append([rounds.exchange(side, workload).seconds for _ in range(3)])
     side.swap()
     return times
 
 
-@pytest.mark.parametrize("setting", ["same_host", "tcp", *RIVALS])
+@pytest.mark.parametrize("setting", ["same_host", "tcp", *BACKEND_PEERS])
 def test_poll(results, setting):
-    # The smallest workload that takes the route.
-    workload = rounds.BACKEND_WORKLOADS["128KiB" if setting in RIVALS else "tiny"]
-    with linked_pair("tensorxfer", setting) as pair:
+    # The smallest workload that uses the route: a backend does not move inline tensors.
+    workload = rounds.BACKEND_WORKLOADS["128KiB" if setting in BACKEND_PEERS else "tiny"]
+    with connected_pair("tensorxfer", setting) as pair:
         times, _ = pair.run(rounds_among_idle_peers, ROUTES[setting], workload)
     one, many = (min(map(median, repeats)) for repeats in times)
     results.add_cost(
         f"`{workload.name}` to an endpoint with {POLLED_PEERS} idle peers, {ROUTES[setting]}",
-        f"{duration(many)}, or {many / one:.2f} of the time with one",
-        target="no growth",
+        f"{duration(many)}, or {many / one:.2f} times the time with one idle peer",
         table=POLL_COSTS,
     )

@@ -82,11 +82,12 @@ class Learner:
 
     @ray.method(tensor_transport="tensorxfer")
     def weights(self):
-        # Not a copy. That is safe here, since no update starts until the generator has read it.
+        # These are the live parameters, not a copy. That is safe here, because no update starts
+        # until the generator has read them.
         return self.policy.state_dict()
 
     def update(self, batch):
-        # An answer is judged against the others to the same prompt, so there is no critic.
+        # Each answer is scored relative to the other answers to its prompt, so there is no critic.
         rewards = batch["rewards"]
         advantages = rewards - rewards.mean(1, keepdim=True)
         advantages /= rewards.std(1, keepdim=True) + 1e-6

@@ -19,7 +19,7 @@ def worker(seed, server, ticket):
     weights = np.empty(FEATURES)
     with tx.Endpoint() as ep:
         for _ in range(STEPS):
-            ep.fetch(ticket, into=weights)  # as they are now; the server makes no call for this
+            ep.fetch(ticket, into=weights)  # reads the current values; the server makes no call
             ep.send(inputs.T @ (inputs @ weights - targets) / len(inputs), server)
             ep.recv(server)
 

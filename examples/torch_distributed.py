@@ -1,6 +1,7 @@
-"""Inside a torch.distributed job: ranks swap addresses once, then send what it cannot.
+"""tensorxfer inside a torch.distributed job.
 
-Each rank passes the next a nested value whose shapes the receiver does not know.
+The ranks exchange addresses once. Each then sends the next rank a nested value whose shapes the
+receiver does not know, which `torch.distributed.send` cannot do.
 
 torchrun --nproc-per-node 2 examples/torch_distributed.py
 

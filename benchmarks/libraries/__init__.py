@@ -1,7 +1,7 @@
 """The libraries that are compared, a module each, and the settings that they run in.
 
-A module has a class `Link(side, tcp)`, which connects the two sides. Its methods prepare all that
-can outlast a round, and return the function that plays one:
+Each module has a class `Adapter(side, tcp)`, which connects the two sides. Its methods prepare
+whatever can be reused between rounds, and return a function that runs one round:
 
     sender(workload, tensors, reply)    sends `tensors`, then receives into `reply`
     receiver(workload, into, reply)     receives, then sends `reply`. Where `into` is None,
@@ -32,10 +32,11 @@ SETTINGS = {
     "via_ucx": 'Same host, `backend="ucx"` against UCXX and NIXL',
     "via_nixl": 'Same host, `backend="nixl"` against NIXL',
 }
-RIVALS = {"via_ucx": ("ucxx", "nixl"), "via_nixl": ("nixl",)}  # the only peers of such a setting
+# The settings that use a backend, and the libraries that each is compared with.
+BACKEND_PEERS = {"via_ucx": ("ucxx", "nixl"), "via_nixl": ("nixl",)}
 PASSES = ("pass1", "pass2")  # a machine's speed drifts, so each case runs twice, minutes apart
 
-UCX_TUNING = {"UCX_CMA_SEG_SIZE": "2m"}  # the peers get what our own backends set
+UCX_TUNING = {"UCX_CMA_SEG_SIZE": "2m"}  # gives the peers the value that tensorxfer's backends set
 TCP_ONLY = {
     # NIXL and UCXX. UCX's default segments of 8 KiB would cost them most of their bandwidth.
     "UCX_TLS": "tcp",
@@ -50,20 +51,20 @@ TCP_ONLY = {
 
 
 @contextmanager
-def linked_pair(library: str, setting: str) -> Iterator[Pair]:
+def connected_pair(library: str, setting: str) -> Iterator[Pair]:
     """Two new processes, connected through a library."""
     with closing(Pair(mpiexec=library.startswith("mpi"))) as pair:
-        pair.run(_link, library, setting)
+        pair.run(_connect, library, setting)
         yield pair
 
 
-def _link(side: Side, library: str, setting: str) -> None:
-    if library in RIVALS["via_ucx"]:
+def _connect(side: Side, library: str, setting: str) -> None:
+    if library in BACKEND_PEERS["via_ucx"]:
         os.environ.update(UCX_TUNING)
     if setting == "tcp":
         os.environ.update(TCP_ONLY)
     elif setting == "no_direct":
         forbid_direct_copy()
-    elif setting in RIVALS:
+    elif setting in BACKEND_PEERS:
         os.environ["TENSORXFER_BACKEND"] = setting.removeprefix("via_")
-    side.link = importlib.import_module(f"{__name__}.{library}").Link(side, setting == "tcp")
+    side.adapter = importlib.import_module(f"{__name__}.{library}").Adapter(side, setting == "tcp")

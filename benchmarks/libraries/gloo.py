@@ -6,7 +6,7 @@ import torch
 from torch.distributed import FileStore, ProcessGroupGloo
 
 
-class Link:
+class Adapter:
     def __init__(self, side, tcp):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         self.group = ProcessGroupGloo(FileStore(str(side.directory / "gloo"), 2), side.rank, 2)
@@ -15,23 +15,23 @@ class Link:
     def sender(self, workload, tensors, reply):
         group, peer = self.group, self.peer
 
-        def play():
-            # gloo sends nothing until it has heard of the receive, so that is posted first.
+        def run_round():
+            # gloo sends only once the matching receive is posted, so post the reply's first.
             answer = group.recv([reply], peer, 0)
             for work in [group.send([tensor], peer, 0) for tensor in tensors]:
                 work.wait()
             answer.wait()
 
-        return play
+        return run_round
 
     def receiver(self, workload, into, reply):
         group, peer = self.group, self.peer
 
-        def play():
+        def run_round():
             tensors = into or [torch.empty(*shape) for shape in workload.shapes]
             for work in [group.recv([tensor], peer, 0) for tensor in tensors]:
                 work.wait()
             group.send([reply], peer, 0).wait()
             return tensors
 
-        return play
+        return run_round

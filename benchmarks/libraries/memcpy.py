@@ -13,14 +13,14 @@ def copy(side, workload):
     into = rounds.zeros(workload) if workload.into else None
     source_bytes, into_bytes = _bytes(sources), into and _bytes(into)
 
-    def play():
+    def run_round():
         tensors = into or [torch.empty(*shape) for shape in workload.shapes]
         for target, source in zip(into_bytes or _bytes(tensors), source_bytes, strict=True):
             target[:] = source
         return tensors
 
     rounds.fill(sources)
-    times, copies = rounds.time_rounds(play, rounds.SECONDS, rounds.MIN_ROUNDS)
+    times, copies = rounds.time_rounds(run_round, rounds.SECONDS, rounds.MIN_ROUNDS)
     rounds.check(copies, workload.shapes)
     return times
 

@@ -1,9 +1,9 @@
-"""mpi4py on MPICH: a message for each tensor, and persistent requests where buffers last."""
+"""mpi4py on MPICH: a message for each tensor, and persistent requests for reused buffers."""
 
 import mpi4py
 import torch
 
-mpi4py.rc.thread_level = "single"  # spares MPICH its locks
+mpi4py.rc.thread_level = "single"  # so that MPICH takes no locks
 
 from mpi4py import MPI  # noqa: E402
 
@@ -11,11 +11,11 @@ WORLD = MPI.COMM_WORLD
 
 
 def memory(tensor):
-    """Several microseconds quicker than letting mpi4py ask the tensor through DLPack."""
+    """The tensor as an MPI buffer. mpi4py's own conversion, by DLPack, takes microseconds more."""
     return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
 
 
-class Link:
+class Adapter:
     def __init__(self, side, tcp):
         self.peer = 1 - side.rank
 
@@ -24,27 +24,27 @@ class Link:
         requests.append(WORLD.Recv_init(memory(reply), self.peer))
         start, wait = MPI.Prequest.Startall, MPI.Request.Waitall
 
-        def play():
+        def run_round():
             start(requests)
             wait(requests)
 
-        return play
+        return run_round
 
     def receiver(self, workload, into, reply):
         peer, answer = self.peer, memory(reply)
         requests = [WORLD.Recv_init(memory(tensor), peer) for tensor in into or ()]
         start, wait = MPI.Prequest.Startall, MPI.Request.Waitall
 
-        def play_into():
+        def run_into():
             start(requests)
             wait(requests)
             WORLD.Send(answer, peer)
 
-        def play_new():
+        def run_new():
             tensors = [torch.empty(*shape) for shape in workload.shapes]
             for tensor in tensors:
                 WORLD.Recv(memory(tensor), peer)
             WORLD.Send(answer, peer)
             return tensors
 
-        return play_into if into else play_new
+        return run_into if into else run_new

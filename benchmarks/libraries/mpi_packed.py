@@ -5,27 +5,27 @@ import torch
 from benchmarks.libraries import mpi
 
 
-class Link(mpi.Link):
+class Adapter(mpi.Adapter):
     def sender(self, workload, tensors, reply):
         packed = torch.cat(tensors)
         send = super().sender(workload, [packed], reply)
 
-        def play():
+        def run_round():
             torch.cat(tensors, out=packed)
             send()
 
-        return play
+        return run_round
 
     def receiver(self, workload, into, reply):
         peer, answer = self.peer, mpi.memory(reply)
         sizes = [size for (size,) in workload.shapes]
         total = sum(sizes)
 
-        def play():
+        def run_round():
             packed = torch.empty(total)
             mpi.WORLD.Recv(mpi.memory(packed), peer)
             tensors = packed.split_with_sizes(sizes)
             mpi.WORLD.Send(answer, peer)
             return tensors
 
-        return play
+        return run_round

@@ -1,17 +1,17 @@
-"""NIXL on UCX: memory is registered once, and transfers are prepared once, where buffers last.
+"""NIXL on UCX: for reused buffers, memory is registered once and transfers are prepared once.
 
 The sender says that its tensors are ready, and the receiver reads them. Messages as small as the
-reply ride in the notification itself, which saves a round trip.
+reply are sent in the notification itself, which saves a round trip.
 """
 
 import torch
 from nixl import nixl_agent, nixl_agent_config
 
 NOTIFICATION_BYTES = 80
-STAGED_BYTES = 2**20  # below this, copying out of a registered buffer beats registering
+STAGED_BYTES = 2**20  # below this, copying out of a registered buffer is faster than registering
 
 
-class Link:
+class Adapter:
     def __init__(self, side, tcp):
         self.side = side
         # Both sides poll, so a progress thread would only take a core from them.
@@ -24,15 +24,15 @@ class Link:
 
     def sender(self, workload, tensors, reply):
         self._register(tensors)
-        self._introduce(self.agent.get_xfer_descs(tensors))
+        self._exchange_metadata(self.agent.get_xfer_descs(tensors))
         inline = workload.nbytes <= NOTIFICATION_BYTES
         message, answer = _bytes(tensors[0]) if inline else memoryview(b"ready"), _bytes(reply)
 
-        def play():
+        def run_round():
             self.agent.send_notif(self.peer, message.tobytes())
             answer[:] = self._notification()
 
-        return play
+        return run_round
 
     def receiver(self, workload, into, reply):
         agent, answer = self.agent, _bytes(reply)
@@ -40,7 +40,7 @@ class Link:
         buffers = [torch.empty(shape) for shape in workload.shapes] if staged else into
         if buffers:
             self._register(buffers)
-        remote = self._introduce(None)
+        remote = self._exchange_metadata(None)
 
         def prepare(tensors):
             return agent.initialize_xfer("READ", agent.get_xfer_descs(tensors), remote, self.peer)
@@ -48,18 +48,18 @@ class Link:
         handle = buffers and prepare(buffers)
         inline = _bytes(into[0]) if workload.nbytes <= NOTIFICATION_BYTES else None
 
-        def play_inline():
+        def run_inline():
             inline[:] = self._notification()
             agent.send_notif(self.peer, answer.tobytes())
 
-        def play_prepared():
+        def run_prepared():
             self._notification()
             self._complete(handle)
             tensors = [buffer.clone() for buffer in buffers] if staged else into
             agent.send_notif(self.peer, answer.tobytes())
             return tensors
 
-        def play_new():
+        def run_new():
             tensors = [torch.empty(*shape) for shape in workload.shapes]
             registration, read = agent.register_memory(tensors), prepare(tensors)
             self._notification()
@@ -69,16 +69,16 @@ class Link:
             agent.deregister_memory(registration)
             return tensors
 
-        return play_inline if inline else play_prepared if handle else play_new
+        return run_inline if inline else run_prepared if handle else run_new
 
     def _register(self, tensors):
         self.agent.register_memory(tensors)
         self.registered += tensors
 
-    def _introduce(self, descriptors):
-        metadata, theirs = self.side.swap((self.agent.get_agent_metadata(), descriptors))
+    def _exchange_metadata(self, descriptors):
+        metadata, peer_descriptors = self.side.swap((self.agent.get_agent_metadata(), descriptors))
         self.agent.add_remote_agent(metadata)
-        return theirs
+        return peer_descriptors
 
     def _notification(self):
         while not (notifications := self.agent.get_new_notifs()):

@@ -3,7 +3,7 @@
 import tensorxfer as tx
 
 
-class Link:
+class Adapter:
     def __init__(self, side, tcp):
         self.endpoint = tx.Endpoint("tcp" if tcp else None)
         self.peer = side.swap(self.endpoint.address)
@@ -11,21 +11,21 @@ class Link:
     def sender(self, workload, tensors, reply):
         endpoint, peer, value = self.endpoint, self.peer, _value(tensors)
 
-        def play():
+        def run_round():
             endpoint.send(value, peer)
             endpoint.recv(into=reply)
 
-        return play
+        return run_round
 
     def receiver(self, workload, into, reply):
         endpoint, peer, into = self.endpoint, self.peer, into and _value(into)
 
-        def play():
+        def run_round():
             value = endpoint.recv(into=into)
             endpoint.send(reply, peer)
             return value
 
-        return play
+        return run_round
 
 
 def _value(tensors):

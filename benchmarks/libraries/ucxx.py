@@ -12,7 +12,7 @@ from ucxx._lib.arr import Array
 TAG = ucx.UCXXTag(0)
 
 
-class Link:
+class Adapter:
     def __init__(self, side, tcp):
         self.worker = ucx.UCXWorker(ucx.UCXContext(feature_flags=(ucx.Feature.TAG,)))
         address = ucx.UCXAddress.create_from_buffer(side.swap(self.worker.address.tobytes()))
@@ -25,22 +25,22 @@ class Link:
         send, recv = self.endpoint.tag_send, self.endpoint.tag_recv
         arrays, answer = _arrays(tensors), Array(reply.numpy())
 
-        def play():
+        def run_round():
             self._complete([*[send(array, TAG) for array in arrays], recv(answer, TAG)])
 
-        return play
+        return run_round
 
     def receiver(self, workload, into, reply):
         send, recv = self.endpoint.tag_send, self.endpoint.tag_recv
-        lasting, answer = into and _arrays(into), Array(reply.numpy())
+        reused, answer = into and _arrays(into), Array(reply.numpy())
 
-        def play():
+        def run_round():
             tensors = into or [torch.empty(*shape) for shape in workload.shapes]
-            self._complete([recv(array, TAG) for array in lasting or _arrays(tensors)])
+            self._complete([recv(array, TAG) for array in reused or _arrays(tensors)])
             self._complete([send(answer, TAG)])
             return tensors
 
-        return play
+        return run_round
 
     def _complete(self, requests):
         progress = self.worker.progress_once

@@ -3,13 +3,13 @@
 import torch
 import zmq
 
-MORE = int(zmq.SNDMORE)  # `send_multipart` spends microseconds a part on this enum
-# ZeroMQ receives each message into memory of its own. Pieces of this size stay in the cache, and
-# are recycled by malloc where a whole tensor would be mapped afresh.
+MORE = int(zmq.SNDMORE)  # `send_multipart` spends microseconds per part on this enum
+# ZeroMQ receives each message into memory of its own. Pieces of this size stay in the CPU cache,
+# and malloc reuses their memory, whereas it would map new memory for a whole tensor.
 PIECE_ELEMENTS = 2**18
 
 
-class Link:
+class Adapter:
     def __init__(self, side, tcp):
         self.socket = zmq.Context.instance().socket(zmq.PAIR)
         if side.sends:
@@ -23,25 +23,25 @@ class Link:
         *parts, last = _pieces(tensors) if workload.into else [t.numpy() for t in tensors]
         more = 0 if workload.into else MORE  # no part is delivered before the last has arrived
 
-        def play():
+        def run_round():
             for part in parts:
                 socket.send(part, more, copy=False)
             socket.send(last, copy=False)
             socket.recv_into(answer)
 
-        return play
+        return run_round
 
     def receiver(self, workload, into, reply):
         socket, answer = self.socket, reply.numpy()
         buffers = _pieces(into or ())
 
-        def play_into():
+        def run_into():
             for buffer in buffers:
                 socket.recv_into(buffer)
             socket.send(answer)
 
-        def play_new():
-            # Each tensor adopts ZeroMQ's buffer. These workloads are vectors: nothing to reshape.
+        def run_new():
+            # Each tensor wraps ZeroMQ's buffer. These workloads are vectors, so need no reshape.
             tensors = [
                 torch.frombuffer(socket.recv(copy=False), dtype=torch.float32)
                 for _ in workload.shapes
@@ -49,7 +49,7 @@ class Link:
             socket.send(answer)
             return tensors
 
-        return play_into if into else play_new
+        return run_into if into else run_new
 
 
 def _pieces(tensors):

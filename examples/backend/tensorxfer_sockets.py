@@ -1,6 +1,7 @@
 """A tensorxfer backend that serves reads of registered memory over TCP and IPv4.
 
-A request is a key, an address and a size. The answer is those bytes, or the end of the connection.
+A request is a key, an address and a size. The owner answers with those bytes, or closes the
+connection if the key does not cover them.
 """
 
 import contextlib
@@ -20,14 +21,15 @@ CHUNK = 2**20
 
 class SocketBackend(tx.Backend):
     def __init__(self, host):
-        self._ranges = {}  # by key
-        self._lock = threading.Lock()  # memory may be freed as soon as `deregister` returns
+        self._ranges = {}  # the start and end of each registration, by its key
+        # Held while registered memory is read: it may be freed as soon as `deregister` returns.
+        self._lock = threading.Lock()
         self._listener = socket.create_server((host, 0))
         self.address = json.dumps(self._listener.getsockname()).encode()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def register(self, address, size):
-        key = secrets.token_bytes(16)  # anybody can connect, so the key is the permission
+        key = secrets.token_bytes(16)  # anybody can connect, so the key must be unguessable
         self._ranges[key] = address, address + size
         return key, key
 
@@ -36,7 +38,7 @@ class SocketBackend(tx.Backend):
             del self._ranges[handle]
 
     def connect(self, address):
-        # No call may wait for the peer, so each connection has a thread that does.
+        # No call may wait for the peer, so each connection has a thread for blocking I/O.
         sock, thread = socket.socket(), futures.ThreadPoolExecutor(1)
         thread.submit(sock.connect, tuple(json.loads(address)))  # a failure shows in the first read
         return sock, thread
@@ -54,7 +56,7 @@ class SocketBackend(tx.Backend):
     def disconnect(self, connection):
         sock, thread = connection
         with contextlib.suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)  # fails the batches that are left
+            sock.shutdown(socket.SHUT_RDWR)  # makes the unfinished batches fail
         thread.submit(sock.close)
         thread.shutdown(wait=False)
 
@@ -76,7 +78,7 @@ class SocketBackend(tx.Backend):
                     sock.sendall(self._copy(key, address + offset, min(CHUNK, size - offset)))
 
     def _copy(self, key, address, size):
-        """Sending in place would hold the lock for as long as a slow peer likes."""
+        """Copies registered memory. Sending it in place would hold the lock while a peer stalls."""
         with self._lock:
             start, end = self._ranges.get(key, (0, 0))
             if not start <= address <= end - size:
