@@ -1,0 +1,1 @@
+"""The tests, in a folder for each subject. tests/support has their helpers."""

@@ -1,0 +1,1 @@
+"""The public API between real processes: messages, publications, transfers and settings."""

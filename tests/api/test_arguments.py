@@ -1,25 +1,14 @@
-"""Arguments, defaults, errors, the choice of route, and the accounts given of it."""
+"""Arguments, their defaults, and the error classes."""
 
-import json
 import pickle
-import subprocess
-import sys
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 
 import tensorxfer as tx
-from tests.support.traffic import (
-    LARGE,
-    SMALL,
-    await_stats,
-    numbered,
-    port_of,
-    recv,
-    secret_of,
-    send,
-)
+from tests.support.messaging import port_of, route_between, secret_of
+from tests.support.tensors import SMALL, numbered
 
 
 @pytest.fixture
@@ -87,7 +76,7 @@ def test_a_wrong_argument_is_named_and_starts_nothing(ep, name, value, error):
 
 
 @pytest.mark.parametrize("call", ["fetch", "ifetch", "release"])
-def test_only_a_ticket_is_a_ticket(ep, call):
+def test_a_call_that_takes_a_ticket_refuses_anything_else(ep, call):
     with pytest.raises(TypeError, match="ticket"):
         getattr(ep, call)(None)
     for text in ep.address, repr(ep.publish(1)):
@@ -147,11 +136,6 @@ def test_the_environment_gives_defaults_and_arguments_override_them(monkeypatch)
         assert secret_of(a.address) != secret_of(b.address)
 
 
-def test_importing_loads_no_array_library_but_numpy():
-    check = "import sys, tensorxfer; print({'torch', 'jax', 'tensordict'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
-
-
 @pytest.mark.parametrize(
     ("error", "builtin"),
     [
@@ -179,72 +163,6 @@ def test_an_error_pickles_without_its_live_transfer(ep):
         ep.irecv().wait(0)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (str(copy), copy.transfer) == (str(caught.value), None)
-
-
-def route_between(sender, receiver):
-    sent = sender.isend(numbered(1, LARGE), receiver.address)
-    sent.wait()
-    receiver.recv()
-    (route,) = sent.routes
-    return route
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs", "expected"),
-    [
-        ("auto", "auto", "shm"),
-        ("auto", "tcp", "tcp"),
-        ("tcp", "auto", "tcp"),
-        ("auto", "shm", "shm"),
-        (["tcp", "shm"], "auto", "tcp"),
-        (("tcp", "shm"), "shm", "shm"),
-        (["not-installed", "tcp"], "auto", "tcp"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:The backend 'not-installed' is skipped")
-def test_the_route_is_the_senders_first_choice_that_both_allow(ours, theirs, expected):
-    with tx.Endpoint(ours) as a, tx.Endpoint(theirs) as b:
-        assert route_between(a, b) == expected
-        fetch = a.ifetch(b.publish(numbered(1)))
-        fetch.wait()
-        assert fetch.routes == {expected: SMALL}
-        account = a.explain(b.address)
-        assert f"host memory: {expected}" in account
-        assert ("not shm" in account) == (expected == "tcp")
-
-
-@pytest.mark.parametrize(("ours", "theirs"), [("shm", "tcp"), ("tcp", "shm")])
-def test_a_backend_that_is_asked_for_by_name_does_not_fall_back(ours, theirs):
-    with tx.Endpoint(ours) as a, tx.Endpoint(theirs) as b:
-        with pytest.raises(tx.BackendUnavailable, match=ours):
-            a.send("hello", b.address)
-        with pytest.raises(tx.BackendUnavailable, match=ours):
-            a.fetch(b.publish("hello"))
-        assert "no route" in a.explain(b.address)
-
-
-def test_explain_agrees_with_the_way_that_the_bytes_took(a, b, route):
-    account = b.ep.explain(a.address)
-    send(a, b, 1, LARGE)
-    direct = b.ep.stats()["direct_copy_bytes"] == LARGE
-    assert ("one direct copy" in account) == direct
-    if route.backend == "shm" and not route.direct_copy:
-        assert "process_vm_readv" in account
-        assert not direct
-
-
-def test_stats_count_what_happened_as_plain_json(a, b, route):
-    send(a, b, 1)
-    send(a, b, 2, LARGE)
-    assert recv(b) == 1
-    b.ep.fetch(a.ep.publish(numbered(3, LARGE)))
-    nothing = {"shm": 0, "tcp": 0}
-    sent = nothing | route.carrying(SMALL, LARGE, LARGE)
-    await_stats(a, messages_sent=2, fetches_served=1, publications=1, bytes_sent=sent, failures=0)
-    received = nothing | route.carrying(SMALL, LARGE)
-    await_stats(b, messages_received=1, fetches=1, queued_messages=1, bytes_received=received)
-    stats = b.ep.stats()
-    assert json.loads(json.dumps(stats)) == stats
 
 
 @pytest.mark.parametrize(("inline_bytes", "offered"), [(0, SMALL), (SMALL - 1, SMALL), (SMALL, 0)])

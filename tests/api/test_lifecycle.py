@@ -13,21 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorxfer as tx
-from tests.support.traffic import (
-    HUGE,
-    LARGE,
-    SMALL,
-    KiB,
-    connect,
-    descriptors,
-    eventually,
-    isend,
-    number_of,
-    numbered,
-    recv,
-    send,
-    thread_count,
-)
+from tests.support.messaging import connect, isend, recv, send
+from tests.support.processes import descriptors, eventually, thread_count
+from tests.support.tensors import HUGE, LARGE, SMALL, KiB, number_of, numbered
 
 CALLS = {
     "send": lambda ep, address, ticket: ep.send(numbered(1, LARGE), address),
@@ -79,12 +67,12 @@ def test_a_close_that_another_thread_cuts_short_does_not_claim_delivery(a, peer)
 
     def close_from_two_threads(ep):
         with ThreadPoolExecutor() as pool:
-            patient = pool.submit(ep.close)
+            first_close = pool.submit(ep.close)
             with pytest.raises(tx.Closed):
-                ep.recv()  # until the other thread has begun
+                ep.recv()  # blocks until the other thread has begun to close
             with contextlib.suppress(tx.TransferTimeout):
                 ep.close(timeout=0)
-            return patient.exception()
+            return first_close.exception()
 
     assert isinstance(a.run(close_from_two_threads), tx.TransferError)
 
@@ -125,7 +113,7 @@ def test_a_closed_endpoint_raises_closed(call):
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped"])
-def test_an_endpoint_leaves_only_what_it_received(spawn, route, ending):
+def test_an_ended_endpoint_frees_all_but_its_received_tensors(spawn, route, ending):
     def live_and_end(_):
         def held():
             return descriptors(), thread_count()
@@ -157,7 +145,10 @@ def test_an_exception_in_a_with_block_is_not_hidden_by_the_close():
 
 
 def interrupt(call, *args):
-    """Ctrl-C comes from another thread, which runs only if the call has let go of the GIL."""
+    """Returns whether Ctrl-C interrupted the call.
+
+    The signal comes from another thread, which runs only if the call has released the GIL.
+    """
     with contextlib.suppress(KeyboardInterrupt):
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         call(*args)
@@ -215,8 +206,10 @@ def test_a_forked_child_has_a_closed_endpoint_and_harms_nothing(spawn, b, route)
         received, pending = ep.recv(), ep.irecv()
 
         def child():
-            ours = {os.readlink(f"/proc/self/fd/{number}") for number in range(3)}
-            sockets = [name for name in set(descriptors()) - ours if name.startswith("socket:")]
+            standard_streams = {os.readlink(f"/proc/self/fd/{number}") for number in range(3)}
+            sockets = [
+                name for name in set(descriptors()) - standard_streams if name.startswith("socket:")
+            ]
             if route.backend != route.link:  # UCX's own sockets stay, and it cannot start again
                 with pytest.raises(tx.BackendUnavailable, match="forked while UCX was running"):
                     tx.Endpoint(route.backend)

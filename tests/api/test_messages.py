@@ -7,22 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorxfer as tx
-from tests.support.traffic import (
+from tests.support.messaging import await_stats, connect, isend, port_of, recv, send
+from tests.support.processes import eventually
+from tests.support.tensors import (
     HUGE,
     LARGE,
     SMALL,
     KiB,
     MiB,
-    await_stats,
-    connect,
-    eventually,
-    isend,
     marked,
     number_of,
     numbered,
-    port_of,
-    recv,
-    send,
     small_and_large,
 )
 
@@ -199,7 +194,7 @@ def test_order_holds_across_two_names_for_one_peer(peer):
     assert [b.ep.recv(), b.ep.recv()] == [1, 2]
 
 
-def test_a_receive_that_names_host_and_port_keeps_its_place_in_line(peer):
+def test_a_receive_that_names_host_and_port_matches_in_posting_order(peer):
     a, b = peer(token="shared"), peer(token="shared")
     a.ep.send(1, b.address)
     a.ep.send(2, b.address)
@@ -284,3 +279,13 @@ def test_a_mismatch_leaves_the_message_first_in_line(a, b, size):
     with pytest.raises(tx.Mismatch):
         b.ep.recv(into=marked(16))
     assert [recv(b), recv(b)] == [1, 2]
+
+
+def test_any_of_100_000_queued_messages_can_be_had():
+    tags = list(range(100_000))
+    with tx.Endpoint() as a, tx.Endpoint() as b:
+        for tag in tags:
+            a.send(tag, b.address, tag=tag)
+        assert eventually(lambda: b.stats()["queued_messages"] == len(tags))
+        random.Random(6).shuffle(tags)
+        assert [b.recv(a.address if tag % 2 else None, tag=tag) for tag in tags] == tags

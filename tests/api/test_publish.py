@@ -12,22 +12,19 @@ import pytest
 
 import tensorxfer as tx
 from tests.conftest import ROUTES, on_links
-from tests.support.flights import Flight
-from tests.support.traffic import (
+from tests.support.messaging import await_stats, isend, recv, take_turns
+from tests.support.processes import await_idle
+from tests.support.stepping import SteppedTransfer
+from tests.support.tensors import (
     HUGE,
     LARGE,
     MARK,
     SMALL,
-    await_idle,
-    await_stats,
     is_marked,
-    isend,
     marked,
     number_of,
     numbered,
-    recv,
     small_and_large,
-    take_turns,
 )
 
 
@@ -78,7 +75,7 @@ def test_an_owner_that_fetches_its_own_ticket_gets_a_copy(a, size):
     assert a.run(fetch_own) == 1
 
 
-@on_links  # a backend is Python
+@on_links  # a backend may need the GIL
 def test_an_owner_that_holds_the_gil_still_serves(a, b, tmp_path):
     os.mkfifo(fifo := tmp_path / "fifo")
     ticket = a.run(lambda ep: ep.publish([numbered(1), numbered(2, LARGE)]))
@@ -93,7 +90,7 @@ def test_an_owner_that_holds_the_gil_still_serves(a, b, tmp_path):
     a.result()
 
 
-@pytest.mark.parametrize("connected", [False, True], ids=["stranger", "connected"])
+@pytest.mark.parametrize("connected", [False, True], ids=["unconnected", "connected"])
 def test_a_released_ticket_has_expired_and_the_others_have_not(a, b, connected):
     released, other = a.ep.publish(numbered(1)), a.ep.publish(numbered(2))
     if connected:
@@ -165,13 +162,13 @@ def test_releasing_and_overwriting_at_random_never_tears_a_fetch(a, b):
     """Chance may give only one outcome, so the last two rounds force one each."""
 
     def publish_versions(ep):
-        dice, tensor = random.Random(3), marked(LARGE)
+        rng, tensor = random.Random(3), marked(LARGE)
         for n in range(100):
             tensor[:] = numbered(n, LARGE)
             ticket = ep.publish(tensor)
             ep.send(str(ticket), b.address)
             fetched = ep.irecv()
-            time.sleep(dice.random() * 0.004) if n < 99 else fetched.wait()
+            time.sleep(rng.random() * 0.004) if n < 99 else fetched.wait()
             ep.release(ticket)
             tensor[:] = 0
             fetched.wait()
@@ -186,7 +183,7 @@ def test_releasing_and_overwriting_at_random_never_tears_a_fetch(a, b):
     a.start(publish_versions)
     assert b.run(fetch_versions) == 99
     a.result()
-    Flight(a, b, "fetch").assert_release_overtakes()
+    SteppedTransfer(a, b, "fetch").assert_release_overtakes()
 
 
 def test_a_fetch_from_a_stopped_owner_times_out_and_can_be_repeated(a, b):
@@ -209,12 +206,12 @@ def test_a_ticket_ends_with_its_owner(a, b):
 
 
 def test_an_owner_that_closes_in_mid_fetch_is_lost(a, b):
-    flight = Flight(a, b, "fetch")
-    flight.reach("offered")
+    stepped = SteppedTransfer(a, b, "fetch")
+    stepped.reach("offered")
     a.ep.close()
     b.resume()
     with pytest.raises(tx.PeerLost, match="closed its endpoint"):
-        flight.assert_arrives()
+        stepped.assert_arrives()
 
 
 def test_a_fetch_from_an_owner_that_is_closing_is_lost(a, b, peer):
@@ -231,12 +228,12 @@ def test_a_fetch_from_an_owner_that_is_closing_is_lost(a, b, peer):
 
 
 def test_a_release_in_mid_fetch_says_that_the_target_is_partly_written(a, b):
-    flight = Flight(a, b, "fetch")
-    flight.reach("offered")
-    a.ep.release(flight.ticket)
+    stepped = SteppedTransfer(a, b, "fetch")
+    stepped.reach("offered")
+    a.ep.release(stepped.ticket)
     b.resume()
     with pytest.raises(tx.TicketExpired, match="a mixture of old and new bytes"):
-        flight.assert_arrives()
+        stepped.assert_arrives()
 
 
 def test_a_ticket_survives_pickling_and_printing():

@@ -1,4 +1,4 @@
-"""Without the secret a connection gets nothing, and the secret shows nowhere."""
+"""Authentication: a connection without the secret gets nothing, and the secret is never shown."""
 
 import contextlib
 import pickle
@@ -12,25 +12,17 @@ import traceback
 import pytest
 
 import tensorxfer as tx
+from tests.support.messaging import port_of, recv, secret_of, send
+from tests.support.processes import eventually, mapped_bytes
 from tests.support.relay import Relay
-from tests.support.traffic import (
-    LARGE,
-    eventually,
-    mapped_bytes,
-    number_of,
-    numbered,
-    port_of,
-    recv,
-    secret_of,
-    send,
-)
+from tests.support.tensors import LARGE, number_of, numbered
 
 
 def with_secret(address_or_ticket, secret):
     return str(address_or_ticket).replace(secret_of(address_or_ticket), secret)
 
 
-@pytest.mark.parametrize("connected", [False, True], ids=["stranger", "connected"])
+@pytest.mark.parametrize("connected", [False, True], ids=["unconnected", "connected"])
 def test_a_wrong_secret_gets_nothing(a, b, connected):
     ticket = b.ep.publish("private")
     if connected:
@@ -43,7 +35,7 @@ def test_a_wrong_secret_gets_nothing(a, b, connected):
     assert recv(b) == 1
 
 
-@pytest.mark.parametrize("connected", [False, True], ids=["stranger", "connected"])
+@pytest.mark.parametrize("connected", [False, True], ids=["unconnected", "connected"])
 def test_a_ticket_grants_only_its_own_fetch(a, b, connected):
     granted, other = b.ep.publish("granted"), b.ep.publish("other")
     if connected:
@@ -76,9 +68,9 @@ def test_endpoints_that_share_a_token_reach_each_other_by_host_and_port(peer, ro
     assert b.run(lambda _: (receive.peer, receive.routes)) == (a.address, {route.backend: LARGE})
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [("x", "y"), (None, "y"), ("x", None), (None, None)])
-def test_host_and_port_are_not_enough_without_the_token(ours, theirs):
-    with tx.Endpoint(token=ours) as a, tx.Endpoint(token=theirs) as b:
+@pytest.mark.parametrize(("at_a", "at_b"), [("x", "y"), (None, "y"), ("x", None), (None, None)])
+def test_host_and_port_are_not_enough_without_the_token(at_a, at_b):
+    with tx.Endpoint(token=at_a) as a, tx.Endpoint(token=at_b) as b:
         with pytest.raises(tx.Unauthorized, match="token"):
             a.send("forged", f"127.0.0.1:{port_of(b.address)}")
         a.send("by address", b.address)
@@ -86,7 +78,7 @@ def test_host_and_port_are_not_enough_without_the_token(ours, theirs):
 
 
 def answer_to(endpoint, greeting):
-    """All that an endpoint says to a connection before it hangs up."""
+    """Returns all that an endpoint sends on a connection before it closes the connection."""
     answer = b""
     with socket.create_connection(("127.0.0.1", port_of(endpoint.address)), 30) as connection:
         with contextlib.suppress(ConnectionError):
@@ -103,12 +95,12 @@ def greeting(body, *, version=4, size=None):
     return struct.pack("<4sHH", b"TXFR", version, len(body) if size is None else size) + body
 
 
-def test_junk_is_turned_away(spawn):
+def test_a_malformed_handshake_is_refused(spawn):
     a, b = spawn().open("tcp"), spawn().open("tcp")
-    dice = random.Random(4)
-    junk = [b"", b"TX", b"GET / HTTP/1.1\r\n\r\n", dice.randbytes(10**5), greeting(b"", size=65535)]
-    junk += [greeting(bytes([status]) + dice.randbytes(60)) for status in (1, 7, 11, 255)]
-    junk += [greeting(bytes(size)) + greeting(b"\0" + dice.randbytes(size)) for size in range(80)]
+    rng = random.Random(4)
+    junk = [b"", b"TX", b"GET / HTTP/1.1\r\n\r\n", rng.randbytes(10**5), greeting(b"", size=65535)]
+    junk += [greeting(bytes([status]) + rng.randbytes(60)) for status in (1, 7, 11, 255)]
+    junk += [greeting(bytes(size)) + greeting(b"\0" + rng.randbytes(size)) for size in range(80)]
     for one in junk:
         assert secret_of(b.address).encode() not in answer_to(b, one)
     assert b.ep.stats()["refused_connections"] == len(junk)
@@ -116,7 +108,7 @@ def test_junk_is_turned_away(spawn):
     assert recv(b) == 1
 
 
-def test_silent_connections_hold_nobody_up_and_are_hung_up_on(spawn):
+def test_silent_connections_block_nobody_and_are_closed(spawn):
     slow = spawn().open("tcp")
     with tx.Endpoint("tcp") as a, tx.Endpoint("tcp") as b, contextlib.ExitStack() as stack:
         relay = stack.enter_context(Relay(b.address))
@@ -140,7 +132,7 @@ def test_silent_connections_hold_nobody_up_and_are_hung_up_on(spawn):
         assert b.recv() == "hello"
         assert [connection.recv(1) for connection in silent] == [b""] * 100
 
-        slow.resume()  # it was hung up on too, and dials again
+        slow.resume()  # its connection was closed too, so it dials again
         sent.wait()
         assert (b.recv(), b.stats()["refused_connections"]) == ("late", 101)
 
@@ -165,11 +157,11 @@ def test_dialling_something_that_is_no_endpoint_fails(says):
 
 
 def test_a_damaged_frame_costs_at_most_its_own_connection(spawn):
-    b, dice = spawn(fresh=True).open("tcp"), random.Random(5)
+    b, rng = spawn(fresh=True).open("tcp"), random.Random(5)
 
     def damage(chunk):
         chunk = bytearray(chunk)
-        chunk[dice.randrange(min(len(chunk), 120))] = dice.choice([0, 1, 127, 255])
+        chunk[rng.randrange(min(len(chunk), 120))] = rng.choice([0, 1, 127, 255])
         return chunk
 
     def receive_whatever_came(ep):

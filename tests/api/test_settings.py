@@ -8,7 +8,7 @@ import pytest
 
 import tensorxfer as tx
 from tensorxfer._system import settings
-from tests.support.traffic import LARGE, MiB, numbered
+from tests.support.tensors import LARGE, MiB, numbered
 
 GiB = 2**30
 

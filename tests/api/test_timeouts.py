@@ -9,10 +9,11 @@ import pytest
 
 import tensorxfer as tx
 from tests.support.hosts import Network
-from tests.support.traffic import HUGE, LARGE, SMALL, KiB, connect, number_of, numbered
+from tests.support.messaging import connect
+from tests.support.tensors import HUGE, LARGE, SMALL, KiB, number_of, numbered
 
 TIMEOUT = 3
-# What takes this link one and a half timeouts.
+# At this rate, these bytes take one and a half timeouts.
 RATE, SLOW_BYTES = "8mbit", 4500 * KiB
 
 
@@ -89,7 +90,7 @@ def repeating(action):
 
 
 @pytest.mark.parametrize("tag", [0, "another"], ids=["behind it", "on another tag"])
-def test_other_traffic_does_not_keep_a_send_alive(peer, tag):
+def test_other_messages_do_not_extend_the_timeout_of_a_send(peer, tag):
     a, b = peer(timeout=0.3), peer(recv_budget=LARGE // 2)
     a.ep.send(None, b.address, tag="connect", timeout=60)
 
@@ -102,11 +103,11 @@ def test_other_traffic_does_not_keep_a_send_alive(peer, tag):
             stuck.wait()
         return ep.stats()["pending_transfers"]
 
-    # Had it waited for the others to run out of credit, they would be pending too.
+    # If the send had waited until the others ran out of credit, they would be pending too.
     assert a.run(send_in_vain) < 100
 
 
-def test_traffic_on_another_tag_does_not_keep_a_receive_alive(peer):
+def test_messages_on_another_tag_do_not_extend_the_timeout_of_a_receive(peer):
     def receive_in_vain(ep):
         numbers = itertools.count()
 

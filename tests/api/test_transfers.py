@@ -5,39 +5,44 @@ import contextlib
 import itertools
 import random
 import selectors
+import subprocess
+import sys
 import time
 import weakref
 
+import numpy as np
 import pytest
 
 import tensorxfer as tx
 from tests.conftest import on_links
 from tests.support import remote
-from tests.support.traffic import (
+from tests.support.messaging import (
+    await_stats,
+    connect,
+    hand_over,
+    isend,
+    recv,
+    send,
+    succeeded,
+    take_turns,
+)
+from tests.support.processes import eventually
+from tests.support.tensors import (
     HUGE,
     LARGE,
     MARK,
     SMALL,
     KiB,
     MiB,
-    await_stats,
-    connect,
-    eventually,
-    hand_over,
     is_marked,
-    isend,
     marked,
     number_of,
     numbered,
-    recv,
-    send,
     small_and_large,
-    succeeded,
-    take_turns,
 )
 
-# What the turns of a receiver and a sender lead to. With the direct copy, "streaming" is already
-# the sender's last word.
+# The stage that a transfer has reached after this many turns. With the direct copy, the sender has
+# already sent its Commit at "streaming".
 at_each_stage = pytest.mark.parametrize("turns", [0, 1, 2], ids=["offered", "pulled", "streaming"])
 
 
@@ -167,31 +172,31 @@ def test_a_cancelled_fetch_stops_writing_and_can_be_repeated(a, b, turns):
 def test_cancelling_at_random_on_both_sides_tears_loses_and_repeats_nothing(a, peer, size, budget):
     b = peer(recv_budget=budget)
 
-    def cancel_at_random(transfer, dice):
-        if dice.random() < 0.6:
-            for _ in range(dice.choice([0, 1, 3, 10])):
-                time.sleep(dice.random() * 2e-4)
+    def cancel_at_random(transfer, rng):
+        if rng.random() < 0.6:
+            for _ in range(rng.choice([0, 1, 3, 10])):
+                time.sleep(rng.random() * 2e-4)
             transfer.cancel()
 
     def send_all(ep):
-        dice, delivered = random.Random(1), []
+        rng, delivered = random.Random(1), []
         for first in range(0, 300, 3):
             sources = {n: numbered(n, size) for n in range(first, first + 3)}
             sends = {n: ep.isend(source, b.address) for n, source in sources.items()}
             for n, transfer in sends.items():
-                cancel_at_random(transfer, dice)
+                cancel_at_random(transfer, rng)
                 delivered += [n] * succeeded(transfer)
                 sources[n][:] = 0
         ep.send(numbered(300, size), b.address)
         return delivered
 
     def receive_all(ep):
-        dice, numbers = random.Random(2), []
+        rng, numbers = random.Random(2), []
         targets = [marked(size), marked(size), marked(2 * size)[::2]]
         while 300 not in numbers:
-            target = dice.choice([None, *targets])
+            target = rng.choice([None, *targets])
             transfer = ep.irecv(into=target)
-            cancel_at_random(transfer, dice)
+            cancel_at_random(transfer, rng)
             if succeeded(transfer):
                 numbers.append(number_of(transfer.wait()))
             if target is not None:
@@ -205,7 +210,7 @@ def test_cancelling_at_random_on_both_sides_tears_loses_and_repeats_nothing(a, p
 
 @on_links
 def test_a_send_that_cannot_be_stopped_times_out_with_its_live_transfer(a, b):
-    size = 128 * KiB  # all of it fits between the two, so the sender gets to its last word
+    size = 128 * KiB  # it fits in the link's buffers, so the sender can send its Commit
     connect(a, b)
     receive = b.keep(lambda ep: ep.irecv())
 
@@ -215,7 +220,8 @@ def test_a_send_that_cannot_be_stopped_times_out_with_its_live_transfer(a, b):
         remote.kept.live = caught.value.transfer
         return remote.kept.live is not None
 
-    # A timeout that ends before the receiver's turn withdraws the send. The next one has longer.
+    # A timeout that expires before the receiver's turn withdraws the send, so retry with a longer
+    # one.
     for number in itertools.count(1):
         b.pause()
         a.start(send_impatiently, number)
@@ -230,13 +236,13 @@ def test_a_send_that_cannot_be_stopped_times_out_with_its_live_transfer(a, b):
     assert a.run(lambda _: remote.kept.live.wait()) is None
 
 
-@pytest.mark.parametrize("verb", ["isend", "irecv", "ifetch"])
-def test_a_dropped_transfer_holds_its_tensor_until_it_ends_and_no_longer(a, b, verb):
+@pytest.mark.parametrize("kind", ["isend", "irecv", "ifetch"])
+def test_a_dropped_transfer_holds_its_tensor_until_it_ends_and_no_longer(a, b, kind):
     ticket = b.run(lambda ep: ep.publish(numbered(1, LARGE)))
 
     def start_and_drop(ep):
         tensor = numbered(1, LARGE)
-        match verb:
+        match kind:
             case "isend":
                 ep.isend(tensor, b.address)
             case "irecv":
@@ -249,9 +255,9 @@ def test_a_dropped_transfer_holds_its_tensor_until_it_ends_and_no_longer(a, b, v
     tensor = a.keep(start_and_drop)
     assert a.run(lambda _: tensor() is not None)
     b.resume()
-    if verb == "isend":
+    if kind == "isend":
         assert recv(b) == 1
-    if verb == "irecv":
+    if kind == "irecv":
         send(b, a, 2, LARGE)
     assert a.run(lambda _: eventually(lambda: tensor() is None))
     await_stats(a, pending_transfers=0, failures=0, queued_messages=0)
@@ -324,3 +330,65 @@ def test_an_await_does_not_poll(a, b):
     value, wake_ups = b.result()
     assert value == "hello"
     assert wake_ups < 8
+
+
+def test_an_await_returns_whichever_instruction_the_transfer_ends_at(spawn):
+    """At each instruction in turn, the message arrives and the worker thread deals with it."""
+
+    async def await_interrupted_at(ep, step):
+        steps, receive = itertools.count(), ep.irecv()
+
+        def arrive():
+            tensor = np.zeros(1)
+            ep.irecv(tag="last", into=tensor)  # the worker drops this tensor after the other ended
+            references = sys.getrefcount(tensor)
+            ep.send(step, ep.address)
+            ep.send(tensor, ep.address, tag="last")
+            assert eventually(lambda: sys.getrefcount(tensor) < references)
+
+        def trace(frame, event, _):
+            if not frame.f_globals["__name__"].startswith("tensorxfer"):
+                return None
+            frame.f_trace_opcodes = True
+            if event == "opcode" and next(steps) == step:
+                arrive()
+            return trace
+
+        task = asyncio.ensure_future(receive)
+        sys.settrace(trace)
+        await asyncio.sleep(0)
+        sys.settrace(None)
+        if not (reached := next(steps) > step):
+            arrive()
+        assert await asyncio.wait_for(task, remote.HANG_TIMEOUT / 2) == step
+        return reached
+
+    def at_every_step(ep):
+        steps = itertools.count()
+        return next(step for step in steps if not asyncio.run(await_interrupted_at(ep, step)))
+
+    assert spawn().open().run(at_every_step) > 20
+
+
+def test_transfers_run_under_gevent():
+    program = """
+from gevent import monkey
+monkey.patch_all()
+import logging, weakref, gevent, numpy as np, tensorxfer as tx
+records = []
+logging.basicConfig(level=logging.INFO)
+logging.getLogger("tensorxfer").addFilter(lambda record: records.append(record) or True)
+with tx.Endpoint() as a, tx.Endpoint() as b:
+    tensor = np.arange(2**20)
+    reference = weakref.ref(tensor)
+    a.isend(tensor, b.address)
+    del tensor
+    assert gevent.spawn(b.irecv().wait).get()[-1] == 2**20 - 1
+    while reference() is not None or not records:
+        gevent.sleep(0.001)
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=remote.HANG_TIMEOUT
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert "Connected to" in ended.stderr

@@ -7,21 +7,9 @@ import pytest
 
 import tensorxfer as tx
 from tests.support.hosts import Network
-from tests.support.traffic import (
-    HUGE,
-    LARGE,
-    SMALL,
-    KiB,
-    await_stats,
-    eventually,
-    is_marked,
-    isend,
-    marked,
-    number_of,
-    numbered,
-    recv,
-    send,
-)
+from tests.support.messaging import await_stats, isend, recv, send
+from tests.support.processes import eventually
+from tests.support.tensors import HUGE, LARGE, SMALL, KiB, is_marked, marked, number_of, numbered
 
 each_backend = pytest.mark.parametrize("backend", ["tcp", "ucx", "nixl"])
 
@@ -56,7 +44,7 @@ def exchange(a, b):
 
 @contextlib.contextmanager
 def in_mid_transfer(network, a, b):
-    """Gives a send, its receive and a fetch, whose bytes are crawling from `a` to `b`."""
+    """Yields a send, its receive and a fetch, whose bytes are moving slowly from `a` to `b`."""
     exchange(b, a)  # or the fetch would dial in the bottleneck, and could connect after a fault
     ticket = a.run(lambda ep: ep.publish(numbered(4, HUGE)))
     target = b.keep(lambda _: marked(HUGE))
@@ -83,7 +71,7 @@ def test_lost_packets_change_nothing(network, backend):
 
 
 @each_backend
-def test_a_cut_fails_what_was_on_it_and_is_mended_on_next_use(network, backend):
+def test_a_cut_fails_its_transfers_and_the_next_use_reconnects(network, backend):
     a, b, bystander = connected(network, backend)
     waiting = a.keep(lambda ep: ep.irecv(bystander.address, tag="later"))
     with in_mid_transfer(network, a, b) as transfers:
@@ -129,7 +117,7 @@ def test_a_partition_that_heals_in_time_does_no_harm(network):
 def test_a_stopped_peer_is_not_taken_for_a_partition(network):
     a, b, _ = connected(network, "tcp", partition_timeout=1, inline_bytes=HUGE)
     b.pause()
-    sent = isend(a, b, 3, HUGE)  # shuts its window
+    sent = isend(a, b, 3, HUGE)  # fills the peer's TCP window
     with pytest.raises(tx.TransferTimeout):
         sent.wait(5)
     b.resume()

@@ -14,18 +14,18 @@ from tests.support.cuda.arrays import runtime
 
 on_stand_in = pytest.mark.skipif(REAL, reason="needs the stand-in's controls, or its two devices")
 
-# Time on a GPU is short, so a run there begins with the files that tell the most.
-MOST_TELLING = ["kit", "routes", "streams", "torch", "memory", "capture", "jax", "values"]
+# Time on a real GPU is short, so a run there begins with the most informative files.
+RUN_FIRST = ["hazards", "routes", "streams", "torch", "memory", "graph_capture", "jax", "values"]
 
 
 def pytest_collection_modifyitems(items):
-    ranks = {f"test_{name}": rank for rank, name in enumerate(MOST_TELLING)}
+    ranks = {f"test_{name}": rank for rank, name in enumerate(RUN_FIRST)}
     if REAL:
         items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 def why_absent(backend):
-    """Empty if this machine has the backend."""
+    """Returns why this machine lacks the backend, or "" if it has it."""
     from tensorxfer import _core  # imports NumPy
     from tensorxfer._system import libucp
 
@@ -39,12 +39,12 @@ def why_absent(backend):
 class Route(conftest.Route):
     @property
     def gpu(self):
-        """What carries a tensor from one GPU to another."""
+        """The route of a tensor from one GPU to another."""
         return "cuda_ipc" if self.backend == "auto" else self.backend
 
     @property
     def host(self):
-        """What carries a large tensor from host memory to host memory."""
+        """The route of a large tensor from host memory to host memory."""
         return self.link if self.gpu in ("cuda_ipc", "nccl") else self.backend
 
 
@@ -56,7 +56,7 @@ ROUTES = {
 
 
 def on_routes(*names):
-    """For a test that is not to run on all of them."""
+    """Limits a test to these routes."""
     return pytest.mark.parametrize("route", names, indirect=True)
 
 
@@ -89,7 +89,7 @@ def as_another_host():
 
 @pytest.fixture(scope="module")
 def _idle_processes():
-    """By their settings."""
+    """The processes that later tests can reuse, by their settings."""
     idle = defaultdict(list)
     yield idle
     for processes in idle.values():
@@ -99,8 +99,8 @@ def _idle_processes():
 
 @pytest.fixture
 def spawn(environment, _idle_processes):
-    """Gives a process with no endpoint yet. Afterwards each must have left the driver tidy."""
-    from tests.gpu import kit  # imports NumPy
+    """Gives a process with no endpoint yet. After the test, each must pass `assert_clean`."""
+    from tests.support import gpu  # imports NumPy
     from tests.support.remote import Remote
 
     spawned = []
@@ -113,7 +113,7 @@ def spawn(environment, _idle_processes):
         return process
 
     yield spawn
-    tidy = False
+    clean = False
     try:
         for process, _ in spawned:
             process.signal(signal.SIGCONT) if process.reusable else process.kill()
@@ -121,11 +121,11 @@ def spawn(environment, _idle_processes):
         for process in survivors:
             process.close()
         for process in survivors:
-            process.run(lambda _: kit.assert_tidy())
-        tidy = True
+            process.run(lambda _: gpu.assert_clean())
+        clean = True
     finally:
         for process, idle in spawned:
-            if tidy and process.reusable and idle is not None:
+            if clean and process.reusable and idle is not None:
                 idle.append(process)
             else:
                 process.kill()

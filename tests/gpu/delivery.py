@@ -1,12 +1,12 @@
-"""Moves one value between two processes, in each of the ways that there are."""
+"""Moves one value between two processes: by a posted receive, an early send, or a fetch."""
 
 from itertools import cycle, repeat
 from typing import Any, NamedTuple
 
 import pytest
 
-from tests.gpu.kit import describe
 from tests.support import remote
+from tests.support.gpu import describe
 
 WAYS = ("posted", "early", "fetch")
 """A receive that waits for its message, a message that waits for its receive, and a ticket."""
@@ -14,7 +14,7 @@ each_way = pytest.mark.parametrize("way", WAYS)
 
 
 def each_way_and(*routes):
-    """Every way on the default route, and one on each of these, for lack of time."""
+    """Runs every way on the default route and, to save time, one way on each of these routes."""
     cases = [*zip(repeat("auto"), WAYS), *zip(routes, cycle(WAYS))]
     return pytest.mark.parametrize(("route", "way"), cases, indirect=["route"])
 

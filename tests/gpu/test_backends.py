@@ -7,10 +7,11 @@ import sys
 import pytest
 
 import tensorxfer as tx
-from tests.gpu.kit import CUPY, describe, numbered
 from tests.support.backends import SITE
 from tests.support.backends.gpu import InPlace
-from tests.support.traffic import LARGE, eventually
+from tests.support.gpu import CUPY, describe, numbered
+from tests.support.processes import eventually
+from tests.support.tensors import LARGE
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def process(spawn):
 
 
 def fetch(ep, ticket):
-    """Gives how many reads had a side on a GPU."""
+    """Returns how many of the fetch's reads had their source or destination on a GPU."""
     before = InPlace.gpu_reads
     transfer = ep.ifetch(ticket)
     assert (describe(transfer.wait()), transfer.routes) == ((CUPY, 1), {"in-place": LARGE})

@@ -7,8 +7,10 @@ import re
 import pytest
 
 from tests.gpu.conftest import on_stand_in
-from tests.tools.test_bench import ONCE, SMALL, finish, invitation, results
-from tests.tools.test_bench import start as start_on_host  # noqa: F401
+from tests.support import bench
+from tests.support.bench import ONCE, SMALL, connect_flags, finish, results
+
+start_on_host = bench.start
 
 CUPY = "--library cupy"  # torch takes seconds to import
 SWEEP = f"-b 81 -e 1M -f 100 {ONCE} --json -"
@@ -25,18 +27,18 @@ def faulty(self, value, *args, **options):
 tx.Endpoint.send = faulty
 """
 # Any message that came before its receive would be pulled into host memory meanwhile.
-DAWDLING = """
+SLOW_SENDS = """
 import time, tensorxfer as tx
 send = tx.Endpoint.send
-def dawdling(*args, **options):
+def slow_send(*args, **options):
     send(*args, **options)
     time.sleep(0.02)
-tx.Endpoint.send = dawdling
+tx.Endpoint.send = slow_send
 """
 
 
 @pytest.fixture
-def start(start_on_host, environment):  # noqa: F811
+def start(start_on_host, environment):
     return functools.partial(start_on_host, env=environment)
 
 
@@ -80,15 +82,15 @@ def test_workloads_with_a_device_for_each_side(start, flags, route):
 
 
 def test_a_slow_listener_has_still_posted_each_receive(start):
-    listener = start("--listen", prelude=DAWDLING)
-    flags = f"{invitation(listener)} --device cuda {CUPY} -b 80 -e 80 -n 2 -w 0 -c 2 --json -"
+    listener = start("--listen", prelude=SLOW_SENDS)
+    flags = f"{connect_flags(listener)} --device cuda {CUPY} -b 80 -e 80 -n 2 -w 0 -c 2 --json -"
     assert routes_of(results(start(flags))) == {"cuda_ipc"}
     finish(listener)
 
 
 def test_a_listener_with_no_gpu_says_so(start, environment):
     listener = start("--listen", env=environment | {"CUDA_VISIBLE_DEVICES": ""})
-    _, err = finish(start(f"{invitation(listener)} --device cuda {CUPY}"), code=1)
+    _, err = finish(start(f"{connect_flags(listener)} --device cuda {CUPY}"), code=1)
     assert "the receiver stopped: cannot use cuda:0: there is no GPU" in err
     finish(listener, code=2)
 

@@ -3,12 +3,13 @@
 import pytest
 
 import tensorxfer as tx
-from tests.gpu import kit
 from tests.gpu.conftest import on_routes
 from tests.gpu.delivery import deliver
-from tests.gpu.kit import CUPY, number_of, numbered
-from tests.support.flights import SIZE, Flight
-from tests.support.traffic import LARGE, MARK, SMALL, MiB, await_stats, hand_over, succeeded
+from tests.support import gpu
+from tests.support.gpu import CUPY, number_of, numbered
+from tests.support.messaging import await_stats, hand_over, succeeded
+from tests.support.stepping import SIZE, SteppedTransfer
+from tests.support.tensors import LARGE, MARK, SMALL, MiB
 
 pytestmark = on_routes("auto", "nccl", "shm", "ucx")
 
@@ -18,26 +19,26 @@ def connect(a, b):
 
 
 def overwrite(process, tensor):
-    process.run(lambda _: (tensor.fill(MARK), kit.synchronize(0)))
+    process.run(lambda _: (tensor.fill(MARK), gpu.synchronize(0)))
 
 
 def sent_as_far_as(stage, a, b):
-    """The receiver makes a new tensor, except where the stage is told by the bytes in a target."""
-    flight = Flight(a, b, "send", kit, in_place=stage == "streaming")
-    flight.reach(stage)
-    return flight
+    """The receive has a target only for "streaming", which is detected by the target's bytes."""
+    stepped = SteppedTransfer(a, b, "send", gpu, in_place=stage == "streaming")
+    stepped.reach(stage)
+    return stepped
 
 
 @pytest.mark.parametrize("stage", ["offered", "pulled", "reading", "streaming"])
 def test_a_cancelled_send_arrives_if_and_only_if_it_succeeded(a, b, stage):
-    flight = sent_as_far_as(stage, a, b)
-    receive, sent = flight.reading, flight.sending
+    stepped = sent_as_far_as(stage, a, b)
+    receive, sent = stepped.reading, stepped.sending
     hand_over(b, a)
     sent.cancel()
     b.resume()
     delivered = succeeded(sent)
     assert not delivered or stage == "streaming"  # only then can the receiver have all the bytes
-    overwrite(a, flight.source)
+    overwrite(a, stepped.source)
     size = SIZE if stage == "streaming" else SMALL
     a.keep(lambda ep: ep.isend(numbered(2, size), b.address))
     assert b.run(lambda _: number_of(receive.wait())) == (1 if delivered else 2)
@@ -45,9 +46,9 @@ def test_a_cancelled_send_arrives_if_and_only_if_it_succeeded(a, b, stage):
 
 @pytest.mark.parametrize("stage", ["offered", "pulled", "streaming"])
 def test_a_cancelled_receive_stops_writing_and_loses_nothing(a, b, stage):
-    flight = Flight(a, b, "send", kit)
-    flight.reach(stage)
-    receive, sent, target = flight.reading, flight.sending, flight.target
+    stepped = SteppedTransfer(a, b, "send", gpu)
+    stepped.reach(stage)
+    receive, sent, target = stepped.reading, stepped.sending, stepped.target
     hand_over(a, b)
     assert not receive.done()
     receive.cancel()
@@ -57,14 +58,14 @@ def test_a_cancelled_receive_stops_writing_and_loses_nothing(a, b, stage):
     a.keep(lambda ep: ep.isend(numbered(2), b.address))
     assert b.run(lambda ep: [number_of(ep.recv()) for _ in range(2)]) == [1, 2]
     assert succeeded(sent)
-    assert b.run(lambda _: kit.is_marked(target))
+    assert b.run(lambda _: gpu.is_marked(target))
 
 
 def test_a_send_can_be_cancelled_behind_a_slow_kernel(a, b):
     def send_and_cancel(ep):
         source = numbered(1, LARGE)
-        with kit.side_stream() as stream:
-            kit.delay(stream)
+        with gpu.side_stream() as stream:
+            gpu.delay(stream)
             sent = ep.isend(source, b.address)
         sent.cancel()
         delivered = succeeded(sent)
@@ -115,19 +116,19 @@ def test_a_receive_that_times_out_in_flight_loses_nothing(a, peer, route):
 @pytest.mark.parametrize("stage", ["pulled", "reading", "streaming"])
 def test_a_sender_is_killed_in_flight(peer, stage):
     a, b, c = peer(fresh=True), peer(), peer()
-    flight = sent_as_far_as(stage, a, b)
+    stepped = sent_as_far_as(stage, a, b)
     a.kill()
     with pytest.raises(tx.PeerLost):
-        flight.assert_arrives()
+        stepped.assert_arrives()
     connect(c, b)
 
 
 @pytest.mark.parametrize("stage", ["offered", "reading", "streaming"])
 def test_a_receiver_is_killed_in_flight(peer, stage):
     a, b, c = peer(), peer(fresh=True), peer()
-    flight = sent_as_far_as(stage, a, b)
+    stepped = sent_as_far_as(stage, a, b)
     b.kill()
     a.resume()
     with pytest.raises(tx.PeerLost):
-        flight.sending.wait()
+        stepped.sending.wait()
     connect(a, c)

@@ -5,12 +5,12 @@ import importlib.util
 import numpy as np
 import pytest
 
-from tests.gpu import REAL, kit
+from tests.gpu import REAL
 from tests.gpu.conftest import on_routes
 from tests.gpu.delivery import deliver, each_way
-from tests.gpu.kit import CUPY, TORCH
-from tests.support import traffic
-from tests.support.traffic import LARGE
+from tests.support import gpu, tensors
+from tests.support.gpu import CUPY, TORCH
+from tests.support.tensors import LARGE
 
 pytestmark = [
     pytest.mark.skipif(not REAL, reason="needs a GPU"),
@@ -54,12 +54,12 @@ def test_an_array_fills_a_tensor_of_another_library(a, b, place):
     def make():
         import jax
 
-        return jax.device_put(traffic.numbered(1, LARGE).view("int32"))
+        return jax.device_put(tensors.numbered(1, LARGE).view("int32"))
 
     def into():
-        return kit.make(traffic.marked(LARGE).view("int32"), place)
+        return gpu.make(tensors.marked(LARGE).view("int32"), place)
 
-    got = deliver(a, b, make, lambda got: traffic.number_of(kit.read(got).view("int64")), into=into)
+    got = deliver(a, b, make, lambda got: tensors.number_of(gpu.read(got).view("int64")), into=into)
     assert got.value == 1
 
 

@@ -6,20 +6,22 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu import REAL, kit
+from tests.gpu import REAL
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.delivery import deliver
-from tests.gpu.kit import CUPY, NUMPY, marked, number_of, numbered
-from tests.support import cuda, remote, traffic
-from tests.support.traffic import HUGE, LARGE, SMALL, KiB, MiB, await_stats, eventually
+from tests.support import cuda, gpu, remote, tensors
+from tests.support.gpu import CUPY, NUMPY, marked, number_of, numbered
+from tests.support.messaging import await_stats
+from tests.support.processes import eventually
+from tests.support.tensors import HUGE, LARGE, SMALL, KiB, MiB
 
-# A real GPU is measured as a whole, so this has to stand out beside a process's context.
-CONSPICUOUS = 2**32 if REAL else HUGE
+# A real GPU's memory is measured as a whole, so this must be far larger than a process's context.
+MEASURABLE = 2**32 if REAL else HUGE
 PINNABLE = 9 * MiB
 
 
 def in_use(process):
-    return process.run(lambda _: kit.in_use())
+    return process.run(lambda _: gpu.in_use())
 
 
 def calls(*processes):
@@ -61,28 +63,28 @@ def test_a_thousand_sends_of_fresh_tensors_leave_memory_flat(a, b):
 @on_routes("auto", "nccl", "ucx")
 def test_empty_cache_between_sends(a, b):
     """The next allocation may well have the same address, and must not pass for the old one."""
-    stream_fresh_tensors(a, b, 8, LARGE, between=kit.empty_cache)
+    stream_fresh_tensors(a, b, 8, LARGE, between=gpu.empty_cache)
 
 
 @pytest.mark.whole_gpu
 @on_routes("auto")
 @pytest.mark.parametrize("ending", ["empty_cache", "death"])
-def test_the_memory_of_a_peer_comes_back(peer, ending):
-    def conspicuous():
+def test_the_mapped_memory_of_a_peer_is_freed(peer, ending):
+    def measurable():
         import cupy
 
-        return cupy.empty(CONSPICUOUS, "uint8")
+        return cupy.empty(MEASURABLE, "uint8")
 
     def has_come_back():
         if ending == "empty_cache":
-            a.run(lambda _: kit.empty_cache())  # again and again: the send may yet hold the tensor
-        return in_use(b) < before + CONSPICUOUS * 3 // 4
+            a.run(lambda _: gpu.empty_cache())  # repeated, as the send may still hold it
+        return in_use(b) < before + MEASURABLE * 3 // 4
 
     a, b = peer(fresh=True), peer()
     deliver(a, b, lambda: numbered(0, LARGE))
-    target = b.keep(lambda _: conspicuous())
+    target = b.keep(lambda _: measurable())
     before = in_use(b)
-    deliver(a, b, conspicuous, lambda _: None, into=lambda: target)
+    deliver(a, b, measurable, lambda _: None, into=lambda: target)
     if ending == "death":
         a.kill()
     assert eventually(has_come_back)
@@ -100,7 +102,7 @@ def test_an_opened_handle_is_kept(a, b):
 @on_routes("auto")
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_a_warm_message_takes_at_most_20_driver_calls(a, b, size):
-    """On both sides together, and polls aside."""
+    """It counts the calls of both sides together, apart from polls."""
 
     def calls_for_a_message():
         before = calls(a, b)
@@ -119,7 +121,7 @@ def test_a_warm_message_takes_at_most_20_driver_calls(a, b, size):
 @on_stand_in
 @on_routes("auto")
 def test_a_stale_mapping_that_cannot_be_closed_yet_holds_up_no_other_transfer(peer):
-    """Closing it waits for the device. Until then the driver refuses its successor's handle."""
+    """Closing the mapping waits for the device. Until then the next handle cannot be opened."""
 
     def publish(ep, number):
         remote.kept.source = numbered(number, LARGE)
@@ -127,10 +129,10 @@ def test_a_stale_mapping_that_cannot_be_closed_yet_holds_up_no_other_transfer(pe
 
     def free(ep):
         def is_freed():
-            kit.empty_cache()
-            return kit.in_use() < before
+            gpu.empty_cache()
+            return gpu.in_use() < before
 
-        before = kit.in_use()
+        before = gpu.in_use()
         ep.release(first)
         del remote.kept.source
         assert eventually(is_freed)
@@ -138,7 +140,7 @@ def test_a_stale_mapping_that_cannot_be_closed_yet_holds_up_no_other_transfer(pe
     def start_endless_kernel(_):
         remote.kept.targets, remote.kept.hold = [marked(LARGE), marked(LARGE)], ExitStack()
         remote.kept.hold.enter_context(cuda.holding("a delay"))
-        with kit.side_stream() as stream:
+        with gpu.side_stream() as stream:
             cuda.delay(stream, 0)
 
     def fetch_both(ep):
@@ -182,7 +184,7 @@ def test_an_unmatched_offer_is_pulled_into_host_memory(a, b):
     a.run(lambda ep: ep.send(numbered(1, HUGE), b.address))
     await_stats(b, pulled_early_bytes=HUGE)
     assert in_use(b) < before + HUGE
-    assert b.run(lambda ep: kit.describe(ep.recv())) == (CUPY, 1)
+    assert b.run(lambda ep: gpu.describe(ep.recv())) == (CUPY, 1)
 
 
 @on_routes("ucx", "nixl")
@@ -195,7 +197,7 @@ def test_an_allocation_is_registered_once_and_a_new_one_anew(peer):
 
     def reallocate(_, number):
         remote.kept.source = None
-        kit.empty_cache()
+        gpu.empty_cache()
         remote.kept.source = numbered(number, PINNABLE)
 
     a, b = (peer(env={"UCX_PROTO_EMULATION_ENABLE": "y"}) for _ in range(2))
@@ -244,7 +246,7 @@ with_each_pin = pytest.mark.parametrize("part", PINS)
 def test_a_pinned_source_is_copied_directly_and_a_partly_pinned_one_staged(a, b, part):
     pin = PINS[part]
     got = deliver(
-        a, b, lambda: kit.pinned(traffic.numbered(1, PINNABLE), pin), into=lambda: marked(PINNABLE)
+        a, b, lambda: gpu.pinned(tensors.numbered(1, PINNABLE), pin), into=lambda: marked(PINNABLE)
     )
     assert got == ((CUPY, 1), {"cuda_ipc" if part == "all" else "shm": PINNABLE})
 
@@ -254,7 +256,7 @@ def test_a_pinned_source_is_copied_directly_and_a_partly_pinned_one_staged(a, b,
 def test_a_pinned_target_is_copied_directly_and_a_partly_pinned_one_staged(a, b, part):
     pin = PINS[part]
     got = deliver(
-        a, b, lambda: numbered(1, PINNABLE), into=lambda: kit.pinned(traffic.marked(PINNABLE), pin)
+        a, b, lambda: numbered(1, PINNABLE), into=lambda: gpu.pinned(tensors.marked(PINNABLE), pin)
     )
     assert got == ((NUMPY, 1), {"cuda_ipc" if part == "all" else "shm": PINNABLE})
 
@@ -262,7 +264,7 @@ def test_a_pinned_target_is_copied_directly_and_a_partly_pinned_one_staged(a, b,
 @on_stand_in
 @on_routes("tcp", "ucx")
 def test_a_forked_child_does_not_inherit_pinned_bounce_buffers(a, b):
-    """Or the parent's next write could move it to new pages, and leave the pin with the child."""
+    """Otherwise copy-on-write could move the parent to new pages, and leave the child pinned."""
 
     def flags_of_pins(_):
         maps = Path("/proc/self/smaps").read_text()

@@ -1,4 +1,4 @@
-"""Every route carries GPU tensors, and keeps the promises that it keeps for the host's."""
+"""Every route moves GPU tensors, with the same guarantees as for host tensors."""
 
 import contextlib
 import time
@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import tensorxfer as tx
-from tests.gpu import kit
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.delivery import deliver, each_way_and
-from tests.gpu.kit import CUPY, NUMPY, SEVERAL_SLOTS, describe, marked, number_of, numbered
-from tests.support import cuda, traffic
-from tests.support.traffic import LARGE, MARK, SMALL, KiB, MiB, await_stats
+from tests.support import cuda, gpu, tensors
+from tests.support.gpu import CUPY, NUMPY, SEVERAL_BUFFERS, describe, marked, number_of, numbered
+from tests.support.messaging import await_stats
+from tests.support.processes import eventually
+from tests.support.tensors import LARGE, MARK, SMALL, KiB, MiB
 
 NOT_SUPPORTED = 801  # of CUDA's errors
 SYSTEM_ERROR = 2  # of NCCL's
@@ -22,7 +23,7 @@ on_each_route = each_way_and("nccl", "shm", "shm-ring", "tcp", "ucx", "nixl")
 
 @on_each_route
 def test_tensors_of_any_size_take_the_route_and_none_goes_inline(a, b, route, way):
-    sizes = [8, SMALL, 64 * KiB + 8, LARGE, SEVERAL_SLOTS, SMALL]
+    sizes = [8, SMALL, 64 * KiB + 8, LARGE, SEVERAL_BUFFERS, SMALL]
     got = deliver(a, b, lambda: [numbered(*each) for each in enumerate(sizes)], way=way)
     assert got.value == [(CUPY, number) for number in range(len(sizes))]
     assert sum(got.routes.values()) == sum(sizes)
@@ -31,18 +32,18 @@ def test_tensors_of_any_size_take_the_route_and_none_goes_inline(a, b, route, wa
 
 @on_routes("auto", "nccl", "shm", "ucx")
 def test_a_large_strided_tensor_into_another(a, b):
-    shape = (2053, 2311)  # no slot ends where a row does
+    shape = (2053, 2311)  # no bounce buffer ends where a row does
 
     def values():
-        return traffic.numbered(1, 8 * shape[0] * shape[1]).reshape(shape)
+        return tensors.numbered(1, 8 * shape[0] * shape[1]).reshape(shape)
 
     def check(_):
         expected = np.full((shape[0], shape[1] + 1), MARK)
         expected[::-1, 1:] = values()
-        assert np.array_equal(kit.read(padded), expected)
+        assert np.array_equal(gpu.read(padded), expected)
 
-    padded = b.keep(lambda _: kit.make(np.full((shape[0], shape[1] + 1), MARK)))
-    deliver(a, b, lambda: kit.make(values().T).T, check, into=lambda: padded[::-1, 1:])
+    padded = b.keep(lambda _: gpu.make(np.full((shape[0], shape[1] + 1), MARK)))
+    deliver(a, b, lambda: gpu.make(values().T).T, check, into=lambda: padded[::-1, 1:])
 
 
 def test_one_value_mixes_host_and_device(a, b, route):
@@ -86,7 +87,7 @@ def test_a_mismatch_writes_nothing_and_leaves_the_message(a, b):
         into = [marked(LARGE), marked(2 * SMALL)]
         with pytest.raises(tx.Mismatch, match=r"into\[1\]"):
             ep.recv(into=into)
-        assert all(map(kit.is_marked, into))
+        assert all(map(gpu.is_marked, into))
 
     a.run(lambda ep: ep.isend([numbered(1, LARGE), numbered(2)], b.address) and None)
     b.run(receive_wrongly)
@@ -154,9 +155,9 @@ def test_transfers_cross_though_each_launch_waits_for_running_kernels(peer, conn
 
 
 @on_routes("auto", "nccl")
-def test_a_receiver_that_is_a_little_late_spares_the_host(a, b, route):
+def test_a_receiver_that_is_a_little_late_avoids_host_memory(a, b, route):
     def receive_late(ep):
-        assert traffic.eventually(lambda: ep.stats()["queued_messages"])
+        assert eventually(lambda: ep.stats()["queued_messages"])
         time.sleep(0.05)
         transfer = ep.irecv()
         return number_of(transfer.wait()), transfer.routes, time.monotonic()
@@ -181,16 +182,16 @@ def test_a_fetch_takes_only_what_is_selected(a, b, route):
     def publish(ep):
         return ep.publish(
             {
-                key: kit.make(array, NUMPY if key == "host" else CUPY)
+                key: gpu.make(array, NUMPY if key == "host" else CUPY)
                 for key, array in whole().items()
             }
         )
 
     def fetch(ep):
         expected = {key: whole()[key][index] for key, index in select.items()}
-        into = {key: kit.make(np.zeros_like(array)) for key, array in expected.items()}
+        into = {key: gpu.make(np.zeros_like(array)) for key, array in expected.items()}
         for got in ep.fetch(ticket, select=select), ep.fetch(ticket, select=select, into=into):
-            np.testing.assert_equal({key: kit.read(got[key]) for key in got}, expected)
+            np.testing.assert_equal({key: gpu.read(got[key]) for key in got}, expected)
         moved = ep.stats()["bytes_received"]
         assert sum(moved.values()) == 2 * sum(array.nbytes for array in expected.values())
         return moved
@@ -216,7 +217,7 @@ def test_an_endpoint_sends_to_itself_and_fetches_its_own_ticket(a):
 def test_a_fetch_reads_the_memory_as_it_is_then_unless_it_was_copied(a, b):
     def overwrite(_):
         source[...] = numbered(2, LARGE)
-        kit.synchronize(0)
+        gpu.synchronize(0)
 
     source = a.keep(lambda _: numbered(1, LARGE))
     live, snapshot = a.ep.publish(source), a.ep.publish(source, copy=True)
@@ -252,7 +253,7 @@ def test_a_full_device_leaves_the_message_receivable(a, peer, early):
 
 @on_routes("auto", "tcp", "ucx")
 def test_a_receiver_with_no_gpu_can_ask_for_host_memory(a, peer):
-    b = peer(env=kit.NO_GPU)
+    b = peer(env=gpu.NO_GPU)
     a.run(lambda ep: ep.isend([numbered(1), numbered(2, LARGE)], b.address) and None)
     with pytest.raises(tx.BackendUnavailable, match='device="cpu"'):
         b.ep.recv()
@@ -276,7 +277,7 @@ def explanation(process, other):
 @pytest.mark.parametrize("backend", ["cuda_ipc", "nccl"])
 def test_a_gpu_backend_cannot_be_opened_with_no_gpu(spawn, backend):
     with pytest.raises(tx.BackendUnavailable, match=f"(?s){backend}.*GPU"):
-        spawn(env=kit.NO_GPU).open(backend)
+        spawn(env=gpu.NO_GPU).open(backend)
 
 
 def test_cuda_ipc_by_name_leaves_host_tensors_to_the_link(spawn):

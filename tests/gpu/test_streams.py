@@ -1,16 +1,15 @@
-"""Transfers follow the work on the caller's current stream, and wait for no other.
+"""Transfers are ordered after the work on the caller's current stream, and wait for no other.
 
-A slow kernel holds that work back, so a missing wait gives the wrong bytes.
+A slow kernel delays that work, so a missing wait gives the wrong bytes.
 """
 
 import pytest
 
-from tests.gpu import kit
 from tests.gpu.conftest import on_routes, on_stand_in
-from tests.gpu.kit import CUPY, NUMPY, TORCH, marked, number_of, numbered, side_stream
-from tests.support import remote, traffic
+from tests.support import gpu, remote, tensors
 from tests.support.cuda.arrays import runtime
-from tests.support.traffic import LARGE, SMALL
+from tests.support.gpu import CUPY, NUMPY, TORCH, marked, number_of, numbered, side_stream
+from tests.support.tensors import LARGE, SMALL
 
 # The routes differ in who waits, and the libraries only in how they name their stream.
 CASES = [*((name, CUPY) for name in ("auto", "nccl", "tcp", "ucx")), ("auto", TORCH)]
@@ -29,13 +28,13 @@ pytestmark = pytest.mark.usefixtures("_warm")
 
 
 def write_slowly(stream, target, source):
-    kit.delay(stream)
+    gpu.delay(stream)
     target[...] = source
     remote.kept.source = source
 
 
 @each_case
-@pytest.mark.parametrize("on_stream", [side_stream, kit.default_stream])
+@pytest.mark.parametrize("on_stream", [side_stream, gpu.default_stream])
 def test_a_send_follows_a_slow_kernel(a, b, place, on_stream):
     def send(ep):
         source, final = marked(LARGE, place), numbered(1, LARGE, place)
@@ -85,7 +84,7 @@ def test_into_waits_for_earlier_reads_of_the_target(a, b, place, from_host):
             write_slowly(stream, saved, target)
             ep.fetch(ticket, into=target)
         arrived = number_of(target)  # on another stream
-        kit.synchronize(stream)
+        gpu.synchronize(stream)
         return number_of(saved), arrived
 
     ticket = a.run(lambda ep: ep.publish(numbered(2, size, NUMPY if from_host else place)))
@@ -93,7 +92,7 @@ def test_into_waits_for_earlier_reads_of_the_target(a, b, place, from_host):
 
 
 def copy_slowly(stream, to, source, size):
-    kit.delay(stream)
+    gpu.delay(stream)
     with runtime.on(0):
         runtime.call("cuMemcpyAsync", to, source, size, stream)
 
@@ -108,11 +107,11 @@ with_pinned_memory = pytest.mark.parametrize(
 @with_pinned_memory
 def test_a_send_of_pinned_memory_follows_a_copy_into_it(a, b, place, size):
     def send(ep):
-        source, final = kit.pinned(traffic.marked(size)), numbered(1, size, place)
+        source, final = gpu.pinned(tensors.marked(size)), numbered(1, size, place)
         with side_stream(place) as stream:
-            copy_slowly(stream, source.ctypes.data, kit.address_of(final), size)
+            copy_slowly(stream, source.ctypes.data, gpu.address_of(final), size)
             ep.send(source, b.address)
-        kit.synchronize(stream)
+        gpu.synchronize(stream)
 
     b.start(lambda ep: number_of(ep.recv()))
     a.run(send)
@@ -125,12 +124,12 @@ def test_pinned_memory_follows_a_copy_on_a_gpu_that_is_not_the_current_one(a, b,
     def send(ep):
         import cupy
 
-        source, final = kit.pinned(traffic.marked(LARGE)), numbered(1, LARGE)
+        source, final = gpu.pinned(tensors.marked(LARGE)), numbered(1, LARGE)
         with side_stream() as stream:
-            copy_slowly(stream, source.ctypes.data, kit.address_of(final), LARGE)
+            copy_slowly(stream, source.ctypes.data, gpu.address_of(final), LARGE)
             with cupy.cuda.Device(1):
                 ep.send(source, b.address)
-        kit.synchronize(stream)
+        gpu.synchronize(stream)
 
     b.start(lambda ep: number_of(ep.recv()))
     a.run(send)
@@ -140,11 +139,11 @@ def test_pinned_memory_follows_a_copy_on_a_gpu_that_is_not_the_current_one(a, b,
 @with_pinned_memory
 def test_into_pinned_memory_waits_for_a_copy_out_of_it(a, b, place, size):
     def receive(ep):
-        target, saved = kit.pinned(traffic.numbered(1, size)), marked(size, place)
+        target, saved = gpu.pinned(tensors.numbered(1, size)), marked(size, place)
         with side_stream(place) as stream:
-            copy_slowly(stream, kit.address_of(saved), target.ctypes.data, size)
+            copy_slowly(stream, gpu.address_of(saved), target.ctypes.data, size)
             ep.fetch(ticket, into=target)
-        kit.synchronize(stream)
+        gpu.synchronize(stream)
         return number_of(saved), number_of(target)
 
     ticket = a.run(lambda ep: ep.publish(numbered(2, size, NUMPY)))
@@ -164,7 +163,7 @@ def test_a_new_tensor_is_safe_from_the_last_user_of_its_block(a, b, place, poste
             receive = receive or ep.irecv()
         ep.send("ready", a.address)
         got = receive.wait()
-        kit.synchronize(stream)
+        gpu.synchronize(stream)
         return number_of(got)
 
     source = a.keep(lambda _: numbered(1, LARGE, place))
@@ -182,7 +181,7 @@ def test_isend_and_ifetch_do_not_wait_for_the_stream(a, b, place):
             started.extend([ep.isend(source, b.address), ep.ifetch(ticket, into=target)])
 
         with side_stream(place) as stream:
-            assert kit.overtakes(stream, start)
+            assert gpu.overtakes(stream, start)
         for transfer in started:
             transfer.wait()
         return number_of(target)
@@ -197,7 +196,7 @@ def test_a_transfer_waits_for_no_other_stream(a, b, place):
     def fetch(ep):
         target = marked(LARGE, place)
         with side_stream(place):
-            return kit.overtakes(0, lambda: ep.fetch(ticket, into=target))
+            return gpu.overtakes(0, lambda: ep.fetch(ticket, into=target))
 
     ticket = a.run(lambda ep: ep.publish(numbered(1, LARGE, place)))
     assert b.run(fetch)
@@ -214,7 +213,7 @@ def test_a_message_behind_a_slow_kernel_holds_up_no_other_tag(a, b, place):
             ep.send(numbered(2, LARGE, NUMPY), b.address)
 
         with side_stream() as stream:
-            return kit.overtakes(stream, ask)
+            return gpu.overtakes(stream, ask)
 
     assert a.run(send_both)
     assert b.run(lambda ep: (number_of(ep.recv()), number_of(ep.recv(tag="slow")))) == (2, 1)
@@ -223,7 +222,7 @@ def test_a_message_behind_a_slow_kernel_holds_up_no_other_tag(a, b, place):
 @on_routes("auto", "nccl")
 @pytest.mark.parametrize("place", [CUPY])
 def test_many_sends_behind_a_slow_kernel_hold_up_none_on_another_stream(a, b, place):
-    """More of them than a link has bounce buffers."""
+    """There are more sends than a link has bounce buffers."""
 
     def send_all(ep):
         slow, quick, count = numbered(1, LARGE), numbered(2, LARGE), 0
@@ -233,11 +232,11 @@ def test_many_sends_behind_a_slow_kernel_hold_up_none_on_another_stream(a, b, pl
             for _ in range(32):
                 ep.isend(slow, b.address, tag=count)
                 count += 1
-            with kit.default_stream():
+            with gpu.default_stream():
                 ep.send(quick, b.address, tag="quick")
 
         with side_stream() as stream:
-            return kit.overtakes(stream, ask), count
+            return gpu.overtakes(stream, ask), count
 
     overtook, count = a.run(send_all)
     assert overtook
@@ -247,13 +246,13 @@ def test_many_sends_behind_a_slow_kernel_hold_up_none_on_another_stream(a, b, pl
 
 @on_routes("auto", "nccl")
 @pytest.mark.parametrize("place", [CUPY])
-def test_a_receiver_behind_a_slow_kernel_lets_its_sender_go(a, b, place):
-    """After a second the bytes land on the host, and go to `into` once the kernel has ended."""
+def test_a_receiver_behind_a_slow_kernel_does_not_block_its_sender(a, b, place):
+    """After a second the bytes go to host memory, and to `into` once the kernel has ended."""
 
     def post(ep, seconds):
         remote.kept.target, remote.kept.saved = numbered(1, LARGE), marked(LARGE)
         with side_stream() as stream:
-            kit.delay(stream, seconds)
+            gpu.delay(stream, seconds)
             remote.kept.saved[...] = remote.kept.target
             remote.kept.receive, remote.kept.stream = ep.irecv(into=remote.kept.target), stream
 

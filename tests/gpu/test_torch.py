@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import tensorxfer as tx
-from tests.gpu import kit
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.gpu.delivery import WAYS, deliver, each_way, each_way_and
-from tests.gpu.kit import NUMPY, SEVERAL_SLOTS, TORCH, TORCH_HOST, marked, numbered
-from tests.support import cuda, remote, traffic
+from tests.support import cuda, gpu, remote, tensors
 from tests.support.cuda.arrays import runtime
-from tests.support.traffic import LARGE, SMALL, MiB
+from tests.support.gpu import NUMPY, SEVERAL_BUFFERS, TORCH, TORCH_HOST, marked, numbered
+from tests.support.processes import eventually
+from tests.support.tensors import LARGE, SMALL, MiB
 from tests.support.values import assert_same, complex_counting, counting, model
 
 on_auto = on_routes("auto")
@@ -67,8 +67,8 @@ def test_a_lazy_target_shows_the_values_that_were_sent(a, b, way):
         return [complex_counting(9).cuda(), complex_counting(9).cuda().conj()]
 
     def into():
-        blanks = [torch.zeros(9, dtype=torch.complex64).cuda() for _ in range(2)]
-        return [blanks[0].conj(), blanks[1]._neg_view()]
+        zeros = [torch.zeros(9, dtype=torch.complex64).cuda() for _ in range(2)]
+        return [zeros[0].conj(), zeros[1]._neg_view()]
 
     def check(got):
         assert_same([one.cpu() for one in got], [complex_counting(9), complex_counting(9).conj()])
@@ -139,17 +139,17 @@ def test_a_model_takes_on_the_weights_of_another(a, b, tied, way):
 @on_auto
 def test_tied_weights_fill_targets_on_the_host_and_on_the_device(a, b):
     def into():
-        return [marked(LARGE, TORCH_HOST), marked(LARGE, TORCH), marked(LARGE, kit.CUPY)]
+        return [marked(LARGE, TORCH_HOST), marked(LARGE, TORCH), marked(LARGE, gpu.CUPY)]
 
     got = deliver(a, b, lambda: [numbered(1, LARGE, TORCH)] * 3, into=into)
-    assert got.value == [(TORCH_HOST, 1), (TORCH, 1), (kit.CUPY, 1)]
+    assert got.value == [(TORCH_HOST, 1), (TORCH, 1), (gpu.CUPY, 1)]
 
 
 @on_auto
 @pytest.mark.parametrize("side", ["neither", "sender", "receiver"])
 def test_expandable_segments_with_empty_cache_between_sends(peer, side):
     a, b = [peer(env=EXPANDABLE if one == side else None) for one in ("sender", "receiver")]
-    for number, size in enumerate([LARGE, SMALL, SEVERAL_SLOTS, LARGE]):
+    for number, size in enumerate([LARGE, SMALL, SEVERAL_BUFFERS, LARGE]):
         got = deliver(a, b, lambda n=number, size=size: numbered(n, size, TORCH))
         assert got == ((TORCH, number), {"cuda_ipc": size})
         for process in (a, b):
@@ -166,7 +166,7 @@ def test_running_out_of_memory_leaves_the_message_receivable(a, b):
                 ep.recv()
         finally:
             cuda.set_capacity()
-        return kit.describe(ep.recv())
+        return gpu.describe(ep.recv())
 
     a.run(lambda ep: ep.send(numbered(1, LARGE, TORCH), b.address))
     assert b.run(receive) == (TORCH, 1)
@@ -190,7 +190,7 @@ def test_a_target_that_loses_its_storage_during_the_write_fails_the_receive(a, b
         before = cuda.calls()[call]
         with cuda.holding(work):
             transfer = ep.ifetch(ticket, into=target)
-            assert traffic.eventually(lambda: cuda.calls()[call] > before)
+            assert eventually(lambda: cuda.calls()[call] > before)
             # As resize_(0) does, which the stand-in's storages do not allow.
             ctypes.c_size_t.from_address(target.untyped_storage()._cdata + LAYOUT.size).value = 0
         with pytest.raises(tx.TransferError, match="resized or moved"):
@@ -207,7 +207,7 @@ def assert_torch_works(process):
 @on_routes("auto", "ucx")
 def test_torch_works_after_a_tensor_that_cannot_be_pinned(a, b):
     def make():
-        return torch.from_numpy(kit.pinned(traffic.numbered(1, 5 * MiB), slice(-1000, None)))
+        return torch.from_numpy(gpu.pinned(tensors.numbered(1, 5 * MiB), slice(-1000, None)))
 
     assert deliver(a, b, make, device="cuda").value == (TORCH, 1)
     assert_torch_works(a)

@@ -9,11 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.gpu import kit
 from tests.gpu.conftest import on_routes
 from tests.gpu.delivery import WAYS, deliver, each_way_and
-from tests.gpu.kit import CUPY, NUMPY, TORCH, TORCH_HOST
-from tests.support import remote, values
+from tests.support import gpu, remote, values
+from tests.support.gpu import CUPY, NUMPY, TORCH, TORCH_HOST
 from tests.support.values import (
     LAYOUTS,
     WRITABLE_LAYOUTS,
@@ -45,7 +44,7 @@ class Array:
         return values.Array(library, self.dtype, self.shape, self.layout, self.seed)
 
     def memory(self):
-        return kit.make(self.recipe.memory(), self.place)
+        return gpu.make(self.recipe.memory(), self.place)
 
     def over(self, memory):
         if self.place == NUMPY:
@@ -66,13 +65,13 @@ def fits(place, layout):
 
 
 def on_host(array):
-    return array.cpu() if isinstance(array, torch.Tensor) else kit.read(array)
+    return array.cpu() if isinstance(array, torch.Tensor) else gpu.read(array)
 
 
 def deliver_new(a, b, sources, way):
     def check(got):
         for array, source in zip(got, sources, strict=True):
-            values.assert_equal(kit.place_of(array), source.place, f"the place of {source}")
+            values.assert_equal(gpu.place_of(array), source.place, f"the place of {source}")
             assert_same(on_host(array), source.recipe(), str(source))
 
     deliver(a, b, lambda: [source() for source in sources], check, way=way)
@@ -90,7 +89,7 @@ def deliver_into(a, b, sources, targets, way):
         for memory, source, target in zip(remote.kept.memories, sources, targets, strict=True):
             expected = target.recipe.memory()
             target.recipe.elements(expected)[...] = source.recipe.elements(source.recipe.memory())
-            assert_bytes(kit.read(memory).tobytes(), expected.tobytes(), f"{target} after {source}")
+            assert_bytes(gpu.read(memory).tobytes(), expected.tobytes(), f"{target} after {source}")
 
     deliver(a, b, lambda: [source() for source in sources], check, into=into, way=way)
 
@@ -163,7 +162,7 @@ def test_an_expanded_target_is_refused(a, place):
 
 @on_routes("auto")
 def test_a_view_costs_its_own_bytes(a, b):
-    got = deliver(a, b, lambda: kit.make(np.ones((1000, 1000)))[::10, 7], lambda got: got.shape)
+    got = deliver(a, b, lambda: gpu.make(np.ones((1000, 1000)))[::10, 7], lambda got: got.shape)
     assert got == ((100,), {"cuda_ipc": 800})
 
 

@@ -1,4 +1,7 @@
-"""The Ray transport, on a real cluster. Each test's body runs in the cluster's driver."""
+"""The Ray transport, on a real cluster. Each test's body runs in the cluster's driver.
+
+The tests are in one file because they share the cluster, which takes seconds to start.
+"""
 
 import functools
 import os
@@ -19,9 +22,11 @@ from tensorxfer.integrations import ray as tx_ray
 from tests.conftest import unavailable
 from tests.support import cluster
 from tests.support.cuda import arrays, build
-from tests.support.remote import PATIENCE, ROOT
+from tests.support.messaging import secret_of
+from tests.support.processes import eventually
+from tests.support.remote import HANG_TIMEOUT, ROOT
 from tests.support.sandbox import SandboxUnavailable
-from tests.support.traffic import MiB, eventually, secret_of
+from tests.support.tensors import MiB
 
 try:
     import ray
@@ -38,8 +43,7 @@ from tests.support.ray_actors import (
     OPTIONS,
     SMALL,
     await_counter,
-    awkward_tensors,
-    check_awkward,
+    check_unusual,
     counter,
     endpoint,
     footprint,
@@ -47,27 +51,28 @@ from tests.support.ray_actors import (
     numbered,
     pause,
     put,
-    registered,
     run,
+    temporary_options,
+    unusual_tensors,
 )
 
 small_and_large = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "large"])
 
 
 def on_auto_alone(test):
-    """For a test that is slow and says nothing more of a backend, or that changes the driver."""
+    """Marks a test that is slow and independent of the backend, or that changes the driver."""
     test.backends = ["auto"]
     return test
 
 
 def pytest_generate_tests(metafunc):
-    if "team" in metafunc.fixturenames:
+    if "actors" in metafunc.fixturenames:
         backends = getattr(metafunc.function, "backends", ["auto", "ucx", "nixl"])
-        metafunc.parametrize("team", backends, indirect=True, scope="module")
+        metafunc.parametrize("actors", backends, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")
-def team(request):
+def actors(request):
     try:
         with cluster.driver(env={"TENSORXFER_BACKEND": request.param}) as driver:
             yield driver
@@ -76,19 +81,19 @@ def team(request):
 
 
 def in_driver(test):
-    """Runs the test in the driver, where `team` is a ray_actors.Team."""
+    """Runs the test in the driver, where `actors` is a ray_actors.Actors."""
 
     @functools.wraps(test)
-    def from_outside(team, **parameters):
-        team.run(lambda _: test(ray_actors.team(), **parameters))
+    def from_outside(actors, **parameters):
+        actors.run(lambda _: test(ray_actors.actors(), **parameters))
 
     return from_outside
 
 
 def metadata_of(ref):
-    ray.wait([ref], timeout=PATIENCE)
+    ray.wait([ref], timeout=HANG_TIMEOUT)
     manager = ray._private.worker.global_worker.rdt_manager
-    return manager.wait_for_tensor_transport_metadata(ref.hex(), PATIENCE)
+    return manager.wait_for_tensor_transport_metadata(ref.hex(), HANG_TIMEOUT)
 
 
 def options_reader():
@@ -105,26 +110,26 @@ def is_inline(ref):
 
 @small_and_large
 @in_driver
-def test_a_result_reaches_an_actor_the_driver_and_its_own_actor(team, size):
-    ref = team.a.make.remote(lambda: {"obs": numbered(7, size), "step": 3})
-    assert run(team.b, lambda batch: (number_of(batch["obs"]), batch["step"]), ref) == (7, 3)
+def test_a_result_reaches_an_actor_the_driver_and_its_own_actor(actors, size):
+    ref = actors.a.make.remote(lambda: {"obs": numbered(7, size), "step": 3})
+    assert run(actors.b, lambda batch: (number_of(batch["obs"]), batch["step"]), ref) == (7, 3)
     assert number_of(ray.get(ref)["obs"]) == 7
     assert is_inline(ref) == (size == SMALL)
-    assert run(team.a, number_of, team.a.make.remote(numbered, 8, size)) == 8
+    assert run(actors.a, number_of, actors.a.make.remote(numbered, 8, size)) == 8
 
 
 @small_and_large
 @in_driver
-def test_put_works_on_the_driver_and_in_an_actor(team, size):
-    assert run(team.b, number_of, put(numbered(1, size))) == 1
-    refs = run(team.a, lambda: [put(numbered(number, size)) for number in range(3)])
+def test_put_works_on_the_driver_and_in_an_actor(actors, size):
+    assert run(actors.b, number_of, put(numbered(1, size))) == 1
+    refs = run(actors.a, lambda: [put(numbered(number, size)) for number in range(3)])
     assert list(map(number_of, ray.get(refs))) == [0, 1, 2]
-    assert run(team.b, lambda refs: list(map(number_of, ray.get(refs))), refs) == [0, 1, 2]
+    assert run(actors.b, lambda refs: list(map(number_of, ray.get(refs))), refs) == [0, 1, 2]
 
 
 @on_auto_alone
 @in_driver
-def test_a_task_that_has_never_heard_of_the_transport_can_get_a_borrowed_ref(team):
+def test_a_task_that_has_never_heard_of_the_transport_can_get_a_borrowed_ref(actors):
     @ray.remote
     def last_elements(refs):
         return [int(tensor[-1]) for tensor in ray.get(refs)]
@@ -135,7 +140,7 @@ def test_a_task_that_has_never_heard_of_the_transport_can_get_a_borrowed_ref(tea
 
 @on_auto_alone
 @in_driver
-def test_a_task_puts_with_the_options_that_it_was_submitted_with(team):
+def test_a_task_puts_with_the_options_that_it_was_submitted_with(actors):
     @ray.remote
     def store():
         return [put(numbered(1, SMALL))]
@@ -146,23 +151,23 @@ def test_a_task_puts_with_the_options_that_it_was_submitted_with(team):
 
     # A reused worker runs a function that it has cached after one with other options.
     for limit in 2**10, 0, 2**10:
-        with registered(inline_bytes=limit):
+        with temporary_options(inline_bytes=limit):
             for task in store, store_in_a_child:
                 [ref] = ray.get(task.remote())
                 assert is_inline(ref) == (limit > 0)
-                assert run(team.b, number_of, ref) == number_of(ray.get(ref)) == 1
+                assert run(actors.b, number_of, ref) == number_of(ray.get(ref)) == 1
 
     @ray.remote
     def store_through(actor):
         ref = actor.run.options(tensor_transport="tensorxfer").remote(numbered, 2, LARGE)
         return number_of(ray.get(ref))
 
-    assert ray.get(store_through.remote(team.a)) == 2
+    assert ray.get(store_through.remote(actors.a)) == 2
 
 
 @on_auto_alone
 @in_driver
-def test_a_plain_actor_puts_with_the_options_that_it_was_created_with(team):
+def test_a_plain_actor_puts_with_the_options_that_it_was_created_with(actors):
     @ray.remote(max_restarts=1, max_task_retries=-1)
     class Plain:
         def __init__(self, function):
@@ -177,7 +182,7 @@ def test_a_plain_actor_puts_with_the_options_that_it_was_created_with(team):
         assert not is_inline(ref)
 
     earlier = Plain.remote(int)
-    with registered(inline_bytes=0):
+    with temporary_options(inline_bytes=0):
         actor = Plain.remote(lambda: [put(numbered(1, SMALL))])
     check(actor)
     # Unpickling a handle loads its class, with the options of that actor.
@@ -188,17 +193,17 @@ def test_a_plain_actor_puts_with_the_options_that_it_was_created_with(team):
 
 @on_auto_alone
 @in_driver
-def test_an_async_actor_sends_and_receives(team):
-    actor = team.AsyncActor.remote()
-    sources = [team.a.make.remote(numbered, n, (SMALL, LARGE)[n % 2]) for n in range(8)]
+def test_an_async_actor_sends_and_receives(actors):
+    actor = actors.AsyncActor.remote()
+    sources = [actors.a.make.remote(numbered, n, (SMALL, LARGE)[n % 2]) for n in range(8)]
     results = [actor.make.remote(lambda tensor: tensor + 10, ref) for ref in sources]
-    assert [run(team.b, number_of, ref) for ref in results] == list(range(10, 18))
+    assert [run(actors.b, number_of, ref) for ref in results] == list(range(10, 18))
 
 
 @small_and_large
 @in_driver
-def test_target_buffers_are_filled_in_place(team, size):
-    ref = team.a.make.remote(lambda: [numbered(1, 2 * size)[::2], torch.ones(2), torch.ones(2)])
+def test_target_buffers_are_filled_in_place(actors, size):
+    ref = actors.a.make.remote(lambda: [numbered(1, 2 * size)[::2], torch.ones(2), torch.ones(2)])
     with torch.inference_mode():
         for_inference = torch.zeros(2)
     targets = [numbered(0, size), torch.nn.Parameter(torch.zeros(2)), for_inference]
@@ -213,15 +218,15 @@ def test_target_buffers_are_filled_in_place(team, size):
 
 
 @in_driver
-def test_two_nodes_use_their_own_addresses_and_their_backend(team):
+def test_two_nodes_use_their_own_addresses_and_their_backend(actors):
     route = os.environ["TENSORXFER_BACKEND"].replace("auto", "tcp")
-    assert run(team.far, number_of, team.a.make.remote(numbered, 1, LARGE)) == 1
-    assert run(team.far, number_of, put(numbered(2, LARGE))) == 2
+    assert run(actors.far, number_of, actors.a.make.remote(numbered, 1, LARGE)) == 1
+    assert run(actors.far, number_of, put(numbered(2, LARGE))) == 2
     for size in SMALL, LARGE:
-        ref = team.far.make.remote(numbered, 3, size)
-        assert run(team.b, number_of, ref) == number_of(ray.get(ref)) == 3
-    assert counter(team.far, "bytes_received")[route] == 2 * 4 * LARGE
-    for actor, node in (team.a, cluster.HEAD), (team.far, cluster.OTHER):
+        ref = actors.far.make.remote(numbered, 3, size)
+        assert run(actors.b, number_of, ref) == number_of(ray.get(ref)) == 3
+    assert counter(actors.far, "bytes_received")[route] == 2 * 4 * LARGE
+    for actor, node in (actors.a, cluster.HEAD), (actors.far, cluster.OTHER):
         assert urlsplit(run(actor, lambda: endpoint().address)).hostname == node
 
 
@@ -230,28 +235,28 @@ def test_two_nodes_use_their_own_addresses_and_their_backend(team):
 
 @pytest.mark.parametrize("side", [4, 64], ids=["small", "large"])
 @in_driver
-def test_any_layout_and_dtype_arrives(team, side):
-    ref = team.a.make.remote(awkward_tensors, side)
-    run(team.b, check_awkward, ref, side)
-    check_awkward(ray.get(ref), side)
+def test_any_layout_and_dtype_arrives(actors, side):
+    ref = actors.a.make.remote(unusual_tensors, side)
+    run(actors.b, check_unusual, ref, side)
+    check_unusual(ray.get(ref), side)
     assert is_inline(ref) == (side == 4)
 
 
 @in_driver
-def test_a_result_may_have_no_tensors(team):
+def test_a_result_may_have_no_tensors(actors):
     for value in None, {"step": 3}, []:
-        ref = team.a.make.remote(lambda value: value, value)
-        assert ray.get(ref) == run(team.b, lambda value: value, ref) == value
+        ref = actors.a.make.remote(lambda value: value, value)
+        assert ray.get(ref) == run(actors.b, lambda value: value, ref) == value
 
 
 @small_and_large
 @in_driver
-def test_tied_tensors_stay_tied_and_each_get_has_its_own_memory(team, size):
+def test_tied_tensors_stay_tied_and_each_get_has_its_own_memory(actors, size):
     def tied():
         weight = numbered(1, size)
         return weight.detach(), weight.detach(), weight[:2]
 
-    ref = team.a.make.remote(tied)
+    ref = actors.a.make.remote(tied)
     first, second, part = ray.get(ref)
     first += 1
     assert (number_of(second), number_of(part), number_of(ray.get(ref)[0])) == (2, 1, 1)
@@ -259,19 +264,19 @@ def test_tied_tensors_stay_tied_and_each_get_has_its_own_memory(team, size):
 
 @small_and_large
 @in_driver
-def test_a_tensor_in_two_objects_outlives_the_first(team, size):
-    await_counter(team.a, "publications", 0)
-    run(team.a, lambda: setattr(ray_actors.kept, "weight", numbered(5, size)))
-    first, second = (team.a.make.remote(lambda: ray_actors.kept.weight) for _ in range(2))
-    assert run(team.b, number_of, first) == 5
+def test_a_tensor_in_two_objects_outlives_the_first(actors, size):
+    await_counter(actors.a, "publications", 0)
+    run(actors.a, lambda: setattr(ray_actors.kept, "weight", numbered(5, size)))
+    first, second = (actors.a.make.remote(lambda: ray_actors.kept.weight) for _ in range(2))
+    assert run(actors.b, number_of, first) == 5
     del first
-    await_counter(team.a, "publications", int(size == LARGE))
-    assert run(team.b, number_of, second) == 5
+    await_counter(actors.a, "publications", int(size == LARGE))
+    assert run(actors.b, number_of, second) == 5
 
 
 @on_auto_alone
 @in_driver
-def test_what_cannot_be_sent_fails_its_task_and_says_why(team):
+def test_what_cannot_be_sent_fails_its_task_and_says_why(actors):
     def freed():
         tensor = torch.ones(4, 4)[1:].t()
         tensor.untyped_storage().resize_(0)
@@ -283,11 +288,11 @@ def test_what_cannot_be_sent_fails_its_task_and_says_why(team):
         (freed, "freed"),
     ]:
         with pytest.raises(TypeError, match=reason):
-            run(team.b, len, team.a.make.remote(make))
+            run(actors.b, len, actors.a.make.remote(make))
 
 
 @on_auto_alone
-def test_host_and_cuda_tensors_travel_together(team):
+def test_host_and_cuda_tensors_travel_together(actors):
     try:
         stand_in = {"env_vars": arrays.environment()}
     except build.CannotBuildError as error:
@@ -304,29 +309,29 @@ def test_host_and_cuda_tensors_travel_together(team):
         return seen(ray.get(refs[0]))
 
     def check(_):
-        a, b = (ray_actors.team().Actor.options(runtime_env=stand_in).remote() for _ in range(2))
+        a, b = (ray_actors.actors().Actor.options(runtime_env=stand_in).remote() for _ in range(2))
         ref = a.make.remote(mixed)
         assert run(b, seen, ref) == [("cpu", 1), ("cuda:0", 2), ("cuda:0", 3)]
         assert run(b, onto_second_gpu, [ref]) == [("cuda:1", 1), ("cuda:1", 2), ("cuda:1", 3)]
         assert run(b, onto_second_gpu, [put([numbered(4, SMALL)])]) == [("cuda:1", 4)]
 
-    team.run(check)
+    actors.run(check)
 
 
 # Lifetimes
 
 
 @in_driver
-def test_metadata_does_not_grow_with_the_live_objects(team):
-    refs = [team.a.make.remote(lambda: torch.ones(1).expand(LARGE)) for _ in range(100)]
+def test_metadata_does_not_grow_with_the_live_objects(actors):
+    refs = [actors.a.make.remote(lambda: torch.ones(1).expand(LARGE)) for _ in range(100)]
     first, last = (len(pickle.dumps(metadata_of(ref))) for ref in (refs[0], refs[-1]))
     assert last <= first + 8  # a ticket has a serial number
 
 
 @small_and_large
 @in_driver
-def test_memory_is_released_when_the_ref_goes(team, size):
-    def watched():
+def test_memory_is_released_when_the_ref_goes(actors, size):
+    def tracked():
         tensor = numbered(1, size)
         ray_actors.kept.storage = weakref.ref(tensor.untyped_storage())
         return tensor
@@ -334,26 +339,26 @@ def test_memory_is_released_when_the_ref_goes(team, size):
     def is_released():
         return ray_actors.kept.storage() is None
 
-    returned, stored = team.a.make.remote(watched), put(watched())
-    assert run(team.b, lambda x, y: number_of(x) + number_of(y), returned, stored) == 2
-    assert not run(team.a, is_released)
+    returned, stored = actors.a.make.remote(tracked), put(tracked())
+    assert run(actors.b, lambda x, y: number_of(x) + number_of(y), returned, stored) == 2
+    assert not run(actors.a, is_released)
     assert not is_released()
     del returned, stored
-    assert eventually(lambda: run(team.a, is_released) and is_released(), PATIENCE)
+    assert eventually(lambda: run(actors.a, is_released) and is_released(), HANG_TIMEOUT)
 
 
 @in_driver
-def test_500_steps_leave_nothing_behind(team):
+def test_500_steps_leave_nothing_behind(actors):
     def footprints_after(steps):
         for step in range(steps):
-            batch = team.a.make.remote(numbered, step, SMALL)
-            weights = team.b.make.remote(lambda x: numbered(number_of(x), LARGE), batch)
-            assert run(team.a, number_of, weights) == step
+            batch = actors.a.make.remote(numbered, step, SMALL)
+            weights = actors.b.make.remote(lambda x: numbered(number_of(x), LARGE), batch)
+            assert run(actors.a, number_of, weights) == step
         del batch, weights
-        for actor in team.a, team.b:
+        for actor in actors.a, actors.b:
             await_counter(actor, "publications", 0)
             await_counter(actor, "pending_transfers", 0)
-        return run(team.a, footprint), run(team.b, footprint), footprint()
+        return run(actors.a, footprint), run(actors.b, footprint), footprint()
 
     for before, after in zip(footprints_after(20), footprints_after(500), strict=True):
         assert after[0] - before[0] < 100 * MiB  # of 500 sent; the receive pool comes and goes
@@ -365,29 +370,31 @@ def test_500_steps_leave_nothing_behind(team):
 
 @on_auto_alone
 @in_driver
-def test_calls_to_an_actor_that_awaits_a_cpu_return_and_their_deadlines_start_with_it(team):
+def test_calls_to_an_actor_that_awaits_a_cpu_return_and_their_deadlines_start_with_it(actors):
     @ray.remote
     class Holder:
         pass
 
     holder = Holder.options(num_cpus=8).remote()
     ray.get(holder.__ray_ready__.remote())
-    late = team.Actor.options(num_cpus=2).remote()
-    stored, stuck = put(numbered(1, LARGE)), team.a.make.remote(numbered, 2, LARGE)
+    late = actors.Actor.options(num_cpus=2).remote()
+    stored, stuck = put(numbered(1, LARGE)), actors.a.make.remote(numbered, 2, LARGE)
     ray.get(stuck)
     manager = ray._private.worker.global_worker.rdt_manager
-    sender = pause(team.a)
+    sender = pause(actors.a)
     try:
         with mock.patch.object(manager, "_abort_transport", wraps=manager._abort_transport) as spy:
             made = late.make.remote(numbered, 3, LARGE)
-            with mock.patch("time.time", return_value=time.time() - 2 * PATIENCE):  # long overdue
+            with mock.patch(
+                "time.time", return_value=time.time() - 2 * HANG_TIMEOUT
+            ):  # long overdue
                 received = late.run.remote(number_of, stored)
             with mock.patch("ray._private.ray_constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS", 0):
-                overdue, last = (actor.run.remote(len, stuck) for actor in (late, team.b))
+                overdue, last = (actor.run.remote(len, stuck) for actor in (late, actors.b))
             with pytest.raises(tx.Cancelled):  # Ray checks deadlines in order
                 ray.get(last)
         aborted = {call.args[0].task_id().actor_id() for call in spy.call_args_list}
-        assert team.b._actor_id in aborted
+        assert actors.b._actor_id in aborted
         assert late._actor_id not in aborted
         ray.kill(holder)
         assert ray.get(received) == 1
@@ -400,8 +407,8 @@ def test_calls_to_an_actor_that_awaits_a_cpu_return_and_their_deadlines_start_wi
 
 @on_auto_alone
 @in_driver
-def test_an_actor_that_never_starts_fails_its_tasks(team):
-    actor = team.Actor.options(resources={"absent": 1}).remote()
+def test_an_actor_that_never_starts_fails_its_tasks(actors):
+    actor = actors.Actor.options(resources={"absent": 1}).remote()
     results = [actor.run.remote(len, put(numbered(1, LARGE))), actor.make.remote(torch.ones, 1)]
     ray.kill(actor)
     for result in results:
@@ -411,7 +418,7 @@ def test_an_actor_that_never_starts_fails_its_tasks(team):
 
 @on_auto_alone
 @in_driver
-def test_ray_still_waits_for_an_actor_that_could_not_receive_otherwise(team):
+def test_ray_still_waits_for_an_actor_that_could_not_receive_otherwise(actors):
     def pending(**options):
         @ray.remote(resources={"absent": 1}, **options)
         class Pending:
@@ -438,47 +445,47 @@ def test_ray_still_waits_for_an_actor_that_could_not_receive_otherwise(team):
 
 
 @in_driver
-def test_get_times_out_on_a_silent_sender_and_cancels_all_its_fetches(team):
-    refs = [team.a.make.remote(numbered, number, LARGE) for number in range(2)]
+def test_get_times_out_on_a_silent_sender_and_cancels_all_its_fetches(actors):
+    refs = [actors.a.make.remote(numbered, number, LARGE) for number in range(2)]
     ray.get(refs)
-    pid = pause(team.a)
+    pid = pause(actors.a)
     try:
         with pytest.raises(GetTimeoutError):
             ray.get(refs, timeout=0.5)
-        assert eventually(lambda: endpoint().stats()["pending_transfers"] == 0, PATIENCE)
+        assert eventually(lambda: endpoint().stats()["pending_transfers"] == 0, HANG_TIMEOUT)
     finally:
         os.kill(pid, signal.SIGCONT)
     assert list(map(number_of, ray.get(refs))) == [0, 1]
 
 
 @in_driver
-def test_an_abort_interrupts_a_fetch_and_those_queued_behind_it(team):
-    refs = [team.a.make.remote(numbered, number, LARGE) for number in range(3)]
+def test_an_abort_interrupts_a_fetch_and_those_queued_behind_it(actors):
+    refs = [actors.a.make.remote(numbered, number, LARGE) for number in range(3)]
     ray.get(refs)
-    receiver, sender = run(team.b, os.getpid), pause(team.a)
+    receiver, sender = run(actors.b, os.getpid), pause(actors.a)
     try:
         # Only the driver's deadline is shortened, so nothing but its abort can end the wait.
         with mock.patch("ray._private.ray_constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS", 0):
-            results = [team.b.run.remote(number_of, ref) for ref in refs]
+            results = [actors.b.run.remote(number_of, ref) for ref in refs]
         for result in results:
             with pytest.raises(tx.Cancelled):
                 ray.get(result)
-        assert run(team.b, number_of, put(numbered(9, LARGE))) == 9
+        assert run(actors.b, number_of, put(numbered(9, LARGE))) == 9
     finally:
         os.kill(sender, signal.SIGCONT)
-    assert [run(team.b, number_of, ref) for ref in refs] == [0, 1, 2]
-    assert run(team.b, os.getpid) == receiver
+    assert [run(actors.b, number_of, ref) for ref in refs] == [0, 1, 2]
+    assert run(actors.b, os.getpid) == receiver
 
 
 @in_driver
-def test_a_sender_killed_in_a_transfer_is_an_error_and_the_receiver_lives(team):
-    small, large = (team.a.make.remote(numbered, 1, size) for size in (SMALL, LARGE))
-    assert run(team.b, number_of, large) == 1
+def test_a_sender_killed_in_a_transfer_is_an_error_and_the_receiver_lives(actors):
+    small, large = (actors.a.make.remote(numbered, 1, size) for size in (SMALL, LARGE))
+    assert run(actors.b, number_of, large) == 1
     secret = secret_of(metadata_of(large).source)
-    receiver, sender = run(team.b, os.getpid), pause(team.a)
-    result = team.b.run.remote(number_of, large)
+    receiver, sender = run(actors.b, os.getpid), pause(actors.a)
+    result = actors.b.run.remote(number_of, large)
     try:
-        await_counter(team.b, "pending_transfers", 1)
+        await_counter(actors.b, "pending_transfers", 1)
     finally:
         os.kill(sender, signal.SIGKILL)
 
@@ -488,30 +495,30 @@ def test_a_sender_killed_in_a_transfer_is_an_error_and_the_receiver_lives(team):
         assert isinstance(caught.value, RayDirectTransportError)
         assert secret not in str(caught.value)
     assert isinstance(pickle.loads(pickle.dumps(caught.value)), tx.PeerLost)
-    assert run(team.b, number_of, small) == 1
-    assert run(team.b, os.getpid) == receiver
+    assert run(actors.b, number_of, small) == 1
+    assert run(actors.b, os.getpid) == receiver
 
 
 @on_auto_alone
 @in_driver
-def test_restarted_actors_work_again_with_their_options(team):
-    pids = {run(actor, os.getpid) for actor in (team.a, team.b)}
+def test_restarted_actors_work_again_with_their_options(actors):
+    pids = {run(actor, os.getpid) for actor in (actors.a, actors.b)}
     for pid in pids:
         os.kill(pid, signal.SIGKILL)
     # These functions import nothing of tensorxfer's. Ray may have to retry them.
     for size in SMALL, LARGE:
-        assert run(team.b, len, team.a.make.remote(torch.ones, size)) == size
-    assert not is_inline(team.a.make.remote(torch.ones, OPTIONS["inline_bytes"] // 4 + 1))
-    assert pids.isdisjoint(run(actor, os.getpid) for actor in (team.a, team.b))
+        assert run(actors.b, len, actors.a.make.remote(torch.ones, size)) == size
+    assert not is_inline(actors.a.make.remote(torch.ones, OPTIONS["inline_bytes"] // 4 + 1))
+    assert pids.isdisjoint(run(actor, os.getpid) for actor in (actors.a, actors.b))
 
 
 @on_auto_alone
 @in_driver
-def test_secrets_stay_out_of_reprs_and_logs(team):
+def test_secrets_stay_out_of_reprs_and_logs(actors):
     from tensorxfer.integrations.ray_transport import Delivery
 
-    ref = team.a.make.remote(numbered, 1, LARGE)
-    assert run(team.b, number_of, ref) == 1
+    ref = actors.a.make.remote(numbered, 1, LARGE)
+    assert run(actors.b, number_of, ref) == 1
     metadata = metadata_of(ref)
 
     def is_logged(text):
@@ -528,7 +535,7 @@ def test_secrets_stay_out_of_reprs_and_logs(team):
 
 @on_auto_alone
 @in_driver
-def test_registering_again_changes_nothing(team):
+def test_registering_again_changes_nothing(actors):
     before = endpoint()
     tx_ray.register()
     tx_ray.register(**OPTIONS)
@@ -537,19 +544,19 @@ def test_registering_again_changes_nothing(team):
 
 @on_auto_alone
 @in_driver
-def test_a_new_address_or_option_takes_effect_and_spares_the_live_objects(team):
+def test_a_new_address_or_option_takes_effect_and_spares_the_live_objects(actors):
     ref = put(numbered(1, LARGE))
     with mock.patch("ray.util.get_node_ip_address", return_value="127.0.0.2"):
         assert urlsplit(endpoint().address).hostname == "127.0.0.2"
     with mock.patch.dict(os.environ, TENSORXFER_HOST="127.0.0.3"):
         tx_ray.register(recv_budget=MiB)
         assert urlsplit(endpoint().address).hostname == "127.0.0.3"
-    assert run(team.b, number_of, ref) == 1
+    assert run(actors.b, number_of, ref) == 1
 
 
 @on_auto_alone
 @in_driver
-def test_a_forked_child_opens_its_own_endpoint(team):
+def test_a_forked_child_opens_its_own_endpoint(actors):
     parents = endpoint().address
     if (child := os.fork()) == 0:
         try:
@@ -561,7 +568,7 @@ def test_a_forked_child_opens_its_own_endpoint(team):
 
 @on_auto_alone
 @in_driver
-def test_a_task_inherits_every_option_but_the_port(team):
+def test_a_task_inherits_every_option_but_the_port(actors):
     tx_ray.register(port=7000)
     try:
         inherited, own = ray.get(ray.remote(options_reader()).remote()), options_reader()()
@@ -573,7 +580,7 @@ def test_a_task_inherits_every_option_but_the_port(team):
 
 @on_auto_alone
 @in_driver
-def test_a_worker_that_does_not_use_the_transport_needs_no_tensorxfer(team, tmp_path):
+def test_a_worker_that_does_not_use_the_transport_needs_no_tensorxfer(actors, tmp_path):
     def lacks_it():
         return sys.modules["tensorxfer"] is None
 
@@ -591,7 +598,7 @@ def test_a_worker_that_does_not_use_the_transport_needs_no_tensorxfer(team, tmp_
 
 @on_auto_alone
 @in_driver
-def test_tasks_keep_their_names_signatures_and_kinds(team):
+def test_tasks_keep_their_names_signatures_and_kinds(actors):
     @ray.remote
     def count(stop, *, task):
         yield ray.get_runtime_context().get_task_function_name()
@@ -608,81 +615,37 @@ def test_tasks_keep_their_names_signatures_and_kinds(team):
         count.remote(task=1)
 
 
-def test_each_missing_hook_of_rays_gets_a_warning():
-    script = """if True:
-        import sys
-        import ray
-        from ray.experimental.rdt import rdt_manager, util
-
-        del ray.remote_function.RemoteFunction._remote, ray.actor.ActorClass._remote
-        del ray._private.function_manager.FunctionActorManager.get_execution_info
-        del util._ensure_default_transports_registered
-        del rdt_manager.RDTManager.wait_until_custom_transports_registered
-        import tensorxfer.integrations._ray_hooks
-        assert "torch" not in sys.modules, "every worker would import torch"
-    """
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    warned = re.findall(r"RuntimeWarning: Ray .*, so (.*)\. Upgrade tensorxfer", done.stderr)
-    expected = ["tasks cannot send", "restarted", "reused worker", "plain actors", "blocks until"]
-    for consequence, words in zip(warned, expected, strict=True):
-        assert words in consequence
-
-
 @on_auto_alone
 @in_driver
-def test_a_missing_attribute_of_rays_gets_a_warning_and_the_call_goes_ahead(team):
+def test_a_missing_attribute_of_rays_gets_a_warning_and_the_call_goes_ahead(actors):
     with (
         mock.patch.object(ray.experimental.rdt, "util", None),
         pytest.warns(RuntimeWarning, match=r"blocks until.*Upgrade tensorxfer"),
     ):
-        ref = team.a.make.remote(numbered, 1, SMALL)
+        ref = actors.a.make.remote(numbered, 1, SMALL)
     assert number_of(ray.get(ref)) == 1
-
-
-def test_an_unknown_option_is_named():
-    with pytest.raises(TypeError, match="bakend"):
-        tx_ray.register(bakend="tcp")
-
-
-def test_a_ray_that_is_old_or_missing_gets_a_remedy(monkeypatch):
-    monkeypatch.setattr(ray, "__version__", "2.9.3")
-    with pytest.raises(tx.BackendUnavailable, match=r"2\.9\.3 is too old.*Upgrade Ray"):
-        tx_ray.register()
-    monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(tx.BackendUnavailable, match='"ray" extra'):
-        tx_ray.register()
-
-
-def test_a_ray_whose_interface_has_changed_gets_a_remedy(monkeypatch):
-    # An error that has come from the driver may have imported it.
-    monkeypatch.delitem(sys.modules, "tensorxfer.integrations.ray_transport", raising=False)
-    monkeypatch.delattr(tx.integrations, "ray_transport", raising=False)
-    monkeypatch.delattr(ray.experimental, "TensorTransportManager")
-    with pytest.raises(tx.BackendUnavailable, match=r"has changed.*Upgrade tensorxfer"):
-        tx_ray.register()
 
 
 # Scripts, which join the cluster rather than take seconds to start their own
 
 
-def output_of(team, *arguments):
+def output_of(actors, *arguments):
     command = [sys.executable, *arguments]
-    script = team.run(lambda _: subprocess.run(command, capture_output=True, text=True))
+    script = actors.run(lambda _: subprocess.run(command, capture_output=True, text=True))
     assert script.returncode == 0, script.stderr
     return script.stdout
 
 
 @on_auto_alone
-def test_the_reward_rises_in_the_grpo_example(team):
-    output = output_of(team, "examples/grpo.py")
+def test_the_reward_rises_in_the_grpo_example(actors):
+    output = output_of(actors, "examples/grpo.py")
     first, *_, last = map(float, re.findall(r"reward (\S+)", output))
     assert first < 0.3
     assert last > 0.8
 
 
 @on_auto_alone
-def test_the_page_runs(team):
+def test_the_code_in_docs_ray_md_runs(actors):
     # Its fences say "py", so that test_docs.py does not start a cluster of its own for them.
     blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/ray.md").read_text(), re.M | re.S)
-    assert "loaded" in output_of(team, "-c", "\n".join(blocks))
+    assert "loaded" in output_of(actors, "-c", "\n".join(blocks))

@@ -1,0 +1,1 @@
+"""Who owns memory and for how long, and how it is registered and pinned."""

@@ -1,0 +1,1 @@
+"""UCX and NIXL over Soft-RoCE, in a virtual machine that `make test-rdma` boots."""

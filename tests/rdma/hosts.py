@@ -42,7 +42,7 @@ class Host(Remote):
         return output
 
     def pinned_bytes(self):
-        """What the kernel holds in place for devices."""
+        """The memory that the kernel has pinned for devices."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(re.search(r"VmPin:\s*(\d+)", status)[1]) * 1024
 
@@ -60,7 +60,7 @@ class Host(Remote):
 
 
 def packets():
-    """How many the device has received."""
+    """How many packets the device has received."""
     return _counter("rcvd_pkts")
 
 

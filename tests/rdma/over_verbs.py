@@ -23,8 +23,10 @@ import tensorxfer as tx
 from tensorxfer import _core
 from tensorxfer._system import libucp, rdma
 from tests.rdma.hosts import Host, packets, read_by_the_device
+from tests.support.messaging import isend, port_of, recv
+from tests.support.processes import eventually
 from tests.support.remote import ROOT
-from tests.support.traffic import MiB, eventually, isend, number_of, numbered, port_of, recv
+from tests.support.tensors import MiB, number_of, numbered
 
 PACKAGES = Path(sysconfig.get_path("platlib"))
 WHEELS_UCX = str(PACKAGES / "libucx/lib/libucp.so.0")
@@ -68,7 +70,7 @@ def _running(backend):
 
 @pytest.fixture
 def hosts(_running, backend, system_verbs):
-    """Two, on which "auto" takes the test's backend. Whatever happens, they print nothing."""
+    """Two hosts, on which "auto" takes the test's backend. They must print nothing."""
 
     def start(_):
         host = Host(**system_verbs)
@@ -96,7 +98,7 @@ def open_all(hosts, backend, **options):
         return list(pool.map(lambda host: host.open(backend, **options), hosts))
 
 
-def cross(a, b, make, into=lambda: None):
+def send_across(a, b, make, into=lambda: None):
     """Sends a numbered tensor, or a list of them. Returns the numbers, and the routes."""
 
     def receive(ep):
@@ -111,9 +113,9 @@ def cross(a, b, make, into=lambda: None):
 
 
 def read(a, b, backend, make, size=MiB, **options):
-    """As `cross`, where the device has to do it. Returns the numbers."""
+    """Like `send_across`, and checks that the RDMA device read the bytes. Returns the numbers."""
     with read_by_the_device(size):
-        numbers, routes = cross(a, b, make, **options)
+        numbers, routes = send_across(a, b, make, **options)
     assert routes == {backend: size}
     return numbers
 
@@ -140,9 +142,9 @@ def test_every_kind_of_memory_is_read_by_the_device(hosts, backend, auto):
     before = staged(a)
     assert read(a, b, backend, lambda: numbered(1, MiB)) == [1]
     assert read(b, a, backend, lambda: numbered(2, MiB), into=lambda: numbered(0, MiB)) == [2]
-    assert staged(a) | {"small": 0} == before | {"small": 0}  # the trial is small
+    assert staged(a) | {"small": 0} == before | {"small": 0}  # the trial read is small
 
-    size = 5 * MiB  # more than a slot of the arena
+    size = 5 * MiB  # more than one bounce buffer
     gaps = {"into": lambda: strided(numbered(0, size))}
     assert read(a, b, backend, lambda: strided(numbered(3, size)), size, **gaps) == [3]
     assert staged(a)["strided"] == before["strided"] + size
@@ -165,7 +167,7 @@ def test_auto_starts_one_backend_when_a_peer_needs_it_and_opens_no_port(hosts, b
     a, b = open_all(hosts, "auto")
     isend(a, a, 1, MiB)
     assert recv(a) == 1
-    assert cross(a, b, lambda: numbered(2, 80)) == ([2], {"tcp": 80})
+    assert send_across(a, b, lambda: numbered(2, 80)) == ([2], {"tcp": 80})
     for host in hosts:
         assert host.run(lambda _: rdma.opened()) == {}
 
@@ -230,7 +232,7 @@ def test_too_little_lockable_memory_leaves_rdma_out(hosts, backend, auto):
     a, b = open_all(hosts, "auto" if auto else backend)
     before = packets()
     for sender, receiver in (a, b), (b, a):
-        arrived = cross(sender, receiver, lambda: numbered(1, MiB))
+        arrived = send_across(sender, receiver, lambda: numbered(1, MiB))
         assert arrived == ([1], {"tcp" if auto else backend: MiB})
     assert packets() == before
     assert "RLIMIT_MEMLOCK is 8192 KiB" in a.ep.explain(b.address)
@@ -255,7 +257,7 @@ def test_auto_takes_tcp_if_one_side_may_not_open_the_device(hosts, backend, requ
     DEVICE_NODE.chmod(0o600)
     hosts[0].become_nobody(lockable=resource.RLIM_INFINITY)
     a, b = open_all(hosts, "auto")
-    assert cross(a, b, lambda: numbered(1, MiB)) == ([1], {"tcp": MiB})
+    assert send_across(a, b, lambda: numbered(1, MiB)) == ([1], {"tcp": MiB})
     assert f"not {backend}: this process may not open" in a.ep.explain(b.address)
     assert f"not {backend}: at the peer, this process may not open" in b.ep.explain(a.address)
     assert b.run(lambda _: rdma.opened()) == {}
@@ -283,10 +285,10 @@ def test_auto_takes_tcp_if_no_library_drives_the_device_and_says_why(request):
     for host in hosts:
         request.addfinalizer(host.kill)
     a, b = open_all(hosts, "auto")
-    assert cross(a, b, lambda: numbered(1, MiB)) == ([1], {"tcp": MiB})
-    account = b.ep.explain(a.address)
-    assert "not ucx: there is no InfiniBand module in this UCX" in account
-    assert "not nixl: NIXL's libibverbs has no provider for rxe0" in account
+    assert send_across(a, b, lambda: numbered(1, MiB)) == ([1], {"tcp": MiB})
+    explanation = b.ep.explain(a.address)
+    assert "not ucx: there is no InfiniBand module in this UCX" in explanation
+    assert "not nixl: NIXL's libibverbs has no provider for rxe0" in explanation
     assert [host.take_output() for host in hosts] == ["", ""]
 
 

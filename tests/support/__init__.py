@@ -1,0 +1,1 @@
+"""Helpers, fixtures and stand-ins that the tests share."""

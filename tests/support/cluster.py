@@ -1,7 +1,7 @@
 """A real Ray cluster, shared by the tests and the benchmarks.
 
-Its driver is a Remote that heads a network namespace and a process namespace of its own. So Ray can
-reach nothing outside, and all of its processes end with the driver, however that ends.
+Its driver is a Remote in its own network and PID namespaces, where it is the first process. So Ray
+can reach nothing outside, and all of Ray's processes end with the driver, however the driver ends.
 """
 
 import contextlib
@@ -11,11 +11,12 @@ import subprocess
 import sys
 import tempfile
 
-from tests.support.remote import PATIENCE, ROOT, Remote
+from tests.support.processes import eventually
+from tests.support.remote import HANG_TIMEOUT, ROOT, Remote
 from tests.support.sandbox import SandboxUnavailable
-from tests.support.traffic import MiB, eventually
+from tests.support.tensors import MiB
 
-HEAD, OTHER = "192.0.2.1", "192.0.2.2"  # set aside for documentation
+HEAD, OTHER = "192.0.2.1", "192.0.2.2"  # reserved for documentation
 ISOLATED = "unshare --user --map-root-user --net --pid --mount-proc --fork --kill-child".split()  # noqa: SIM905
 VETH_PAIR = "ip link add name head type veth peer name other"
 SMALLEST_STORE = 80 * MiB
@@ -23,15 +24,15 @@ SMALLEST_STORE = 80 * MiB
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",
-    # On a busy machine, Ray is to wait, rather than kill what it finds slow or large.
+    # On a busy machine, Ray must wait rather than kill a process that it finds slow or large.
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_local_fs_capacity_threshold": "1",
     "RAY_health_check_failure_threshold": "1000",
-    "RAY_raylet_start_wait_time_s": str(PATIENCE),
-    "RAY_worker_register_timeout_seconds": str(PATIENCE),
-    "RAY_agent_register_timeout_ms": str(PATIENCE * 1000),
-    "RAY_rdt_fetch_fail_timeout_milliseconds": str(PATIENCE * 1000),
+    "RAY_raylet_start_wait_time_s": str(HANG_TIMEOUT),
+    "RAY_worker_register_timeout_seconds": str(HANG_TIMEOUT),
+    "RAY_agent_register_timeout_ms": str(HANG_TIMEOUT * 1000),
+    "RAY_rdt_fetch_fail_timeout_milliseconds": str(HANG_TIMEOUT * 1000),
 }
 
 
@@ -64,7 +65,7 @@ def _start(_, store_bytes):
 
     setup = f"{VETH_PAIR} && ip link set other up && {_bring_up('head', HEAD)}"
     subprocess.run(setup, shell=True, check=True)
-    _await_carrier()
+    _await_link_up()
     context = ray.init(
         num_cpus=8,
         num_gpus=0,
@@ -91,18 +92,18 @@ def add_node():
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )
-    node.stdout.readline()  # it has its namespace
+    node.stdout.readline()  # the node's namespace exists now
     subprocess.run(["ip", "link", "set", "other", "netns", str(node.pid)], check=True)
     node.stdin.close()
-    assert eventually(lambda: "other" in ray.cluster_resources(), PATIENCE)
-    _await_carrier()
+    assert eventually(lambda: "other" in ray.cluster_resources(), HANG_TIMEOUT)
+    _await_link_up()
     return node
 
 
-def _await_carrier():
-    """UCX leaves out a device that has none when it starts."""
+def _await_link_up():
+    """Waits for the link to be up, because UCX ignores a device that is down when UCX starts."""
     show = ["ip", "link", "show", "head"]
-    assert eventually(lambda: b"state UP" in subprocess.check_output(show), PATIENCE)
+    assert eventually(lambda: b"state UP" in subprocess.check_output(show), HANG_TIMEOUT)
 
 
 def _bring_up(device, address):

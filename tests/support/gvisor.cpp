@@ -33,14 +33,14 @@ int setsockopt(int fd, int level, int name, const void* value, socklen_t size) n
   return syscall(SYS_setsockopt, fd, level, name, value, size);
 }
 
-ssize_t process_vm_readv(pid_t process, const iovec* ours, unsigned long our_count,
-                         const iovec* theirs, unsigned long their_count,
+ssize_t process_vm_readv(pid_t process, const iovec* local, unsigned long local_count,
+                         const iovec* remote, unsigned long remote_count,
                          unsigned long flags) noexcept {
   if (stop_before_probe) {
     stop_before_probe = 0;
     raise(SIGSTOP);
   }
-  return syscall(SYS_process_vm_readv, process, ours, our_count, theirs, their_count, flags);
+  return syscall(SYS_process_vm_readv, process, local, local_count, remote, remote_count, flags);
 }
 
 }  // extern "C"

@@ -1,4 +1,4 @@
-"""Network namespaces as hosts, joined by a switch on which their cables can fail."""
+"""Network namespaces as hosts, joined by a bridge on which links can be cut or throttled."""
 
 import contextlib
 import json
@@ -6,14 +6,14 @@ import os
 import subprocess
 
 from tests.conftest import unavailable
+from tests.support.processes import eventually
 from tests.support.remote import Remote
-from tests.support.traffic import eventually
 
 _NEW_HOST = ["unshare", "--user", "--map-root-user", "--net"]
 
 
 def ip_of(number):
-    return f"192.0.2.{number + 1}"  # set aside for documentation
+    return f"192.0.2.{number + 1}"  # reserved for documentation
 
 
 def _mac_of(number):
@@ -22,10 +22,10 @@ def _mac_of(number):
 
 def shell(host, *commands):
     """Runs commands in a process that has a network of its own. Gives the last one's output."""
-    ours = os.readlink("/proc/self/ns/net")
+    test_namespace = os.readlink("/proc/self/ns/net")
 
     def run(_):
-        assert os.readlink("/proc/self/ns/net") != ours
+        assert os.readlink("/proc/self/ns/net") != test_namespace
         return [subprocess.check_output(command.split()) for command in commands][-1]
 
     return host.run(run)
@@ -74,7 +74,7 @@ class Network:
 
     @contextlib.contextmanager
     def partition(self, host):
-        """Nothing goes to or from the host, and nobody is told."""
+        """Silently drops all packets to and from the host."""
         port = f"port{self.hosts.index(host)}"
         shell(self._switch, f"ip link set {port} nomaster")
         try:
@@ -84,7 +84,7 @@ class Network:
 
     @contextlib.contextmanager
     def bottleneck(self, host, rate):
-        """Packets for the host are dropped beyond a rate. Gives a function for the statistics."""
+        """Drops packets for the host beyond a rate. Yields a function that reads the statistics."""
         port = f"dev port{self.hosts.index(host)}"
         shell(self._switch, f"tc qdisc add {port} root tbf rate {rate} burst 16k limit 48k")
         try:

@@ -1,4 +1,4 @@
-"""Actors that run the functions that a test gives them, and what those functions have in common."""
+"""Ray actors that run the functions that a test gives them, and helpers for those functions."""
 
 import contextlib
 import functools
@@ -12,17 +12,17 @@ import torch
 
 from tensorxfer.integrations import ray as tx_ray
 from tests.support import cluster
-from tests.support.remote import PATIENCE
-from tests.support.traffic import descriptors, eventually, resident_bytes
+from tests.support.processes import descriptors, eventually, resident_bytes
+from tests.support.remote import HANG_TIMEOUT
 
 OPTIONS = {"inline_bytes": 2**15, "token": "a token that is in no log"}
-SMALL, LARGE = 20, 2**18  # elements: for Ray's metadata to carry, and to be fetched
+SMALL, LARGE = 20, 2**18  # in elements: inline in Ray's metadata, and fetched
 
 kept = SimpleNamespace()
-"""Lives on in each actor between functions."""
+"""State that persists in each actor between functions."""
 
 
-class Team:
+class Actors:
     """The driver's actors. Each imports torch, so they start on demand and serve every test."""
 
     def __init__(self):
@@ -57,11 +57,11 @@ class Team:
         return self.Actor.options(resources={"other": 1}).remote()
 
 
-team = functools.cache(Team)
+actors = functools.cache(Actors)
 
 
 @contextlib.contextmanager
-def registered(**options):
+def temporary_options(**options):
     """Changes some of OPTIONS in the driver for a while."""
     tx_ray.register(**options)
     try:
@@ -88,8 +88,8 @@ def number_of(tensor):
     return number
 
 
-def awkward_tensors(side):
-    """Every call gives equal ones."""
+def unusual_tensors(side):
+    """Tensors of unusual layouts and dtypes. Every call returns equal values."""
     real = torch.arange(side * side, dtype=torch.float32).reshape(side, side)
     complex_ = torch.complex(real, -2 * real)
     return {
@@ -114,8 +114,8 @@ def awkward_tensors(side):
     }
 
 
-def check_awkward(tensors, side):
-    for name, expected in awkward_tensors(side).items():
+def check_unusual(tensors, side):
+    for name, expected in unusual_tensors(side).items():
         got = tensors[name]
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape), name
         assert got.tolist() == expected.tolist(), name
@@ -128,12 +128,12 @@ def endpoint():
 
 
 def counter(actor, name):
-    """One of the endpoint's, even while the actor is waiting for an argument."""
+    """Reads one of the endpoint's stats, even while the actor is waiting for an argument."""
     return ray.get(actor.run_aside.remote(lambda: endpoint().stats()[name]))
 
 
 def await_counter(actor, name, expected):
-    assert eventually(lambda: counter(actor, name) == expected, PATIENCE), counter(actor, name)
+    assert eventually(lambda: counter(actor, name) == expected, HANG_TIMEOUT), counter(actor, name)
 
 
 def footprint():
@@ -151,5 +151,5 @@ def pause(actor):
             threads = Path(f"/proc/{pid}/task").glob("*/stat")
             return all(stat.read_text().rpartition(") ")[2][0] == "T" for stat in threads)
 
-    assert eventually(is_stopped, PATIENCE)
+    assert eventually(is_stopped, HANG_TIMEOUT)
     return pid

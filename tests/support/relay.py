@@ -4,11 +4,11 @@ import contextlib
 import socket
 import threading
 
-from tests.support.traffic import port_of
+from tests.support.messaging import port_of
 
 
 class Relay:
-    """Leads to an endpoint. `address` is that endpoint's, by way of the relay."""
+    """Forwards connections to an endpoint. `address` reaches that endpoint through the relay."""
 
     def __init__(self, address):
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -25,7 +25,7 @@ class Relay:
         return str(address_or_ticket).replace(f":{self._target}/", f":{port}/")
 
     def cut(self):
-        """Breaks the connections that there are. New ones are still welcome."""
+        """Breaks the open connections. New ones are still accepted."""
         sockets, self._sockets = self._sockets, []
         _shut(*sockets)
 

@@ -32,25 +32,25 @@ import tensorxfer as tx
 from tests.support import sandbox
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 120  # seconds; only a hang takes that long
+HANG_TIMEOUT = 120  # seconds; only a hang takes that long
 
 kept = SimpleNamespace()
-"""Lives on in each process between functions, until its endpoint is replaced: `remote.kept.x`."""
+"""State that persists between functions until the endpoint is replaced: `remote.kept.x`."""
 _endpoint = None
 
 
 class Remote:
     def __init__(self, *, direct_copy=True, prefix=(), env=None):
         """`prefix` is a command that runs the interpreter, such as `nsenter ...`."""
-        ours, theirs = socket.socketpair()
-        with theirs:
+        parent_end, child_end = socket.socketpair()
+        with child_end:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, "-c", f"import {__name__} as r; r._serve()"],
-                stdin=theirs,
+                stdin=child_end,
                 cwd=ROOT,
                 env={**os.environ, "PYTHONFAULTHANDLER": "1", **(env or {})},
             )
-        self._connection = Connection(ours.detach())
+        self._connection = Connection(parent_end.detach())
         self.busy = False
         self.address = None
         self.pid = self.run(lambda _: os.getpid())
@@ -76,7 +76,7 @@ class Remote:
         return self._connection.poll(within)
 
     def result(self):
-        assert self.finished(PATIENCE), "the process hangs"
+        assert self.finished(HANG_TIMEOUT), "the process hangs"
         try:
             value, error, trace = cloudpickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionResetError):
@@ -109,11 +109,11 @@ class Remote:
     def exit(self):
         """Lets the interpreter end as it does after a script's last line. Gives its status."""
         self._connection.close()
-        return self.process.wait(PATIENCE)
+        return self.process.wait(HANG_TIMEOUT)
 
     def signal(self, number):
         self.process.send_signal(number)
-        if number == signal.SIGSTOP:  # it takes effect some time after the call
+        if number == signal.SIGSTOP:  # the signal takes effect some time after the call
             os.waitpid(self.process.pid, os.WUNTRACED)
 
     def kill(self):
@@ -130,7 +130,10 @@ class Remote:
 
 
 class Handle:
-    """Calls the methods of an object in another process. In a function sent there, it is that."""
+    """Calls the methods of an object in another process.
+
+    In a function that is sent to that process, the Handle is replaced by the object.
+    """
 
     def __init__(self, process, key):
         self._process, self._key = process, key

@@ -114,7 +114,7 @@ def forbid_locking_memory() -> None:
 
 
 def _give_up(*capabilities: int) -> None:
-    """In this thread, and in those that it starts."""
+    """Drops capabilities in this thread, and so in the threads that it starts later."""
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
     sets = (ctypes.c_uint32 * 6)()  # the first is the low half of the effective set
     failed = _libc.capget(header, sets)

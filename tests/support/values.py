@@ -1,6 +1,6 @@
-"""Values to send, and the means to tell that they arrived right.
+"""Values to send, and checks that they arrived intact.
 
-A value does not travel through the harness. Both processes build it from one recipe, so the
+A value does not travel through the test harness. Both processes build it from one recipe, so the
 receiver compares what it got with a copy that tensorxfer has never touched.
 """
 
@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and its kin)
 import numpy as np
+import pytest
 import torch
 
 import tensorxfer as tx
 from tests.support import remote
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
+MAX_DEPTH = 256  # of nested containers
 
-torch.set_num_threads(1)  # or each process's idle threads spin on the others' cores
+torch.set_num_threads(1)  # or each process's idle threads would spin on the others' cores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,7 @@ LAYOUTS = {
     "expanded-outside": Layout(steps=(0, 1, 1, 1)),
     "expanded-inside": Layout(steps=(1, 1, 1, 0)),
 }
-"""For arrays of four dimensions."""
+"""These layouts are for arrays of four dimensions."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -307,3 +309,25 @@ def allocated():
 
     totals = ctypes.CFUNCTYPE(Totals)(("mallinfo2", ctypes.CDLL(None)))()
     return totals.mapped + totals.in_heap
+
+
+NUMBERS = [
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+]
+
+
+def cases(**named):
+    return pytest.mark.parametrize("make", named.values(), ids=named)
+
+
+@tx.register_type
+@dataclasses.dataclass
+class Scaled:
+    values: torch.Tensor
+    note: str = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.values = self.values * 2
+        self.note = "doubled"
+        self.total = self.values.sum()

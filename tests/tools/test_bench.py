@@ -5,24 +5,32 @@ import json
 import os
 import pty
 import re
-import shlex
 import signal
 import socket
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
-from tensorxfer._system import rdma
 from tensorxfer.bench._sizes import parse_size
 from tests.conftest import unavailable
-from tests.transports.test_network import RIGHT, _hosts, hosts  # noqa: F401
+from tests.support import bench, two_hosts
+from tests.support.bench import (
+    NO_GPU,
+    ONCE,
+    SMALL,
+    children_of,
+    connect_flags,
+    finish,
+    is_running,
+    results,
+)
+from tests.support.remote import ROOT
+from tests.support.two_hosts import RIGHT
 
-ROOT = Path(__file__).parents[2]
-ONCE = "-n 1 -w 0"
-SMALL = f"-b 80 -e 80 {ONCE}"
+start = bench.start
+host_processes, hosts = two_hosts.host_processes, two_hosts.hosts
+
 LONG = "-b 1k -e 2k -f 1.001"  # minutes of rows, for tests that end it early
 # Readers of stored results count on these. Others may be added.
 FIELDS_OF_VERSION_1 = """
@@ -34,14 +42,6 @@ FIELDS_OF_VERSION_1 = """
 """
 
 NUMPY_ALONE = "sys.modules.update(torch=None, matplotlib=None)"
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-NO_DIRECT_COPY = f"""
-import runpy
-try:
-    runpy.run_path({str(ROOT / "tests/support/sandbox.py")!r})["forbid_direct_copy"]()
-except OSError as error:
-    sys.exit(str(error))
-"""
 # Stands in for a faulty route: `damage` changes each tensor on its way out.
 FAULTY = """
 import numpy as np, tensorxfer as tx
@@ -56,72 +56,12 @@ tx.Endpoint.send = faulty
 """
 
 
-@pytest.fixture
-def start(tmp_path):
-    """Starts the command in a folder of its own, after any `prelude` of Python."""
-    with contextlib.ExitStack() as stack:
-
-        def start(flags="", *, prelude=None, prefix=(), env=(), stderr=subprocess.PIPE):
-            program = ["-m", "tensorxfer.bench"]
-            if prelude:
-                entry = "from tensorxfer.bench.cli import main; sys.exit(main())"
-                program = ["-c", f"import sys\n{prelude}\n{entry}"]
-            process = subprocess.Popen(
-                [*prefix, sys.executable, *program, *shlex.split(flags)],
-                cwd=tmp_path,
-                env={**os.environ, **dict(env)},
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                text=True,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        yield start
-
-
-def finish(process, code=0):
-    """Returns what it printed. A failure must be one line."""
-    out, err = process.communicate(timeout=120)
-    if "cannot install a seccomp filter" in err:
-        unavailable(err)
-    assert process.returncode == code, err
-    if code:
-        assert re.fullmatch(r"tensorxfer-bench: [^\n]+\n", err)
-    return out, err
-
-
-def results(process):
-    return json.loads(finish(process)[0])["results"]
-
-
 def rows(out):
     return [line.split() for line in out.splitlines() if not line.startswith("#")]
 
 
 def wait_for_a_row(process):
     assert any(not line.startswith("#") for line in process.stdout)
-
-
-def children_of(process):
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(stat.read_text().rpartition(")")[2].split()[1]) == process.pid:
-                yield int(stat.parent.name)
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def invitation(listener):
-    """The flags of the command that a listener prints."""
-    line = next(line for line in listener.stdout if "--connect" in line)
-    return line.strip().removeprefix("tensorxfer-bench ")
 
 
 def entering(host):
@@ -175,7 +115,7 @@ def test_json_holds_what_the_flags_asked_for(start, backend):
 
 
 @pytest.mark.parametrize("backend", ["ucx", "nixl"])
-def test_the_route_is_what_carried_the_bytes(start, backend):
+def test_the_route_is_the_one_that_moved_the_bytes(start, backend):
     found = results(start(f"-b 1k -e 1M -f 1024 {ONCE} --backend {backend} --json -"))
     assert [(row["route"], row["wrong_bytes"]) for row in found] == [("shm", 0), (backend, 0)]
 
@@ -321,11 +261,13 @@ def test_the_child_of_a_killed_run_ends(start):
 
 
 def test_progress_bar_on_a_terminal(start):
-    ours, theirs = pty.openpty()
-    out, _ = start(f"-e 16 {ONCE}", stderr=theirs, env={"TERM": "xterm"}).communicate(timeout=120)
-    os.close(theirs)
+    parent_end, child_end = pty.openpty()
+    out, _ = start(f"-e 16 {ONCE}", stderr=child_end, env={"TERM": "xterm"}).communicate(
+        timeout=120
+    )
+    os.close(child_end)
     shown = b""
-    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+    with open(parent_end, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
         while data := terminal.read(4096):
             shown += data
     assert b"50%  16 B" in shown
@@ -335,7 +277,7 @@ def test_progress_bar_on_a_terminal(start):
 
 def test_the_listener_prints_the_command_for_the_other_side(start):
     listener = start("--listen --backend tcp")
-    flags = invitation(listener)
+    flags = connect_flags(listener)
     assert "127.0.0.1" in flags
     (row,) = results(start(f"{flags} {SMALL} --json -"))
     assert (row["route"], row["wrong_bytes"]) == ("tcp", 0)
@@ -343,11 +285,11 @@ def test_the_listener_prints_the_command_for_the_other_side(start):
 
 
 @pytest.mark.parametrize("backend", ["ucx", "nixl"])
-def test_a_named_backend_between_two_hosts(start, hosts, backend):  # noqa: F811
+def test_a_named_backend_between_two_hosts(start, hosts, backend):
     left, right = map(entering, hosts)
     only_tcp = {"UCX_TLS": "tcp"}  # the two share a kernel, and UCX would notice
     listener = start(f"--listen {RIGHT} --backend {backend}", prefix=right, env=only_tcp)
-    flags = f"{invitation(listener)} -b 1M -e 1M {ONCE} --json -"
+    flags = f"{connect_flags(listener)} -b 1M -e 1M {ONCE} --json -"
     (row,) = results(start(flags, prefix=left, env=only_tcp))
     assert (row["route"], row["wrong_bytes"]) == (backend, 0)
     finish(listener)
@@ -356,7 +298,7 @@ def test_a_named_backend_between_two_hosts(start, hosts, backend):  # noqa: F811
 def test_a_shared_token_needs_only_host_and_port(start):
     token = {"TENSORXFER_TOKEN": "open sesame"}
     listener = start("--listen 127.0.0.1:0", env=token)
-    flags = invitation(listener)
+    flags = connect_flags(listener)
     assert re.fullmatch(r"--connect 127\.0\.0\.1:\d+", flags)
     _, err = finish(start(f"{flags} {SMALL}", env={"TENSORXFER_TOKEN": "another"}), code=1)
     assert "token" in err
@@ -367,7 +309,7 @@ def test_a_shared_token_needs_only_host_and_port(start):
 def test_the_listeners_failure_reaches_the_sender(start):
     listener = start("--listen", prelude=NUMPY_ALONE)
     no_wait = "import numpy; sys.modules['torch'] = numpy"  # importing torch takes seconds
-    _, err = finish(start(f"{invitation(listener)} --library torch", prelude=no_wait), code=1)
+    _, err = finish(start(f"{connect_flags(listener)} --library torch", prelude=no_wait), code=1)
     assert "the receiver stopped: --library torch needs torch" in err
     finish(listener, code=2)
 
@@ -378,42 +320,3 @@ def test_connecting_to_nobody(start):
         flags = f"--connect 127.0.0.1:{reserved.getsockname()[1]}"
         _, err = finish(start(flags, env={"TENSORXFER_TOKEN": "open sesame"}), code=1)
     assert "no receiver answers" in err
-
-
-def test_doctor(start):
-    out, _ = finish(start("doctor", env=NO_GPU))
-    assert re.findall(r"(?m)^(\w+) +works$", out) == ["shm", "tcp", "ucx", "nixl"]
-    assert "shm direct copy" in out
-    assert re.search(r"(?s)GPU routes +not tried\n  why: +there is no GPU.*remedy:", out)
-    assert len(re.findall(r"works\n  UCX: +/\S+/libucp\S+\n\w+ over RDMA", out)) == 2
-    if not rdma.devices():
-        assert len(re.findall(r"why: +there is no RDMA device\n  remedy:", out)) == 2
-
-
-def test_doctor_says_what_is_not_installed(start):
-    prelude = (
-        "sys.modules.update(nixl_cu12=None, nixl_cu13=None)\n"
-        "from tensorxfer import _core; del _core.start_ucx"
-    )
-    out = " ".join(finish(start("doctor", prelude=prelude))[0].split())
-    assert "ucx does not work why: tensorxfer was built without UCX's headers. Install" in out
-    assert "nixl does not work why: the package is not installed. Install" in out
-
-
-def test_doctor_tries_other_packages_backends(start, tmp_path):
-    (record := tmp_path / "pigeons-1.dist-info").mkdir()
-    (record / "METADATA").write_text("Name: pigeons\nVersion: 1\n")
-    (record / "entry_points.txt").write_text(
-        "[tensorxfer.backends]\n"
-        "homing = tensorxfer.testing._native:NativeBackend\nstray = loft:Backend\n"
-    )
-    out = " ".join(finish(start("doctor", env={"PYTHONPATH": str(tmp_path)}))[0].split())
-    assert "homing works stray does not work why: No module named 'loft'" in out
-
-
-def test_doctor_explains_a_forbidden_direct_copy(start):
-    out = " ".join(finish(start("doctor", prelude=NO_DIRECT_COPY))[0].split())
-    assert "shm works shm direct copy does not work why:" in out
-    assert "Operation not permitted" in out
-    assert "allow process_vm_readv in its profile" in out
-    assert "tcp works" in out

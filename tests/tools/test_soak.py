@@ -10,7 +10,10 @@ import pytest
 
 from tensorxfer.bench._soak.growth import Usage, growth
 from tensorxfer.bench._soak.plan import LAYOUTS, make_plan
-from tests.tools.test_bench import children_of, finish, is_running, start  # noqa: F401
+from tests.support import bench
+from tests.support.bench import children_of, finish, is_running
+
+start = bench.start
 
 PAIR = "soak --processes 2 --kills 0"
 # Stands in for a faulty library. Each process sends its tensors as `fault` says.
@@ -47,7 +50,7 @@ def leak():
 
 
 @pytest.fixture
-def soak(start, tmp_path):  # noqa: F811
+def soak(start, tmp_path):
     """Starts a soak, each of whose processes first runs `site`."""
 
     def soak(flags, site=""):
@@ -136,20 +139,20 @@ def test_what_counts_as_growth(descriptors, grows):
     assert any(growth([Usage(2**25, 8, count) for count in descriptors], peers=1)) == grows
 
 
-def test_ctrl_c_leaves_no_child(start):  # noqa: F811
+def test_ctrl_c_leaves_no_child(start):
     # A suite that runs in the background inherits an ignored SIGINT.
     prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     process = start(f"{PAIR} --messages 1000000000", prelude=prelude)
     assert process.stdout.readline().startswith("#")
     first, second = children_of(process)
-    os.kill(first, signal.SIGSTOP)  # so that it cannot leave of its own accord
+    os.kill(first, signal.SIGSTOP)  # so that the child cannot exit by itself
     process.send_signal(signal.SIGINT)
     finish(process, code=130)
     assert not is_running(first)
     assert not is_running(second)
 
 
-def test_the_seed_decides_the_traffic_which_has_every_kind():
+def test_the_seed_decides_the_plan_which_has_every_kind_of_message():
     plans = [make_plan(7, number) for number in range(100)]
     assert plans[3] == make_plan(7, 3) != make_plan(8, 3)
     messages = [message for plan in plans for message in plan.messages]

@@ -1,4 +1,4 @@
-"""Our backends and the example pass the conformance suite, and broken ones do not."""
+"""The built-in backends and the example pass the conformance suite, and broken ones do not."""
 
 import os
 import shutil
@@ -52,7 +52,7 @@ print(*sorted(names - sys.stdlib_module_names))
 
 @pytest.fixture(scope="module")
 def suite():
-    """For the tests' own backends."""
+    """The suite, set up to run on the backends in tests/support/backends."""
 
     class Suite(BackendConformance):
         pass

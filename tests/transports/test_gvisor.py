@@ -18,18 +18,9 @@ import pytest
 import tensorxfer as tx
 from tests.conftest import unavailable
 from tests.support.hosts import Network
-from tests.support.traffic import (
-    HUGE,
-    LARGE,
-    await_stats,
-    connect,
-    eventually,
-    isend,
-    number_of,
-    numbered,
-    recv,
-    send,
-)
+from tests.support.messaging import await_stats, connect, isend, recv, send
+from tests.support.processes import eventually
+from tests.support.tensors import HUGE, LARGE, number_of, numbered
 
 
 @pytest.fixture(scope="module")
@@ -65,20 +56,20 @@ def test_a_forked_child_does_not_read_its_own_copy_of_the_parent(mocked, dialer)
             with tx.Endpoint("shm") as own:
                 if dialer == "child":
                     own.send(None, address)
-                theirs.send(str(own.address))
-                theirs.send((number_of(own.recv()), own.stats()["direct_copy_bytes"]))
+                child_end.send(str(own.address))
+                child_end.send((number_of(own.recv()), own.stats()["direct_copy_bytes"]))
 
         tensor, address = numbered(1, LARGE), ep.address
-        ours, theirs = multiprocessing.Pipe()
+        parent_end, child_end = multiprocessing.Pipe()
         process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
         process.start()
-        theirs.close()
+        child_end.close()
         tensor[:] = numbered(2, LARGE)
         if dialer == "child":
             ep.recv()
-        ep.send(tensor, ours.recv())
+        ep.send(tensor, parent_end.recv())
         process.join()
-        return ours.recv()
+        return parent_end.recv()
 
     assert mocked("own_credentials").open("shm").run(fork) == (2, 0)
 
@@ -173,7 +164,7 @@ def test_a_stopped_peer_with_a_full_backlog_is_not_taken_for_a_partition(checker
     place = stopped.run(shorten_backlog, True)
     stopped.pause()
     with socket.create_connection(place):
-        sent = isend(checker, stopped, 1, HUGE)  # shuts its window
+        sent = isend(checker, stopped, 1, HUGE)  # fills the peer's TCP window
         with pytest.raises(tx.TransferTimeout):
             sent.wait(3.5)
         stopped.resume()
@@ -185,10 +176,10 @@ def test_a_peer_that_cannot_be_checked_is_kept_and_logged_once(checker, spawn):
     def await_warning(cause):
         assert eventually(lambda: cause in checker.run(warnings))
 
-    walled, stopped = spawn().open("tcp"), spawn().open("tcp")
-    with socket.create_connection(walled.run(shorten_backlog, False)):
-        connect(checker, walled)
-        checker.ep.fetch(walled.ep.publish(1))  # a second connection
+    firewalled, stopped = spawn().open("tcp"), spawn().open("tcp")
+    with socket.create_connection(firewalled.run(shorten_backlog, False)):
+        connect(checker, firewalled)
+        checker.ep.fetch(firewalled.ep.publish(1))  # a second connection
         stopped.pause()
         sent = isend(checker, stopped, 1)
         await_warning("a firewall may be dropping")

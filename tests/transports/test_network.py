@@ -1,6 +1,5 @@
 """Kinds of address, and two network namespaces as two hosts."""
 
-import contextlib
 import socket
 from urllib.parse import urlsplit
 
@@ -8,24 +7,15 @@ import pytest
 
 import tensorxfer as tx
 from tests.conftest import unavailable
-from tests.support.hosts import Network, ip_of, shell
-from tests.support.traffic import LARGE, await_stats, number_of, numbered, port_of, recv, send
+from tests.support import two_hosts
+from tests.support.hosts import shell
+from tests.support.messaging import await_stats, port_of, recv, send
+from tests.support.tensors import LARGE, number_of, numbered
+from tests.support.two_hosts import LEFT, RIGHT
 
-LEFT, RIGHT = ip_of(0), ip_of(1)
-LEFT6, RIGHT6 = "2001:db8::1", "2001:db8::2"  # set aside for documentation
+host_processes, hosts = two_hosts.host_processes, two_hosts.hosts
 
-
-@pytest.fixture(scope="module")
-def _hosts():
-    with contextlib.closing(Network(2)) as network:
-        yield network.hosts
-
-
-@pytest.fixture
-def hosts(_hosts):
-    yield _hosts
-    for host in _hosts:
-        host.close()
+LEFT6, RIGHT6 = "2001:db8::1", "2001:db8::2"  # reserved for documentation
 
 
 def need_ipv6():

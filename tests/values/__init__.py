@@ -1,0 +1,1 @@
+"""What can be sent and received: dtypes, layouts, containers and `into=`."""

@@ -11,7 +11,7 @@ import torch
 import tensorxfer as tx
 from tests.conftest import ROUTES
 from tests.support import remote
-from tests.support.traffic import eventually
+from tests.support.processes import eventually
 from tests.support.values import (
     LAYOUTS,
     WAYS,
@@ -347,11 +347,11 @@ def test_lazy_views_on_either_side(a, b, count, way):
         return [*values, counting(count), complex_counting(count).view(2, -1)]
 
     def into():
-        def blank(*shape):
+        def zeros(*shape):
             return torch.zeros(shape, dtype=torch.complex64)
 
-        targets = [view(blank(count)) for _ in VIEWS for view in VIEWS]
-        return [*targets, blank(count).conj().imag, blank(count // 2, 2).mH]
+        targets = [view(zeros(count)) for _ in VIEWS for view in VIEWS]
+        return [*targets, zeros(count).conj().imag, zeros(count // 2, 2).mH]
 
     deliver(a, b, make, into=into, way=way)
 

@@ -1,4 +1,4 @@
-"""Drawn values, dtypes and layouts, for both the source and `into`."""
+"""Property tests over values, dtypes and layouts, for both the source and `into`."""
 
 from collections import OrderedDict
 

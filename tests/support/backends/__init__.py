@@ -1,4 +1,4 @@
-"""Backends for tests. They are installed in any process that has `SITE` on its path."""
+"""Backends for tests. A process finds their entry points once `SITE` is on its `sys.path`."""
 
 from pathlib import Path
 

@@ -17,7 +17,7 @@ class Overruns(Plain):
 
 
 class DoneEarly(Plain):
-    """The right bytes all arrive, but the last of a batch only with the next call."""
+    """Reports a batch as complete one byte early. The last byte arrives with the next call."""
 
     def __init__(self, host):
         super().__init__(host)
@@ -39,7 +39,7 @@ class DoneEarly(Plain):
 
 
 class Stale(Plain):
-    """It knows memory by its address, and so goes on reading the pages that were there first."""
+    """Caches bytes by their address, and so returns old bytes after an address is reused."""
 
     def __init__(self, host):
         super().__init__(host)

@@ -9,7 +9,7 @@ GPU_KEY = b"gpu"
 class InPlace(Plain):
     fails_on_gpus = False
     gpu_reads = 0
-    """How many reads had a side on a GPU, in this process."""
+    """How many reads in this process had their source or destination on a GPU."""
 
     def __init__(self, host):
         super().__init__(host)

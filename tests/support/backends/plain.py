@@ -1,4 +1,4 @@
-"""The least that a backend can be."""
+"""A minimal correct backend, which reads its peer's memory through /proc."""
 
 import ctypes
 import os
@@ -9,10 +9,10 @@ _PR_SET_PTRACER = 0x59616D61
 
 
 class Plain(tx.Backend):
-    """Like a device, it reads whatever is at an address, and the owner has no say."""
+    """Like an RDMA device, it reads whatever is at an address, without involving the owner."""
 
     def __init__(self, host):
-        # Under Yama, this lets in the test and its other children. Elsewhere it is not needed.
+        # Under Yama, this lets the test process and its other children read this process.
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()))
         self.address = b"%d" % os.getpid()
 

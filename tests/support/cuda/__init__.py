@@ -1,7 +1,7 @@
 """Stand-ins for the CUDA driver and NCCL, which are as strict as their documentation allows.
 
 There are two devices, whose memory the host cannot touch. Streams run late, and in no order but the
-one that CUDA promises. A call that breaks a rule gives CUDA's error and is recorded as a fault.
+one that CUDA promises. A call that breaks a rule fails with CUDA's error, and is recorded.
 
 With STAND_IN_NO_PEER_ACCESS=1, a device cannot open the other one's IPC handles.
 
@@ -17,8 +17,8 @@ from pathlib import Path
 
 CAPACITY = 16 * 2**30
 
-# A real driver might follow any of these. Each has the unit that two pins cannot share, and the
-# unit in which memory is reported as pinned.
+# CUDA does not document when two pins overlap, so tests try each of these rules. A rule is the
+# granularity at which two pins conflict, and the granularity at which memory is reported as pinned.
 OVERLAP_RULES = {
     "bytes": (1, 1),
     "pages": (mmap.PAGESIZE, 1),
@@ -59,7 +59,7 @@ def delay(stream, seconds):
 
 @contextlib.contextmanager
 def holding(work):
-    """Meanwhile no stream gets past such work: "a delay", "a copy" or "an NCCL group"."""
+    """Within the block, streams stall at this work: "a delay", "a copy" or "an NCCL group"."""
     load().stand_in_hold(work.encode(), True)
     try:
         yield
@@ -73,9 +73,10 @@ def load_before_launches(loads=True):
 
 
 def refuse(name, error, times=1):
-    """Makes the next calls of an entry point give that error: -1 for all, 0 for no more.
+    """Makes the next `times` calls of an entry point fail with `error`.
 
-    The name is the exported one, such as "cuMemAlloc_v2" or "ncclSend".
+    `times` is -1 for all calls, and 0 to stop. `name` is the exported symbol, such as
+    "cuMemAlloc_v2" or "ncclSend".
     """
     load().stand_in_refuse(name.encode(), error, times)
 
@@ -85,13 +86,13 @@ def set_capacity(size=CAPACITY):
     load().stand_in_set_capacity(ctypes.c_size_t(size))
 
 
-def faults():
-    """The rules that were broken since the last time of asking."""
-    return _lines("faults")
+def violations():
+    """Returns the rule violations that were recorded since the previous call."""
+    return _lines("violations")
 
 
 def live():
-    """How many there are of each thing that can leak, over both devices."""
+    """Counts each kind of resource that can leak, over both devices."""
     return _table("live")
 
 
@@ -111,7 +112,7 @@ def calls():
 
 
 def calls_without_context():
-    """The same, counting only the calls of threads that had no current context."""
+    """How often each entry point has been called by a thread with no current context."""
     return Counter(_table("calls_without_context"))
 
 

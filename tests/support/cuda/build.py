@@ -44,7 +44,7 @@ def environment(*, needs_ucx=True):
 
 
 def _built(ucx_modules):
-    """The folder of the libraries, which is named after all that goes into them."""
+    """Builds the libraries if needed. Returns their folder, named by a hash of the inputs."""
     headers = [header_of(package) for package in HEADERS]
     kernel = [*ROOT.glob("csrc/transport/common/cuda/gather.*"), ROOT / "csrc/memory/index.h"]
     sources = sorted(path for path in [*HERE.iterdir(), *kernel] if path.suffix in SOURCE_SUFFIXES)
@@ -92,7 +92,7 @@ def _build(folder, headers, ucx_modules):
         command += ["-x", "c++", "-", "-x", "none", *arguments]
         subprocess.run(command, input="\n".join(lines), text=True, cwd=folder, check=True)
 
-    # As one unit, they parse the standard headers once.
+    # The driver's sources compile as one unit, so the standard headers are parsed once.
     driver = [f'#include "{path}"' for path in sorted(HERE.glob("*.cpp")) if path.stem != "nccl"]
     (folder / "unsupported.cpp").write_text("\n".join(map(_driver_stub, imported("cu"))))
     compile_library("libcuda.so.1", driver, "-O1", "-fno-semantic-interposition", "unsupported.cpp")
@@ -101,7 +101,7 @@ def _build(folder, headers, ucx_modules):
 
 
 def _driver_stub(name):
-    """Lets UCX link. Being weak, it gives way to a real definition."""
+    """Returns a weak definition that lets UCX link. A real definition overrides it."""
     return f"""extern "C" int stand_in_unsupported(const char*);
         extern "C" [[gnu::weak]] int {name}() {{ return stand_in_unsupported("{name}"); }}"""
 

@@ -1,7 +1,7 @@
 // One direction between two NCCL ranks, over a Unix socket that never blocks.
 //
 // The receiver announces the size of each receive that its stream has reached. The sender checks
-// that against its next send, and answers with the bytes. A peer that is gone only falls silent.
+// that against its next send, and answers with the bytes. A dead peer causes no error.
 #pragma once
 
 #include <sys/socket.h>
@@ -25,7 +25,8 @@ class Socket {
   int get() const { return descriptor_; }
   explicit operator bool() const { return descriptor_ >= 0; }
 
-  // These move what they can of the bytes after the first `done`, and tell if that was all.
+  // These move as many bytes as they can from offset `done` on, and return true when all have
+  // moved.
   bool write(const void* bytes, size_t size, size_t& done) {
     return move(::send, static_cast<const char*>(bytes), size, done);
   }
@@ -54,7 +55,7 @@ class Batch {
     sizes_.push_back(size);
   }
 
-  // These go as far as they can, and tell whether the batch has ended.
+  // These make as much progress as they can, and return true when the batch has finished.
   bool send(Socket& socket) {
     for (; next_ < sizes_.size(); ++next_, announced_ = moved_ = 0) {
       if (!socket.read(&wanted_, sizeof wanted_, announced_)) return false;

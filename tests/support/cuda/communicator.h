@@ -1,7 +1,7 @@
 // One rank of an NCCL communicator. Use it under the driver's lock.
 //
-// What NCCL does on threads of its own happens here only when the caller asks for its state, which
-// is the latest that the caller may count on.
+// Work that NCCL does on its own threads happens here only when the caller polls the state, which
+// is the latest moment that NCCL's contract allows.
 #pragma once
 
 #include <sys/un.h>
@@ -28,7 +28,7 @@ struct Hello {
   char host[124];
 };
 
-// What one ncclGroupEnd gives a communicator.
+// The operations that one ncclGroupEnd submits to a communicator.
 struct Group {
   std::shared_ptr<Stream> stream;
   Batch sends, receives;
@@ -38,8 +38,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   Communicator(const ncclUniqueId& id, int rank) : context(current_context()), rank(rank) {
     const char* host = std::getenv("NCCL_HOSTID");
-    ours_.gpu = context.gpu;
-    std::snprintf(ours_.host, sizeof ours_.host, "%s", host ? host : "");
+    local_hello_.gpu = context.gpu;
+    std::snprintf(local_hello_.host, sizeof local_hello_.host, "%s", host ? host : "");
     std::strncpy(address_.sun_path + 1, id.internal, sizeof address_.sun_path - 2);  // abstract
     if (rank != 0) return;
     listener_ = make_socket();
@@ -47,7 +47,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
             ncclInvalidUsage, "the id is in use");
   }
 
-  // Never succeeds at the first time of asking.
+  // Advances the pending operation. The first poll of an operation never reports success.
   ncclResult_t poll() {
     if (state_ != ncclInProgress || !std::exchange(asked_, true)) return state_;
     if (group_ ? launch() : connect() && greet()) state_ = ncclSuccess;
@@ -68,7 +68,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     asked_ = false;
   }
 
-  // Its work on a stream ends when its turn comes.
+  // A group that is already on a stream ends, with no effect, when the stream reaches it.
   void abort() { fail(ncclInvalidUsage, last_error); }
 
   Context& context;
@@ -103,14 +103,14 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   }
 
   bool greet() {
-    if (!outgoing().write(&ours_, sizeof ours_, hello_written_)) return false;
-    if (!incoming().read(&theirs_, sizeof theirs_, hello_read_)) return false;
-    if (std::memcmp(&ours_, &theirs_, sizeof ours_) != 0) return true;
+    if (!outgoing().write(&local_hello_, sizeof local_hello_, hello_written_)) return false;
+    if (!incoming().read(&peer_hello_, sizeof peer_hello_, hello_read_)) return false;
+    if (std::memcmp(&local_hello_, &peer_hello_, sizeof local_hello_) != 0) return true;
     fail(ncclInvalidUsage, "Duplicate GPU detected : rank 0 and rank 1 both on one CUDA device");
     return false;
   }
 
-  // NCCL connects the ranks at their first operation, so that one waits for the peer's.
+  // NCCL connects the ranks at their first operation, so that launch waits for the peer's first.
   bool launch() {
     char byte = 0;
     if (!outgoing().write(&byte, 1, first_written_) || !incoming().read(&byte, 1, first_read_)) {
@@ -125,12 +125,12 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   }
 
   bool run(Group& group) {
-    if (!outgoing()) return true;  // it has failed, or was aborted
+    if (!outgoing()) return true;  // the communicator has failed, or was aborted
     try {
       const bool received = group.receives.receive(incoming());
       return group.sends.send(outgoing()) && received;
     } catch (const Error& error) {
-      fail(ncclInvalidUsage, error.fault);
+      fail(ncclInvalidUsage, error.violation);
       throw;
     }
   }
@@ -139,12 +139,12 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   sockaddr_un address_{AF_UNIX};
   Socket listener_, sockets_[2];  // by the rank that sends
-  Hello ours_{}, theirs_{};
+  Hello local_hello_{}, peer_hello_{};
   size_t hello_written_ = 0, hello_read_ = 0, first_written_ = 0, first_read_ = 0;
   ncclResult_t state_ = ncclInProgress;
   bool asked_ = false;
-  std::optional<Group> group_;  // until it is on its stream
-  Mark latest_;
+  std::optional<Group> group_;  // submitted, and not yet on its stream
+  Position latest_;
 };
 
 }  // namespace stand_in

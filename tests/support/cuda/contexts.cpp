@@ -1,10 +1,10 @@
-// The life of primary contexts, and each thread's stack of them.
+// Primary contexts: their reference counts, and each thread's context stack.
 #include "streams.h"
 
 namespace stand_in {
 namespace {
 
-// Without a destructor, since UCX calls the driver while the process exits.
+// The stack has no destructor, because UCX calls the driver while the process exits.
 thread_local struct {
   Context* contexts[64];
   size_t depth;
@@ -94,7 +94,7 @@ CUresult cuCtxSynchronize() {
   return call([] { synchronize(current_context()); });
 }
 
-// Callers find out with the rest whether they have a context, so having none is no fault.
+// Callers use the functions below to test for a current context, so having none is no violation.
 
 CUresult cuCtxGetCurrent(CUcontext* handle) {
   return call([&] { *handle = handle_of(stack.top()); });

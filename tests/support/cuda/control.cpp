@@ -1,4 +1,5 @@
-// What the tests ask and set: see __init__.py. None of it counts as a call.
+// The functions with which tests inspect and control the stand-in: see __init__.py. They are not
+// counted as driver calls.
 #include <chrono>
 #include <optional>
 
@@ -7,7 +8,7 @@
 namespace stand_in {
 namespace {
 
-// An answer in lines of text. It lasts until the thread's next one.
+// A result as lines of text. The text is valid until this thread's next Report.
 class Report {
  public:
   Report() { text_.clear(); }
@@ -37,10 +38,10 @@ const char* stand_in_calls_without_context() {
   return report;
 }
 
-const char* stand_in_faults() {
+const char* stand_in_violations() {
   Report report;
-  for (const std::string& fault : driver.faults) report.add(fault);
-  driver.faults.clear();
+  for (const std::string& violation : driver.violations) report.add(violation);
+  driver.violations.clear();
   return report;
 }
 

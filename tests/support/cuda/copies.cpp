@@ -19,7 +19,7 @@ struct Range {
       return Memory::kDevice;
     }
     const Block* pin = touching(driver.pins, start, size);
-    // No fault: nobody can be sure of seeing another party's pin beforehand.
+    // This is no violation: a caller cannot reliably detect another library's pin beforehand.
     require(!pin || pin->holds(start, size), CUDA_ERROR_INVALID_VALUE);
     return pin ? Memory::kPinned : Memory::kPageable;
   }
@@ -44,7 +44,7 @@ void copy(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream handle) 
   require(target - source >= size && source - target >= size, CUDA_ERROR_INVALID_VALUE,
           "the ranges overlap");
   const Range to(target, size), from(source, size);
-  // A pageable source is staged before the call returns, but reaches the device in its turn.
+  // A pageable source is staged before the call returns, but reaches the device in stream order.
   std::vector<std::byte> staged;
   if (from.memory == Memory::kPageable && to.memory == Memory::kDevice) {
     staged.assign(from.bytes(), from.bytes() + size);
@@ -53,7 +53,7 @@ void copy(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream handle) 
     std::memcpy(to.bytes(), staged.empty() ? from.bytes() : staged.data(), size);
     return true;
   };
-  const Mark end = enqueue(stream, {"a copy", std::move(step)});
+  const Position end = enqueue(stream, {"a copy", std::move(step)});
   const bool within_host = from.memory != Memory::kDevice && to.memory != Memory::kDevice;
   if (within_host || to.memory == Memory::kPageable) wait_for(end);
 }

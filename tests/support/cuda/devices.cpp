@@ -12,7 +12,7 @@ constexpr int kGpus = 2;
 constexpr const char* kUuids[kGpus] = {"GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0",
                                        "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1"};
 
-// By its index or the beginning of its UUID. Gives -1 if there is none.
+// Finds a GPU by its index or by a prefix of its UUID. Returns -1 if there is none.
 int gpu_named(const std::string& name) {
   for (int gpu = 0; gpu < kGpus; ++gpu) {
     if (name == std::to_string(gpu)) return gpu;
@@ -34,7 +34,7 @@ std::vector<Context> visible_devices() {
   std::vector<Context> devices;
   for (size_t comma; (comma = names.find(',')) != names.npos; names.erase(0, comma + 1)) {
     const int gpu = gpu_named(names.substr(0, comma));
-    if (gpu < 0) break;  // a wrong name hides those after it too
+    if (gpu < 0) break;  // an invalid name also hides the devices after it
     devices.push_back({.ordinal = int(devices.size()), .gpu = gpu});
   }
   return devices;
@@ -74,7 +74,7 @@ CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
   return call([&] { get_uuid(uuid, device); });
 }
 
-#undef cuDeviceGetUuid  // what was built for CUDA 12 calls it by this name
+#undef cuDeviceGetUuid  // code built for CUDA 12 calls it by this name
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return call([&] { get_uuid(uuid, device); });
 }

@@ -1,4 +1,4 @@
-// Entering the driver, starting it, and the names of its errors.
+// The wrapper around every entry point, cuInit, and the names of errors.
 #include "driver.h"
 
 #include <pthread.h>
@@ -11,7 +11,7 @@ namespace {
 bool forked = false;
 
 void disable_in_child() {
-  std::construct_at(&driver.mutex);  // its holder may have stayed in the parent
+  std::construct_at(&driver.mutex);  // the thread that held it may not exist in the child
   driver.initialized = false;
   forked = true;
 }
@@ -62,7 +62,7 @@ const Description& describe(CUresult code) {
 }  // namespace
 
 void record(const char* name, const Error& error) {
-  if (error.fault) driver.faults.push_back(std::string(name) + ": " + error.fault);
+  if (error.violation) driver.violations.push_back(std::string(name) + ": " + error.violation);
 }
 
 int attempt(const char* name, const std::function<void()>& body) {

@@ -1,7 +1,7 @@
-// The state of the stand-in libcuda.so.1, and what every entry point begins with.
+// The state of the stand-in libcuda.so.1, and the wrapper that every entry point runs in.
 //
-// One lock guards it all. An entry point holds it except while it waits, and so does the thread
-// that runs the streams.
+// One lock guards all of it. An entry point holds the lock except while it waits, and so does the
+// thread that runs the streams.
 #pragma once
 
 #include <cuda.h>
@@ -19,21 +19,21 @@
 
 namespace stand_in {
 
-// Ends a call with a CUresult or an ncclResult_t. A `fault` says how the caller broke a rule, and
-// is recorded. There is none for a failure that a correct program has to expect.
+// Thrown to end a call with a CUresult or an ncclResult_t. `violation` says how the caller broke a
+// rule, and is recorded. It is null for a failure that a correct program has to expect.
 struct Error {
   int code;
-  const char* fault = nullptr;
+  const char* violation = nullptr;
 };
 
-inline void require(bool condition, int code, const char* fault = nullptr) {
-  if (!condition) throw Error{code, fault};
+inline void require(bool condition, int code, const char* violation = nullptr) {
+  if (!condition) throw Error{code, violation};
 }
 
 struct Stream;
 
-// A place in a stream: just behind its first `count` pieces of work.
-struct Mark {
+// A position in a stream: just after its first `count` work items.
+struct Position {
   std::shared_ptr<Stream> stream;
   uint64_t count = 0;
 };
@@ -43,14 +43,14 @@ struct Context {
   int ordinal;
   int gpu;  // the same in every process, whatever CUDA_VISIBLE_DEVICES says
   int references = 0;
-  uint64_t id = 0;  // of its latest life
+  uint64_t id = 0;  // changes each time that the context is created
   std::shared_ptr<Stream> legacy_stream;
   std::map<pthread_t, std::shared_ptr<Stream>> per_thread_streams;
 };
 
 struct Event {
   Context* context;
-  Mark mark;
+  Position position;
 };
 
 struct Module {
@@ -66,9 +66,9 @@ struct Block {
   Context* context;
   CUdeviceptr start;
   size_t size;
-  std::shared_ptr<std::byte> bytes;  // where they really are, unless they are the caller's
+  std::shared_ptr<std::byte> bytes;  // the backing memory; null for the caller's own memory
   uint64_t id = 0;
-  int references = 1;  // none once a free is queued, and one for each time a handle was opened
+  int references = 1;  // 0 once a free is queued; an import counts each open of its handle
   int segment = -1;    // of System V shared memory, once it is exported or imported
   int exporter = 0;    // of an imported block: the process, and the address that it has there
   CUdeviceptr exported_at = 0;
@@ -86,7 +86,7 @@ struct Refusal {
 struct Driver {
   std::mutex mutex;
   bool initialized = false;
-  uint64_t last_id = 0x1000;  // clear of the handles of the default streams
+  uint64_t last_id = 0x1000;  // above the handles of the default streams
 
   std::vector<Context> contexts;
   std::map<CUstream, std::shared_ptr<Stream>> streams;
@@ -95,13 +95,13 @@ struct Driver {
   Blocks device_memory, pins;
   size_t communicators = 0;
 
-  // What the tests read,
+  // Tests read these.
   std::map<std::string_view, size_t> calls;
   std::map<std::string_view, size_t> calls_without_context;
-  std::vector<std::string> faults;
-  // and what they set.
+  std::vector<std::string> violations;
+  // Tests set these.
   std::map<std::string, Refusal, std::less<>> refusals;
-  std::set<std::string, std::less<>> held;  // the names of the work that does not run
+  std::set<std::string, std::less<>> held;  // names of work that may not run
   bool loads_before_launches = false;       // of NCCL's kernels
   size_t capacity = size_t{16} << 30;       // of each device
   Context* default_context = nullptr;       // of the threads that have none
@@ -112,10 +112,10 @@ struct Driver {
 // Never destroyed: UCX calls the driver while the process exits.
 inline Driver& driver = *std::make_unique<Driver>().release();
 
-// Counts a call and runs it under the lock, unless a test wants it refused. Gives the code of the
-// Error that it throws, or 0.
+// Counts a call and runs `body` under the lock, unless a test has asked for the call to fail.
+// Returns the code of the Error that `body` throws, or 0.
 int attempt(const char* name, const std::function<void()>& body);
-// The same, for the calls that need cuInit.
+// Like `attempt`, for the calls that need cuInit.
 CUresult call(const std::function<void()>& body, const char* name = __builtin_FUNCTION());
 void record(const char* name, const Error& error);
 

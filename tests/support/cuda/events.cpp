@@ -1,4 +1,4 @@
-// Events: each holds a mark in a stream.
+// Events. Each holds a position in a stream.
 #include "streams.h"
 
 namespace stand_in {
@@ -22,29 +22,29 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     const auto stream = stream_of(stream_handle);
     require(event.context == stream->context, CUDA_ERROR_INVALID_HANDLE,
             "the event and the stream are of different contexts");
-    forbid_capture(*stream);  // CUDA allows it, but fails whoever then queries the event
-    event.mark = enqueue(stream, {});
+    forbid_capture(*stream);  // CUDA allows this, but a later query of the event fails
+    event.position = enqueue(stream, {});
   });
 }
 
 CUresult cuEventQuery(CUevent handle) {
   return call([&] {
     forbid_during_capture();
-    require(reached(find(driver.events, handle).mark), CUDA_ERROR_NOT_READY);
+    require(reached(find(driver.events, handle).position), CUDA_ERROR_NOT_READY);
   });
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
   return call([&] {
     forbid_during_capture();
-    wait_for(find(driver.events, handle).mark);
+    wait_for(find(driver.events, handle).position);
   });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   return call([&] {
     require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags are not 0");
-    enqueue(stream_of(stream), {.after = {find(driver.events, event).mark}});
+    enqueue(stream_of(stream), {.after = {find(driver.events, event).position}});
   });
 }
 

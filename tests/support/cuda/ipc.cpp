@@ -57,7 +57,7 @@ CUdeviceptr open_handle(const Handle& handle, unsigned flags) {
     ++block.references;
     return start;
   }
-  // The exporter has used the addresses again, and their former allocation is still mapped here.
+  // Fail if the exporter has reused these addresses while their previous allocation is mapped here.
   for (const auto& [_, block] : driver.device_memory) {
     const bool overlaps = block.exported_at < handle.start + handle.size &&
                           handle.start < block.exported_at + block.size;

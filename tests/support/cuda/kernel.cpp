@@ -11,7 +11,7 @@ namespace {
 // The device memory that a running kernel sees.
 struct Window {
   const Context* context;
-  const Block* recent;  // spares most accesses a search
+  const Block* recent;  // the last block found, which saves most searches
 
   template <class T>
   T* at(CUdeviceptr address, size_t count = 1) {

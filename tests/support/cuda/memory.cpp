@@ -112,7 +112,7 @@ CUresult cuMemAlloc(CUdeviceptr* start, size_t size) {
 CUresult cuMemFree(CUdeviceptr start) {
   return call([&] {
     const Block* block = touching(driver.device_memory, start);
-    if (block && block->kind == Block::kPooled) {  // which is freed with no wait
+    if (block && block->kind == Block::kPooled) {  // freeing pool memory does not synchronize
       block_at(driver.device_memory, start, Block::kPooled, kNotAllocated);
       driver.device_memory.erase(start);
     } else if (start) {

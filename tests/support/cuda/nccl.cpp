@@ -1,5 +1,5 @@
 // A stand-in for libnccl.so.2: non-blocking communicators of two ranks, with sends and receives.
-// It shares the driver's lock, streams and faults.
+// It shares the driver's lock, streams and violations.
 #include <sys/random.h>
 
 #include <cstdio>
@@ -28,8 +28,9 @@ ncclResult_t nccl_call(const std::function<void()>& body, const char* name = __b
     try {
       body();
     } catch (const Error& error) {
-      if (error.fault) Communicator::last_error = error.fault;
-      throw Error{error.code < ncclNumResults ? error.code : ncclUnhandledCudaError, error.fault};
+      if (error.violation) Communicator::last_error = error.violation;
+      throw Error{error.code < ncclNumResults ? error.code : ncclUnhandledCudaError,
+                  error.violation};
     }
   }));
 }
@@ -163,7 +164,7 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   const bool was_open = group_depth > 0;
-  if (was_open) --group_depth;  // even if a test has the call refused
+  if (was_open) --group_depth;  // even if a test makes the call fail
   const ncclResult_t result = nccl_call([&] {
     require(was_open, ncclInvalidUsage, "no group is open");
     if (group_depth == 0) submit_groups();

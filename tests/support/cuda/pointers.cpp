@@ -1,4 +1,4 @@
-// What the driver tells about an address.
+// Queries about an address: its attributes and its allocation.
 #include <cstring>
 
 #include "memory.h"
@@ -57,7 +57,8 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
   });
 }
 
-// The only one is SYNC_MEMOPS, which concerns synchronous copies, and the stand-in has none.
+// The only settable attribute is SYNC_MEMOPS. It affects synchronous copies, which the stand-in
+// lacks.
 CUresult cuPointerSetAttribute(const void*, CUpointer_attribute, CUdeviceptr address) {
   return call([&] { require(known(address), CUDA_ERROR_INVALID_VALUE); });
 }

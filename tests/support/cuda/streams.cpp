@@ -11,8 +11,8 @@
 namespace stand_in {
 namespace {
 
-constexpr useconds_t kDelay = 1000;  // work waits until no more has come for this long,
-constexpr int kMostDelays = 5;       // but not for ever
+constexpr useconds_t kDelay = 1000;  // work runs once nothing has been enqueued for this long
+constexpr int kMostDelays = 5;       // or after this many such waits
 constexpr useconds_t kRetry = 200;   // how often a waiter tries blocked work
 
 struct Schedule {
@@ -22,7 +22,7 @@ struct Schedule {
 };
 Schedule& schedule = *std::make_unique<Schedule>().release();  // its thread never ends
 
-Mark end_of(const std::shared_ptr<Stream>& stream) {
+Position end_of(const std::shared_ptr<Stream>& stream) {
   return {stream, stream->finished + stream->queue.size()};
 }
 
@@ -32,12 +32,12 @@ void sleep_unlocked(useconds_t duration) {
   driver.mutex.lock();
 }
 
-// Runs what the mark depends on and nothing else. Gives false if some of that is blocked.
-bool advance_to(const Mark& mark) {
-  while (!reached(mark)) {
-    Stream& stream = *mark.stream;
+// Runs only the work that the position depends on. Returns false if some of that work is blocked.
+bool advance_to(const Position& position) {
+  while (!reached(position)) {
+    Stream& stream = *position.stream;
     const Work& work = stream.queue.front();
-    for (const Mark& earlier : work.after) {
+    for (const Position& earlier : work.after) {
       if (!advance_to(earlier)) return false;
     }
     if (work.name && driver.held.contains(work.name)) return false;
@@ -48,7 +48,7 @@ bool advance_to(const Mark& mark) {
     }
     stream.queue.pop_front();
     ++stream.finished;
-    if (stream.queue.empty()) std::erase(schedule.busy, mark.stream);
+    if (stream.queue.empty()) std::erase(schedule.busy, position.stream);
   }
   return true;
 }
@@ -71,14 +71,14 @@ std::shared_ptr<Stream> make_stream(bool blocking) {
   return std::make_shared<Stream>(Stream{&current_context(), blocking});
 }
 
-Mark observed_end_of(CUstream handle) {
+Position observed_end_of(CUstream handle) {
   const auto stream = stream_of(handle);
   forbid_capture(*stream);
   forbid_during_capture();
   return end_of(stream);
 }
 
-bool take_turns(const Stream& a, const Stream& b) {
+bool implicitly_synchronize(const Stream& a, const Stream& b) {
   const Stream* legacy = a.context->legacy_stream.get();
   return a.context == b.context && a.blocking && b.blocking && (&a == legacy) != (&b == legacy);
 }
@@ -94,10 +94,10 @@ std::shared_ptr<Stream> stream_of(CUstream handle) {
   return stream;
 }
 
-Mark enqueue(const std::shared_ptr<Stream>& stream, Work work) {
-  if (stream->capture) return ++stream->capture->nodes, Mark{};
+Position enqueue(const std::shared_ptr<Stream>& stream, Work work) {
+  if (stream->capture) return ++stream->capture->nodes, Position{};
   for (const auto& other : schedule.busy) {
-    if (take_turns(*stream, *other)) work.after.push_back(end_of(other));
+    if (implicitly_synchronize(*stream, *other)) work.after.push_back(end_of(other));
   }
   stream->queue.push_back(std::move(work));
   std::erase(schedule.busy, stream);
@@ -107,16 +107,16 @@ Mark enqueue(const std::shared_ptr<Stream>& stream, Work work) {
   return end_of(stream);
 }
 
-void wait_for(Mark mark) {
-  while (!advance_to(mark)) sleep_unlocked(kRetry);
+void wait_for(Position position) {
+  while (!advance_to(position)) sleep_unlocked(kRetry);
 }
 
 void synchronize(const Context& context) {
-  std::vector<Mark> ends;
+  std::vector<Position> ends;
   for (const auto& stream : schedule.busy) {
     if (stream->context == &context) ends.push_back(end_of(stream));
   }
-  for (const Mark& end : ends) wait_for(end);
+  for (const Position& end : ends) wait_for(end);
 }
 
 bool is_idle(const Context& context) {
@@ -141,7 +141,7 @@ CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
 }
 
 CUresult cuStreamDestroy(CUstream handle) {
-  return call([&] { remove(driver.streams, handle); });  // its work goes on
+  return call([&] { remove(driver.streams, handle); });  // queued work still runs
 }
 
 CUresult cuStreamQuery(CUstream handle) {

@@ -1,7 +1,7 @@
 """Copies between strided arrays, in a stream's order.
 
-Device memory is described by an *outline*: an ndarray at its address. NumPy can slice and transpose
-that, but touching one of its elements crashes the process.
+Device memory is described by an *address view*: an ndarray at the device address. NumPy can slice
+and transpose such a view, but accessing one of its elements crashes the process.
 """
 
 from types import SimpleNamespace
@@ -11,14 +11,14 @@ from numpy.lib.array_utils import byte_bounds
 
 from tests.support.cuda.arrays import runtime
 
-NOWHERE = 8  # the address of an empty outline, since NumPy takes no null pointer
+EMPTY_ADDRESS = 8  # the address of an empty view, since NumPy rejects a null pointer
 
 
-def outline(address, shape, strides, dtype, owner=None):
+def address_view(address, shape, strides, dtype, owner=None):
     dtype = np.dtype(dtype)
     interface = {
         "version": 3,
-        "data": (address or NOWHERE, False),
+        "data": (address or EMPTY_ADDRESS, False),
         "typestr": f"|V{dtype.itemsize}",
         "shape": tuple(shape),
         "strides": tuple(strides) if strides else None,
@@ -44,7 +44,7 @@ def write(target, values, device, stream):
 
 
 def copy(target, source, device, stream):
-    """Within one device. Only a copy that needs no kernel returns before it has run."""
+    """Copies within one device. It waits for the stream unless a single memcpy can do the copy."""
     alike = all(getattr(target, at) == getattr(source, at) for at in ("dtype", "shape", "strides"))
     start, end = byte_bounds(target)
     if alike and end - start == target.nbytes:
@@ -54,7 +54,7 @@ def copy(target, source, device, stream):
 
 
 def _mirror(array):
-    """Host memory for the array's bytes from lowest to highest, and the same array over that."""
+    """Returns a host buffer as large as the array's span, and a view of it with the same layout."""
     if not array.size:
         return (np.empty(array.shape, array.dtype),) * 2
     start, end = byte_bounds(array)

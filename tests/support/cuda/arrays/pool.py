@@ -23,7 +23,7 @@ class Segment:
 
 @dataclasses.dataclass
 class Block:
-    """Goes back to its pool with the last reference."""
+    """Returns to its pool when the last reference to it is dropped."""
 
     device: int
     address: int = 0
@@ -46,7 +46,7 @@ class Pool:
             segment, address = free.pop() if free else self._carve(device, stream, size)
             segment.used += size
         block = Block(device, address)
-        weakref.finalize(block, self._take_back, segment, address, size).atexit = False
+        weakref.finalize(block, self._release, segment, address, size).atexit = False
         return block
 
     def used_bytes(self):
@@ -64,15 +64,15 @@ class Pool:
             for free in self._free.values():
                 free[:] = [place for place in free if place[0] in self._segments]
 
-    def _take_back(self, segment, address, size):
+    def _release(self, segment, address, size):
         with self._lock:
             self._free[segment.device, segment.stream, size].append((segment, address))
             segment.used -= size
 
     def _carve(self, device, stream, size):
         for segment in self._segments:
-            has_room = segment.carved + size <= segment.size
-            if has_room and (segment.device, segment.stream) == (device, stream):
+            has_space = segment.carved + size <= segment.size
+            if has_space and (segment.device, segment.stream) == (device, stream):
                 break
         else:
             segment = self._grow(

@@ -11,7 +11,7 @@ import threading
 OUT_OF_MEMORY, NOT_READY = 2, 600
 
 streams = set()
-"""The handles of those that it has made and not destroyed."""
+"""The handles of the streams that this module has created and not yet destroyed."""
 _thread = threading.local()
 
 
@@ -58,12 +58,12 @@ def _context(device):
 
 
 def get_device():
-    """It follows the thread's context, whoever has set that."""
+    """Returns the device of the thread's current context, whichever library has set it."""
     return ask("cuCtxGetDevice") if ask("cuCtxGetCurrent") else 0
 
 
 def set_device(device):
-    """Creates the device's context, as it does since CUDA 12."""
+    """Also creates the device's context, as cudaSetDevice does since CUDA 12."""
     call("cuCtxSetCurrent", _context(device))
 
 
@@ -106,5 +106,5 @@ def is_idle(device, stream):
 
 
 def current_streams(library):
-    """This thread's, by device. Each library keeps its own."""
+    """Returns this thread's current streams, by device. Each library keeps its own."""
     return vars(_thread).setdefault(library, {})

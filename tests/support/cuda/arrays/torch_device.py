@@ -74,7 +74,7 @@ class Stream:
     def __init__(self, device=None, *, handle=None):
         self.device_index = _index(device)
         self.device = torch.device("cuda", self.device_index)
-        if handle is None:  # torch's are non-blocking, and are never destroyed
+        if handle is None:  # torch's streams are non-blocking, and are never destroyed
             handle = runtime.create_stream(self.device_index, non_blocking=True)
         self.cuda_stream = handle
 
@@ -165,8 +165,8 @@ def _empty_strided(size, stride, *, dtype=None, device=None, **_):
         torch.empty_strided(size, stride, dtype=dtype, device="meta").untyped_storage().nbytes()
     )
     block = _pool.allocate(*_queue(device), nbytes)
-    # DLPack is the one door through which a CPU build takes memory of another device.
-    capsule = elements.outline(block.address, [nbytes], None, "uint8", block).__dlpack__()
+    # DLPack is the only way for a CPU build of torch to wrap memory of another device.
+    capsule = elements.address_view(block.address, [nbytes], None, "uint8", block).__dlpack__()
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     header = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
     ctypes.c_void_p.from_address(header).value = block.address
@@ -180,57 +180,57 @@ def _empty(size, *, memory_format=None, **options):
     return _empty_strided(size, stride, **options)
 
 
-def _outline(tensor):
+def _address_view(tensor):
     size = tensor.itemsize
     strides = [stride * size for stride in tensor.stride()]
-    return elements.outline(tensor.data_ptr(), tensor.shape, strides, f"V{size}")
+    return elements.address_view(tensor.data_ptr(), tensor.shape, strides, f"V{size}")
 
 
-def _meaning(tensor):
+def _interpretation(tensor):
     return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _blank_on_host(tensor):
-    """Its bytes would mean what the tensor's do."""
-    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    torch._C._set_conj(blank, tensor.is_conj())
-    torch._C._set_neg(blank, tensor.is_neg())
-    return blank
+def _empty_on_host(tensor):
+    """Returns a host tensor with the same shape, dtype, and conjugate and negative bits."""
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    torch._C._set_conj(result, tensor.is_conj())
+    torch._C._set_neg(result, tensor.is_neg())
+    return result
 
 
 def _copy(target, source, non_blocking=False):
-    if source.device == target.device and _meaning(source) == _meaning(target):
-        elements.copy(_outline(target), _outline(source), *_queue(target.device))
+    if source.device == target.device and _interpretation(source) == _interpretation(target):
+        elements.copy(_address_view(target), _address_view(source), *_queue(target.device))
         return target
     if source.is_cuda:
-        values = elements.read(_outline(source), *_queue(source.device))
-        source = _blank_on_host(source)
-        _outline(source)[...] = values
+        values = elements.read(_address_view(source), *_queue(source.device))
+        source = _empty_on_host(source)
+        _address_view(source)[...] = values
     if not target.is_cuda:
         return target.copy_(source)
-    staged = _blank_on_host(target).copy_(source)
-    elements.write(_outline(target), _outline(staged), *_queue(target.device))
+    staged = _empty_on_host(target).copy_(source)
+    elements.write(_address_view(target), _address_view(staged), *_queue(target.device))
     return target
 
 
 def _compute_on_host(operator, *args, **options):
-    """Every other operator. It waits for the stream, as no real one would."""
-    twins = {}
+    """Runs any operator that has no kernel here. Unlike a real one, it waits for the stream."""
+    host_copies = {}
 
     def to_host(tensor):
-        return twins.setdefault(tensor, tensor.cpu()) if tensor.is_cuda else tensor
+        return host_copies.setdefault(tensor, tensor.cpu()) if tensor.is_cuda else tensor
 
     host_args, host_options = tree_map_only(torch.Tensor, to_host, (args, options))
-    device = options.get("device") or next(iter(twins)).device
+    device = options.get("device") or next(iter(host_copies)).device
     if "device" in options:
         host_options["device"] = torch.device("cpu")
     result = operator(*host_args, **host_options)
-    for tensor, twin in twins.items():
-        if tensor.shape != twin.shape:
-            tensor.data = twin.to(device)
+    for tensor, host_copy in host_copies.items():
+        if tensor.shape != host_copy.shape:
+            tensor.data = host_copy.to(device)
         elif operator._schema.is_mutable:
-            tensor.copy_(twin)
-    originals = {twin: tensor for tensor, twin in twins.items()}
+            tensor.copy_(host_copy)
+    originals = {host_copy: tensor for tensor, host_copy in host_copies.items()}
     return tree_map_only(
         torch.Tensor, lambda one: originals[one] if one in originals else one.to(device), result
     )
@@ -249,14 +249,14 @@ for _name in ("as_strided", "view", "_reshape_alias", "view_as_real", "view_as_c
 
 # Device guards
 
-# torch wants one for each kind of device. The CPU's does nothing, which is enough here.
+# torch needs a guard for each device type. The CPU's guard does nothing, which is enough here.
 _c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
 _guards = (ctypes.c_void_p * 2).in_dll(_c10, "_ZN3c104impl26device_guard_impl_registryE")
 _guards[_CUDA] = _guards[_CPU]
 
 
 def _to(tensor, *args, **options):
-    """That guard cannot say which device a bare "cuda" means."""
+    """Resolves a bare "cuda" to the current device, which the CPU's guard cannot do."""
 
     def resolved(arg):
         is_bare = isinstance(arg, str | torch.device) and str(arg) == "cuda"

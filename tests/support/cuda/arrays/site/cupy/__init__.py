@@ -19,9 +19,9 @@ class ndarray:
         self.nbytes = self.size * self.itemsize
         self.data = memptr or cuda.alloc(self.nbytes)
         self.device = self.data.device
-        self._outline = elements.outline(self.data.ptr, self.shape, strides, dtype)
-        self.strides = tuple(strides or self._outline.strides)
-        self.flags = self._outline.flags
+        self._address_view = elements.address_view(self.data.ptr, self.shape, strides, dtype)
+        self.strides = tuple(strides or self._address_view.strides)
+        self.flags = self._address_view.flags
 
     @property
     def __cuda_array_interface__(self):
@@ -39,32 +39,32 @@ class ndarray:
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Use `.get()`.")
 
     def __len__(self):
-        return len(self._outline)
+        return len(self._address_view)
 
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)
-        return self._viewed_as(self._outline[index if ... in index else (*index, ...)])
+        return self._viewed_as(self._address_view[index if ... in index else (*index, ...)])
 
     def __setitem__(self, index, value):
         if isinstance(value, ndarray):
-            elements.copy(self[index]._outline, value._outline, *self._queue())
+            elements.copy(self[index]._address_view, value._address_view, *self._queue())
         else:
             self[index].fill(value)
 
     def transpose(self, *axes):
-        return self._viewed_as(self._outline.transpose(*axes))
+        return self._viewed_as(self._address_view.transpose(*axes))
 
     T = property(transpose)
 
     def reshape(self, *shape):
         whole = self if self.flags.c_contiguous else self.copy()
-        return whole._viewed_as(whole._outline.reshape(*shape))
+        return whole._viewed_as(whole._address_view.reshape(*shape))
 
     def view(self, dtype=None):
-        return self._viewed_as(self._outline.view(dtype or self.dtype))
+        return self._viewed_as(self._address_view.view(dtype or self.dtype))
 
     def copy(self):
-        """On the current device."""
+        """The copy is made on the current device."""
         if self.device != cuda.Device():
             return asarray(self.get())
         copy = empty(self.shape, self.dtype)
@@ -72,19 +72,21 @@ class ndarray:
         return copy
 
     def fill(self, value):
-        elements.write(self._outline, value, *self._queue())
+        elements.write(self._address_view, value, *self._queue())
 
     def get(self):
-        return elements.read(self._outline, *self._queue())
+        return elements.read(self._address_view, *self._queue())
 
     def set(self, arr):
         if (arr.dtype, arr.shape) != (self.dtype, self.shape):
             raise ValueError(f"{arr.dtype}{arr.shape} cannot be set to {self.dtype}{self.shape}")
         self.fill(arr)
 
-    def _viewed_as(self, outline):
-        offset = outline.ctypes.data - self._outline.ctypes.data
-        return ndarray(outline.shape, outline.dtype, self.data + offset, outline.strides)
+    def _viewed_as(self, address_view):
+        offset = address_view.ctypes.data - self._address_view.ctypes.data
+        return ndarray(
+            address_view.shape, address_view.dtype, self.data + offset, address_view.strides
+        )
 
     def _queue(self):
         return self.device.id, cuda.get_current_stream(self.device.id).ptr
@@ -108,7 +110,7 @@ def asnumpy(a):
 
 
 def broadcast_to(array, shape):
-    return array._viewed_as(np.broadcast_to(array._outline, shape))
+    return array._viewed_as(np.broadcast_to(array._address_view, shape))
 
 
 def get_default_memory_pool():

@@ -6,5 +6,5 @@ setDevice = runtime.set_device
 
 
 def getDeviceCount():
-    """Raises where there is none."""
+    """Raises if there is no device."""
     return runtime.ask("cuDeviceGetCount")
