@@ -4,7 +4,7 @@ namespace tx {
 namespace {
 
 constexpr size_t kRememberedPeers = 4096;
-// Up to this many links are all polled, which is quicker than to hear of them through epoll.
+// With no more than this many links, polling them all is quicker than using epoll.
 constexpr size_t kLinksAlwaysPolled = 4;
 constexpr Duration kIdleAfter = 5ms;
 
@@ -65,8 +65,9 @@ PeerPtr ConnectionManager::find_or_add(Peer::Role role, const Address& address) 
   return peer;
 }
 
-// Null if the alias has to be asked: the member that it stood for may have been replaced.
-PeerPtr ConnectionManager::member_behind(const PeerPtr& alias, const Transfer& transfer) {
+// Returns the member that an alias stands for, or null if the alias has to be dialled. A member
+// that has no link may have been replaced by another endpoint at the same port.
+PeerPtr ConnectionManager::resolve_alias(const PeerPtr& alias, const Transfer& transfer) {
   auto serves = [&](const PeerPtr& member) {
     return !member->links.empty() || member->dialing ||
            (transfer.kind == TransferKind::kReceive &&
@@ -77,7 +78,7 @@ PeerPtr ConnectionManager::member_behind(const PeerPtr& alias, const Transfer& t
   for (const auto& [text, entry] : peers_) {
     PeerPtr known = entry.lock();
     if (known && known->role == Peer::Role::kMember && known->address.port == alias->address.port &&
-        same_host(known->address.host, alias->address.host) && !connector_.hidden(*known) &&
+        same_host(known->address.host, alias->address.host) && !connector_.is_undialable(*known) &&
         same_secret(known->address.secret, address().secret) && serves(known)) {
       remembered_.push_back(alias);
       return alias->member = known;
@@ -90,14 +91,15 @@ PeerPtr ConnectionManager::member_behind(const PeerPtr& alias, const Transfer& t
 
 void ConnectionManager::start(const TransferPtr& transfer) {
   if (transfer->peer && transfer->peer->role == Peer::Role::kAlias) {
-    if (PeerPtr member = member_behind(transfer->peer, *transfer)) transfer->peer = member;
+    if (PeerPtr member = resolve_alias(transfer->peer, *transfer)) transfer->peer = member;
   }
   PeerPtr peer = transfer->peer;
   if (transfer->kind == TransferKind::kReceive && (!peer || peer->role == Peer::Role::kMember)) {
-    // A receive needs no link, but only a link would tell it that its source has died.
-    bool ask = peer && peer->links.empty() && !connector_.hidden(*peer) &&
-               !receiver_.has_message(transfer->tag, *peer);
-    if (ask) dial(peer);
+    // A receive needs no link of its own, but without one it would not learn that its source has
+    // died.
+    bool needs_dial = peer && peer->links.empty() && !connector_.is_undialable(*peer) &&
+                      !receiver_.has_message(transfer->tag, *peer);
+    if (needs_dial) dial(peer);
     return receiver_.receive(transfer);
   }
   if (peer->links.empty()) {
@@ -146,7 +148,7 @@ void ConnectionManager::dial(const PeerPtr& peer) {
   peer->lost.reset();
   if (peer->role != Peer::Role::kOwner) return connector_.dial(peer, nullptr);
   const Ticket& ticket = peer->ticket = peer->waiting.begin()->second->ticket;
-  peer->reach.secret = ticket.owner.secret;
+  peer->dial_address.secret = ticket.owner.secret;
   connector_.dial(peer, &ticket);
 }
 
@@ -170,8 +172,8 @@ void ConnectionManager::on_opened(Link::Opening opening, bool dialled) {
 
 void ConnectionManager::on_identified(const PeerPtr& alias, const Address& address) {
   PeerPtr known = alias->member = member(address);
-  known->reach.host = alias->address.host;
-  known->reach.port = alias->address.port;
+  known->dial_address.host = alias->address.host;
+  known->dial_address.port = alias->address.port;
   alias->dialing = false;
   remembered_.push_back(alias);
   for (const auto& [id, transfer] : alias->waiting) transfer->peer = known;
@@ -180,14 +182,14 @@ void ConnectionManager::on_identified(const PeerPtr& alias, const Address& addre
 
 void ConnectionManager::on_unreachable(const PeerPtr& peer, const Error& cause) {
   peer->dialing = false;
-  if (!peer->links.empty()) return;  // it has dialled us meanwhile
+  if (!peer->links.empty()) return;  // the peer has dialled this endpoint meanwhile
   Error error = about("Cannot reach", peer->history->name, cause);
   transfers_.note(peer->history.get(), Event::kWarning, error.what());
   // One bad ticket must not fail the good ones that wait for the same owner.
   bool bad_ticket = peer->role == Peer::Role::kOwner && cause.code() == ErrorCode::kUnauthorized;
   std::erase_if(peer->waiting, [&](const auto& entry) {
     const TransferPtr& transfer = entry.second;
-    if (bad_ticket && transfer->ticket.owner.secret != peer->reach.secret) return false;
+    if (bad_ticket && transfer->ticket.owner.secret != peer->dial_address.secret) return false;
     transfers_.fail(*transfer, error);
     return true;
   });
@@ -202,7 +204,7 @@ void ConnectionManager::start_waiting(Peer& peer) {
 void ConnectionManager::lose(const PeerPtr& peer, const Error& error) {
   peer->lost = error;
   receiver_.on_lost(peer);
-  if (connector_.hidden(*peer)) remembered_.push_back(peer);
+  if (connector_.is_undialable(*peer)) remembered_.push_back(peer);
 }
 
 // ---- Links ----
@@ -267,7 +269,7 @@ void ConnectionManager::activate(Link& link) {
   tcp_links_ += link.receive_state.route == Route::kTcp;
 }
 
-void ConnectionManager::set_idle_links_aside(Time now) {
+void ConnectionManager::deactivate_idle_links(Time now) {
   if (links_.size() <= kLinksAlwaysPolled || now < next_idle_check_) return;
   next_idle_check_ = now + kIdleAfter;
   std::erase_if(active_, [&](const auto& entry) {
@@ -284,7 +286,7 @@ void ConnectionManager::set_idle_links_aside(Time now) {
 
 bool ConnectionManager::poll(Time now) {
   connector_.poll(now);
-  set_idle_links_aside(now);
+  deactivate_idle_links(now);
   return each_link([&](Link& link) {
     if (link.receive_state.route == Route::kTcp && tcp_links_ <= kSocketsPolledDirectly) {
       link.framer.channel().notify(false);
@@ -313,7 +315,7 @@ void ConnectionManager::trim() {
   while (remembered_.size() > kRememberedPeers) remembered_.pop_front();
   std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
   for (const auto& [id, link] : links_) {
-    link->framer.trim();  // which may find that its peer has fallen silent
+    link->framer.trim();  // this also checks for a network partition
     if (link->framer.on_output && !link->framer.channel().prepare_to_sleep(false)) activate(*link);
   }
   transfers_.event_log.trim();

@@ -1,5 +1,6 @@
-// An endpoint's peers and links: gets each transfer to the link that serves it, dialling if need
-// be, and tells everyone concerned when a link ends. Used under the engine's lock.
+// Keeps an endpoint's peers and links. It takes each transfer to its peer's link, dials that peer
+// if there is none, polls the links, and fails what depends on a link when that link ends. Used
+// under the engine's lock.
 #pragma once
 
 #include "engine/connector.h"
@@ -13,14 +14,14 @@ class ConnectionManager final : Connector::Listener {
 
   const Address& address() const { return connector_.address(); }
 
-  // The peer that an address, or the owner that a ticket, names. Throws kBadValue.
+  // Return the peer that an address names, or the owner of a ticket. The first throws kBadValue.
   PeerPtr peer(std::string_view address);
   PeerPtr owner(const Ticket& ticket);
-  // The owner that has this address without its secret, or null.
+  // Returns the owner whose address without the secret is `name`, or null.
   PeerPtr known_owner(std::string_view name) const;
 
   void start(const TransferPtr& transfer);
-  // For a transfer whose `cancellation` is set.
+  // The transfer's `cancellation` must be set.
   void cancel(const TransferPtr& transfer);
   void withdraw(uint64_t publication);
 
@@ -30,14 +31,14 @@ class ConnectionManager final : Connector::Listener {
   bool write();
   bool prepare_to_sleep();
   Time next_timer(Time now) const { return connector_.next_timer(now); }
-  // Whether news may come that shows only on a descriptor.
+  // Whether something may happen that only epoll would report.
   bool uses_sockets() const { return tcp_links_ > kSocketsPolledDirectly || connector_.busy(); }
   bool has_idle_links() const { return active_.size() < links_.size(); }
-  // Whether more bytes, or room for them, will come at once.
+  // Whether a link is in the middle of a stream, and so will be readable or writable very soon.
   bool is_streaming() const;
   void trim();
 
-  // Closing, in order: stop all but the sends, say goodbye, see what is left, and hang up.
+  // The steps of closing, in order. The first fails every transfer except the sends.
   void stop_receiving(const Error& error);
   void send_byes();
   size_t undelivered_bytes() const;
@@ -46,7 +47,7 @@ class ConnectionManager final : Connector::Listener {
   size_t link_count() const { return links_.size(); }
 
  private:
-  // Trying a socket is quicker than asking epoll and then reading it, as long as there are few.
+  // With only a few sockets, reading each is quicker than asking epoll first.
   static constexpr size_t kSocketsPolledDirectly = 2;
 
   struct TextHash : std::hash<std::string_view> {
@@ -60,11 +61,11 @@ class ConnectionManager final : Connector::Listener {
   void on_identified(const PeerPtr& alias, const Address& address) override;
   void on_unreachable(const PeerPtr& peer, const Error& error) override;
 
-  // Null if it has ended.
+  // Returns null if the link has ended.
   Link* find(uint64_t link) const;
   void lose(Link& link, const Error& cause);
   PeerPtr find_or_add(Peer::Role role, const Address& address);
-  PeerPtr member_behind(const PeerPtr& alias, const Transfer& transfer);
+  PeerPtr resolve_alias(const PeerPtr& alias, const Transfer& transfer);
   void dial(const PeerPtr& peer);
   void start_waiting(Peer& peer);
   void lose(const PeerPtr& peer, const Error& error);
@@ -72,7 +73,7 @@ class ConnectionManager final : Connector::Listener {
   bool each_link(Step step);
   void drop(Link& link, const Error& error);
   void activate(Link& link);
-  void set_idle_links_aside(Time now);
+  void deactivate_idle_links(Time now);
 
   Receiver& receiver_;
   Transports& transports_;
@@ -82,15 +83,16 @@ class ConnectionManager final : Connector::Listener {
 
   // A peer lives as long as a link, a message or a transfer refers to it.
   std::unordered_map<std::string, std::weak_ptr<Peer>, TextHash, std::equal_to<>> peers_;
-  // And a while longer if what we have learnt of it could not be learnt again.
+  // These peers are kept longer, since what is known of them could not be learnt again.
   std::deque<PeerPtr> remembered_;
   std::map<uint64_t, std::unique_ptr<Link>> links_;
-  // The links that each poll looks at. The others wait for an event, or for something to write.
+  // The links that each poll reads. An idle link becomes active again on an epoll event, or when it
+  // has something to write.
   std::map<uint64_t, Link*> active_;
   Time next_idle_check_;
   size_t tcp_links_ = 0;  // among the active ones
   uint64_t last_epoch_ = 0;
-  bool leaving_ = false;  // it has said goodbye, so peers are expected to hang up
+  bool leaving_ = false;  // Bye has been sent, so peers are expected to disconnect
 };
 
 }  // namespace tx

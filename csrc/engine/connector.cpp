@@ -7,9 +7,9 @@ namespace tx {
 namespace {
 
 constexpr uint64_t kTcpListener = 1, kLocalListener = 2;
-// A connection that has not proved itself holds a descriptor and about a kilobyte.
+// A connection that is not authenticated yet holds a descriptor and about a kilobyte.
 constexpr size_t kMaxHandshakes = 1024;
-// A dialer that misses it, because either side was stopped, tries again.
+// A dialer that misses this deadline, because either process was stopped, dials again.
 constexpr Duration kHandshakeTime = 5s;
 constexpr unsigned kMostRedials = 3;
 constexpr Duration kResolverPoll = 1ms, kAcceptRetry = 100ms;
@@ -50,15 +50,15 @@ Connector::Connector(const Options& options, Poller& poller, const Publications&
               {network_fingerprint(), random_secret()[0] | 1},
               options.secret.value_or(random_secret())};
   poller_.add(tcp_listener_.socket, kTcpListener);
-  // It listens on both routes even if it allows one, so that a dialer is told why not.
+  // It listens on both routes even if only one is allowed, so that a dialer can be told why not.
   local_listener_ = listen_on(local_address_of(address_.id));
   if (!local_listener_) throw os_error("listen on a Unix socket");
   poller_.add(local_listener_, kLocalListener);
 }
 
-bool Connector::hidden(const Peer& peer) const {
+bool Connector::is_undialable(const Peer& peer) const {
   return peer.address.id && peer.address.id.network != address_.id.network &&
-         is_loopback(peer.reach.host);
+         is_loopback(peer.dial_address.host);
 }
 
 void Connector::on_event(uint64_t token) {
@@ -106,7 +106,7 @@ Handshake::Introduction Connector::introduce(Connection& connection) const {
   return {address_, probe, prefers_backend_to(connection.route), tcp_listener_.closed_port};
 }
 
-// True once the handshake is done. The acceptor's last message is then still to be sent.
+// Returns true once the handshake is done. The acceptor's last message is then still to be sent.
 bool Connector::run_handshake(Connection& connection) {
   Handshake& handshake = connection.handshake;
   while (!handshake.done()) {
@@ -183,7 +183,7 @@ void Connector::dial(PeerPtr peer, const Ticket* ticket) {
 }
 
 void Connector::try_next(Dial dial) {
-  const Address& reach = dial.peer->reach;
+  const Address& target = dial.peer->dial_address;
   while (!dial.addresses.empty() || !dial.routes.empty()) {
     try {
       uint64_t token = ++last_token_;
@@ -205,11 +205,11 @@ void Connector::try_next(Dial dial) {
       dial.route = dial.routes.front();
       dial.routes.pop_front();
       if (dial.route == Route::kShm) {
-        dial.addresses = {local_address_of(reach.id)};
-      } else if (is_numeric(reach.host)) {
-        dial.addresses = {resolve(reach.host, reach.port).front()};
+        dial.addresses = {local_address_of(target.id)};
+      } else if (is_numeric(target.host)) {
+        dial.addresses = {resolve(target.host, target.port).front()};
       } else {
-        resolver_.ask({token, reach.host, reach.port});
+        resolver_.ask({token, target.host, target.port});
         ++resolving_;
         return void(dials_.emplace(token, std::move(dial)));
       }
@@ -228,13 +228,13 @@ void Connector::note_failure(Dial& dial, const Error& error) const {
       dial.peer->address.id.network != address_.id.network) {
     noted = Error(ErrorCode::kBackendUnavailable,
                   "shm: the peer is on another host, or in another network namespace");
-  } else if (error.code() == ErrorCode::kPeerLost && hidden(*dial.peer)) {
+  } else if (error.code() == ErrorCode::kPeerLost && is_undialable(*dial.peer)) {
     noted = Error(ErrorCode::kPeerLost,
                   "it listens only on another host's loopback; open it with "
                   "host= set to an address that this host can reach");
   }
   if (dial.route == Route::kShm) dial.why_not_shm = noted.what();
-  // That a route is not available says least about the peer.
+  // An unavailable route says the least about the peer, so any other failure is reported instead.
   if (!dial.failure || noted.code() != ErrorCode::kBackendUnavailable) dial.failure = noted;
   if (noted.code() == ErrorCode::kUnauthorized) {
     dial.routes.clear();
@@ -341,7 +341,7 @@ void Connector::continue_accepted(uint64_t token) {
 void Connector::refuse(const Accepted& accepted, const Error& error) {
   if (error.code() != ErrorCode::kTimeout) send_short(accepted.socket, Handshake::refusal(error));
   ++transfers_.counters.refused;
-  // Trying a route that is ruled out is how a peer finds the next.
+  // A dialer tries each route in turn, so refusing one that is ruled out is not worth a warning.
   if (error.code() == ErrorCode::kBackendUnavailable) return;
   transfers_.note(nullptr, Event::kWarning,
                   about("Refused a connection from", accepted.origin, error).what());

@@ -1,4 +1,4 @@
-// Makes links: listens, dials each route in turn, and runs the handshakes.
+// Makes links: it listens, dials each allowed route (shm, tcp) in turn, and runs the handshakes.
 // Used under the engine's lock.
 #pragma once
 
@@ -12,13 +12,14 @@
 
 namespace tx {
 
+// An endpoint's settings.
 struct Options {
   std::vector<Route> routes;  // in order of preference
   std::string host;
   uint16_t port = 0;
   std::optional<Secret> secret;  // from a token
   uint64_t recv_budget = 0;
-  std::vector<Route> backend_preferred_to = {};  // the routes to which it prefers a backend
+  std::vector<Route> backend_preferred_to = {};  // the links that rank below a backend
   Duration partition_timeout = 30s;
   Profile profile = {};
 };
@@ -27,7 +28,7 @@ class Connector {
  public:
   class Listener {
    public:
-    // The member with this address, for a peer that has dialled us.
+    // Returns the peer with this address, for a connection that was accepted.
     virtual PeerPtr member(const Address& address) = 0;
     virtual void on_opened(Link::Opening opening, bool dialled) = 0;
     virtual void on_identified(const PeerPtr& alias, const Address& address) = 0;
@@ -41,10 +42,12 @@ class Connector {
             TransferTable& transfers, Listener& listener);
 
   const Address& address() const { return address_; }
-  // Whether the peer listens only on a loopback interface that is not ours.
-  bool hidden(const Peer& peer) const;
+  // Whether the peer listens only on another network namespace's loopback, and so cannot be
+  // dialled.
+  bool is_undialable(const Peer& peer) const;
 
-  // The listener hears how it ends, possibly at once. An owner is dialled with a ticket's key.
+  // Reports the outcome to the Listener, possibly before it returns. `ticket` is set for an owner,
+  // whose handshake proves the ticket's key.
   void dial(PeerPtr peer, const Ticket* ticket);
   void on_event(uint64_t token);
   void poll(Time now);
@@ -56,9 +59,9 @@ class Connector {
     Fd socket;
     Route route{};
     Handshake handshake;
-    Fd memory;
+    Fd memory;  // the rings of an shm link
     std::unique_ptr<const Secret> probe_word;
-    Time deadline;  // at which the acceptor hangs up
+    Time deadline;  // the acceptor gives up on the handshake then
     bool hung_up = false;
   };
 
@@ -67,13 +70,14 @@ class Connector {
     Handshake::Hello hello;
     Secret key;
     std::deque<Route> routes;             // not tried yet
-    std::deque<SocketAddress> addresses;  // of the current route, likewise
+    std::deque<SocketAddress> addresses;  // those of the current route that are not tried yet
     SocketAddress address;
     std::optional<Error> failure;
     std::string why_not_shm;
     unsigned redials = 0;
-    Time overdue = kNever;           // when partition_timeout has passed on a TCP socket
-    bool limited_by_kernel = false;  // once it is connected
+    Time overdue = kNever;  // when partition_timeout has passed on a TCP socket
+    bool limited_by_kernel =
+        false;  // the kernel enforces partition_timeout once the socket is connected
   };
 
   struct Accepted : Connection {
@@ -109,7 +113,7 @@ class Connector {
   Address address_;
   TcpListener tcp_listener_;
   Fd local_listener_;
-  bool backlogged_ = false;  // accept() ran out of descriptors, so no event will come for the rest
+  bool backlogged_ = false;  // accept() stopped early, and no event will come for the rest
   Time last_accept_;
 
   uint64_t last_token_;

@@ -6,12 +6,12 @@ namespace {
 constexpr size_t kMaxPending = 1 << 20;
 constexpr size_t kTagsInError = 4;
 constexpr Duration kTrimInterval = 1s;
-constexpr Duration kStillMoving = 250ms;  // an error calls a transfer stalled after this
-constexpr Duration kDrainPoll = 1ms;      // the kernel raises no event when its last byte has gone
-// References are dropped in batches, so that the thread that drops them seldom takes the GIL.
-constexpr Duration kTidyDelay = 10ms;
-// How often a thread that spins on rings looks for new peers and dead ones; and for the frames of
-// idle links, which it does not poll.
+constexpr Duration kStillMoving = 250ms;  // after this, an error calls a transfer stalled
+constexpr Duration kDrainPoll = 1ms;      // no event says that a socket's last byte has gone
+// Ended transfers are reported in batches, so that the worker thread seldom takes the GIL.
+constexpr Duration kUnclaimedDelay = 10ms;
+// How often a thread that spins on rings asks epoll. Only epoll reports new peers, dead peers, and
+// the frames of idle links.
 constexpr Duration kEventInterval = 250us, kEventIntervalWithIdleLinks = 20us;
 
 Error closed() { return Error(ErrorCode::kClosed, "The endpoint is closed."); }
@@ -32,7 +32,7 @@ Engine::~Engine() {
   finish_closing(kNever);
 }
 
-// Does at once what a call has made possible.
+// Runs the tasks and writes the frames that a call has made ready, without waiting for a poll.
 void Engine::follow_up() {
   if (transports_.scheduler.has_ready_tasks()) {
     transports_.scheduler.set_time(Clock::now());
@@ -84,7 +84,7 @@ std::shared_ptr<Outputs> Engine::wait(Transfer& transfer, Time deadline, Time& p
   }
   transfers_.blocked_on.push_back(&transfer);
   transfers_.follow(transfer);
-  // The receiver's copy threads may need the core that a sender would only spin on.
+  // A sender yields, since the receiver's copy threads may need the core that it would spin on.
   progress_.wait(lock, transfer.needs_caller, deadline, transfer.kind == TransferKind::kSend);
   transfers_.blocked_on.erase(std::ranges::find(transfers_.blocked_on, &transfer));
   if (transfer.done) return nullptr;
@@ -167,7 +167,7 @@ std::optional<std::vector<uint64_t>> Engine::take_unclaimed() {
   transfers_.has_unclaimed.wait(lock, [&] {
     return over() || !transfers_.unclaimed.empty() || transfers_.event_log.has_new_events();
   });
-  transfers_.has_unclaimed.wait_for(lock, kTidyDelay,
+  transfers_.has_unclaimed.wait_for(lock, kUnclaimedDelay,
                                     [&] { return over() || transfers_.unclaimed_urgently; });
   transfers_.unclaimed_urgently = false;
   if (over() && transfers_.unclaimed.empty()) return std::nullopt;
@@ -356,7 +356,7 @@ std::string Engine::finish_closing(Time deadline) {
     drive_until(lock, kNever, over);
     stop(lock);
   };
-  // A copy that has been stopped ends within a slice.
+  // A copy that has been stopped ends within one slice, so this wait needs no deadline.
   drive_until(lock, kNever, [this] { return !receiver_.copying(); });
   if (drive_until(lock, deadline, over) || error_of([&] {
         start_thread("tx-closing", [self = shared_from_this(), finish] {
@@ -395,7 +395,7 @@ bool Engine::poll(std::span<const epoll_event> events, Time now) {
     if (connections_) connections_->trim();
     pool_->trim();
   }
-  for (auto& [condition, references] : conditions_) references = condition();
+  for (auto& [condition, is_met] : conditions_) is_met = condition();
   return worked;
 }
 

@@ -1,5 +1,8 @@
-// An endpoint, below Python. Every method is thread-safe, and none needs the GIL.
-// Only wait(), drain(), finish_closing() and take_unclaimed() block.
+// An endpoint, below Python: it owns the lock, the links, both halves of the protocol and the
+// transports, and its poll() is one turn of the progress loop.
+//
+// Every method is thread-safe, and none needs the GIL. Only wait(), stop_unused_transports(),
+// drain(), finish_closing() and take_unclaimed() block.
 #pragma once
 
 #include "engine/connection_manager.h"
@@ -15,73 +18,79 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
     std::vector<PeerHistory> peers;
   };
 
-  // It listens at once, but answers nobody until open().
+  // The engine listens at once, but answers no peer until open().
   Engine(const Options& options, std::unique_ptr<Platform> platform);
   ~Engine();
   void open() { progress_.start(); }
 
   const Address& address() const { return address_; }
-  // True in a forked child, which must call nothing else but is_open(), nor destroy the engine.
+  // True in a forked child, which may call only is_open(), and must not destroy the engine.
   bool inherited() const { return generation_ != fork_generation(); }
 
-  // `peer` is an address; a fetch goes by its ticket, and a receive may have none.
-  // Throws kClosed, kBadValue or kLimitExceeded; any later failure is the transfer's.
+  // Starts a transfer. `peer` is an address; a fetch uses its ticket instead, and a receive may
+  // have none. `detached` says that the caller will return without waiting. Throws kClosed,
+  // kBadValue or kLimitExceeded; any later failure is recorded in the transfer.
   void start(const TransferPtr& transfer, std::optional<std::string_view> peer, bool detached);
-  // May return early, so that the caller can handle a signal, or make the outputs that it returns.
-  // `progressed_at` is set as TransferTable::follow() says, from the first wait until
-  // stop_waiting().
+  // Drives the engine until the transfer is done or the deadline passes. It may return early, so
+  // that the caller can handle a signal, or make the GPU tensors that it returns. It sets
+  // `progressed_at` to the transfer's last progress since the first wait.
   std::shared_ptr<Outputs> wait(Transfer& transfer, Time deadline, Time& progressed_at);
-  // For a transfer that has not ended, when its caller stops waiting for it.
+  // Must be called when a caller stops waiting for a transfer that has not ended.
   void stop_waiting(Transfer& transfer);
-  // For outputs that the caller cannot make on its own thread.
+  // Has another thread make the GPU tensors that wait() returned, if the caller cannot.
   void delegate(std::shared_ptr<Outputs> outputs);
   void cancel(const TransferPtr& transfer, Error why);
-  // See Inbox for these four. The first two throw kClosed.
+  // See Receiver for these four. The first two throw kClosed.
   void put_back(Transfer& receive, Error why);
   void match_again(const TransferPtr& receive);
   bool overtakes(const Transfer& receive);
   void collect(const Transfer& receive);
-  // Logs why a receive could not give up its message.
+  // Logs why a receive could not put its message back.
   void note_kept_message(const Transfer& receive, const Error& why);
   bool is_open();
-  // The caller will not wait, but wants the transfer to go on at full speed.
+  // Has the progress thread drive the transfer from now on. `awaited` says that an event loop waits
+  // for it.
   void detach(Transfer& transfer, bool awaited);
-  // Blocks until detached transfers have ended with nobody waiting, or there is news for the log.
-  // Returns nothing once it is closed, and all have.
+  // Blocks until the log has new events or detached transfers have ended with nobody waiting, and
+  // returns the ids of those. Returns nothing once the engine is closed and every transfer has
+  // ended.
   std::optional<std::vector<uint64_t>> take_unclaimed();
 
   Ticket publish(Payload payload);
-  // Afterwards the engine does not touch the publication's memory, and no fetch of it succeeds
-  // that had not read its last byte.
+  // After this the engine does not touch the publication's memory, and a fetch that had not read
+  // its last byte fails.
   void release(const Ticket& ticket);
 
   Status status();
   const RegistrationCounters& registration_counters() const { return *platform_->counters; }
   PeerPtr peer_of(const Transfer& transfer);
   std::vector<Event> take_new_events();
-  // The error, followed by the recent events that bear on it.
+  // Returns the error with the recent events that may explain it.
   Error in_context(const Transfer& transfer, const Error& error);
-  // How many bytes an overdue transfer has moved, and what it is waiting for.
+  // Says how many bytes a transfer that timed out has moved, and what it is waiting for.
   std::string why_overdue(const Transfer& transfer);
 
-  // Starts a transport ahead of its first use. The wait gives nothing at the deadline, and
-  // otherwise why it has failed, or "".
+  // Starts a transport before its first use. The wait returns nothing at the deadline, "" if the
+  // transport runs, and otherwise why it failed.
   RunningTransportPtr start_transport(const TransportSpec& spec);
   std::optional<std::string> wait(const RunningTransportPtr& running, Time deadline);
   // Stops the transports, unless a link has used them, and waits for that until the deadline.
   void stop_unused_transports(Time deadline);
+
+  // Whether a transport is still writing the transfer's tensors.
   bool waits_for_backend(const Transfer& transfer);
-  // Whether all its bytes are here, and only a local copy is left.
+  // Whether all of the transfer's bytes have arrived, and only a local copy is left.
   bool is_placing(const Transfer& transfer);
   bool takes_put_back_message(const Transfer& transfer);
 
-  // Closing has three steps, so that the wait in the middle can be interrupted.
-  // The first returns false if it is closed already.
+  // Closing has three steps, so that the wait in the middle can be interrupted. The first returns
+  // false if the engine is closed already.
   bool begin_closing();
-  // True once all that was accepted has been delivered. It sets `progressed_at` as wait() does.
+  // Returns true once every accepted send has been delivered. It sets `progressed_at` as wait()
+  // does.
   bool drain(Time deadline, Time& progressed_at);
-  // Returns what was not delivered, in words; or "". A read that cannot be stopped outlasts the
-  // deadline, and so does its transfer: a thread then finishes in the background.
+  // Returns a description of what was not delivered, or "". A transport's read that cannot be
+  // stopped may outlast the deadline; a background thread then waits for it.
   std::string finish_closing(Time deadline);
 
  private:
@@ -114,10 +123,10 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   Address address_;
   Time next_trim_;
   std::string undelivered_;
-  size_t undelivered_bytes_ = SIZE_MAX;  // on the links, when drain() last looked
+  size_t undelivered_bytes_ = SIZE_MAX;  // what the links held when drain() last looked
   // What drive_until() waits for, each with the flag that ends that wait.
   std::list<std::pair<std::function<bool()>, std::atomic<bool>>> conditions_;
-  bool stopped_ = false;  // nobody drives it any more
+  bool stopped_ = false;  // no thread drives the engine any more
 
   enum class State { kOpen, kDraining, kByeSent, kStopping, kClosed } state_ = State::kOpen;
 };

@@ -5,11 +5,13 @@
 namespace tx {
 namespace {
 
-// Well over the time it takes to wake a thread, or two sleepers would never find back to spinning.
+// This is well over the time that it takes to wake a thread. Otherwise two peers that have both
+// gone to sleep would never get back to spinning.
 constexpr Duration kLongestSpin = 500us;
 constexpr unsigned kRarestSpin = 256;  // one wait in this many
 constexpr unsigned kYieldingSpins = 256;
-constexpr Duration kLease = 2ms;
+// How long the progress thread leaves the polling to a caller that has just returned.
+constexpr Duration kParkTime = 2ms;
 
 }  // namespace
 
@@ -26,13 +28,13 @@ void SpinPolicy::learn(bool spinning_sufficed) {
 }
 
 void Progress::start() {
-  thread_ = start_thread("tx-progress", [this] { run(); });
+  thread_ = start_thread("tx-progress", [this] { run_thread(); });
 }
 
 void Progress::stop(Lock& lock) {
   stopping_ = true;
   thread_wanted_.notify_one();
-  interrupt_listener();
+  interrupt_epoll();
   wake_finished();
   lock.unlock();
   if (thread_.joinable()) thread_.join();
@@ -42,76 +44,117 @@ void Progress::stop(Lock& lock) {
   poller_.reset();
 }
 
-void Progress::let_others_in(Lock& lock, bool yield) {
-  if (!yield && !mutex_.wanted()) return cpu_relax();
-  lock.unlock();
-  do std::this_thread::yield();
-  while (mutex_.wanted());
-  lock.lock();
-}
-
-void Progress::after_call(bool prompt) {
-  work_.on_leaving();
-  wake_finished();
-  if (stopping_) return;
-  if (listening_) {
-    // We may have used up an event meant for the listener, or made work that raises none.
-    std::optional<Time> until = work_.prepare_to_sleep(Clock::now());
-    if (!until || *until < listening_until_) interrupt_listener();
-  } else if (callers_ == sleepers_.size()) {
-    if (prompt) lease_ = {};
-    if (dormant_ || (parked_ && (prompt || unattended_waiters()))) {
-      parked_ = dormant_ = false;
-      thread_wanted_.notify_one();
-    }
-  }
-}
+// ---- Callers ----
 
 void Progress::wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bool yielding) {
   if (done) return;
   ++callers_;
-  // Peers ring a listener's doorbell for every frame, so take the background thread off the door.
-  if (listening_ && !listener_done_) interrupt_listener();
+  // While a caller polls, take the progress thread out of epoll, or peers would wake it for every
+  // frame.
+  if (in_epoll_ == InEpoll::kProgressThread) interrupt_epoll();
 
   const Duration spin_time = spin_policy_.next();
   yielding |= spin_policy_.yields();
   bool slept = false, spun = false;
   Time now = Clock::now(), spin_until = now + spin_time;
   for (;; now = Clock::now()) {
-    bool worked = step(lock, now);
+    const bool worked = step(lock, now);
     if (done || now >= deadline || stopping_) break;
     if (worked) spin_until = Clock::now() + spin_time;
     if (now < spin_until || busy()) {
-      let_others_in(lock, yielding || work_.needs_cores() || now >= spin_until);
       spun = true;
-      continue;
-    }
-    slept = true;
-    if (!listening_) {
-      if (!listen(lock, deadline, &done) || done) break;
+      let_others_in(lock, yielding || work_.needs_cores() || now >= spin_until);
+    } else if (in_epoll_ == InEpoll::kNobody) {
+      slept = true;
+      if (!sleep_in_epoll(lock, deadline, &done) || done) break;
       spin_until = Clock::now() + (expects_more() ? spin_time : 0s);
     } else {
-      Waiter waiter{done};
-      sleepers_.push_back(&waiter);
-      after_call(true);
-      waiter.woken.wait_until(lock, deadline, [&] { return done.load(); });
-      std::erase(sleepers_, &waiter);
+      slept = true;
+      sleep_until_done(lock, done, deadline);
       break;
     }
   }
-  // A yield may have given the core away for longer than a sleep would have.
+  // A spin that yielded past its end gave the core away for longer than a sleep would have.
   if (slept || spun) spin_policy_.learn(!slept && now < spin_until);
   --callers_;
-  lease_ = now + kLease;
+  parked_until_ = now + kParkTime;
   after_call(false);
 }
 
+void Progress::sleep_until_done(Lock& lock, const std::atomic<bool>& done, Time deadline) {
+  Sleeper sleeper{done};
+  sleepers_.push_back(&sleeper);
+  after_call(true);
+  sleeper.woken.wait_until(lock, deadline, [&] { return done.load(); });
+  std::erase(sleepers_, &sleeper);
+}
+
+void Progress::after_call(bool urgent) {
+  work_.on_leaving();
+  wake_finished();
+  if (stopping_) return;
+  if (in_epoll_ != InEpoll::kNobody) {
+    // The call may have consumed an event that was meant for the thread in epoll, or have made work
+    // that raises no event.
+    const std::optional<Time> until = work_.prepare_to_sleep(Clock::now());
+    if (!until || *until < epoll_deadline_) interrupt_epoll();
+  } else if (!has_polling_caller()) {
+    if (urgent) parked_until_ = {};
+    if (thread_state_ == ThreadState::kDormant ||
+        (thread_state_ == ThreadState::kParked && (urgent || has_passive_waiter()))) {
+      thread_state_ = ThreadState::kRunning;
+      thread_wanted_.notify_one();
+    }
+  }
+}
+
+// ---- The progress thread ----
+
+void Progress::run_thread() {
+  Lock lock = this->lock();
+  Time spin_until;
+  while (!stopping_) {
+    const Time now = Clock::now();
+    if (has_polling_caller() || (now < parked_until_ && !has_passive_waiter())) {
+      park_thread(lock, now);
+    } else if (step(lock, now)) {
+      spin_until = Clock::now() + (work_.streaming() ? kLongestSpin : 0s);
+      let_others_in(lock, false);
+    } else if (now < spin_until || busy()) {
+      let_others_in(lock, true);
+    } else if (in_epoll_ == InEpoll::kNobody) {
+      sleep_in_epoll(lock, kNever, nullptr);
+      spin_until = Clock::now() + (expects_more() ? kLongestSpin : 0s);
+    }
+  }
+}
+
+void Progress::park_thread(Lock& lock, Time now) {
+  // Calls that end at once never poll, so look for new peers and dead ones first.
+  if (!has_polling_caller()) step(lock, now);
+  // That step may have released the lock, and a call may have needed this thread meanwhile.
+  const bool is_needed = !has_polling_caller() && (has_passive_waiter() || parked_until_ < now);
+  if (stopping_ || is_needed) return;
+
+  if (in_epoll_ != InEpoll::kNobody && now - last_epoll_ >= kParkTime) {
+    thread_state_ = ThreadState::kDormant;
+    thread_wanted_.wait(lock);
+  } else {
+    thread_state_ = ThreadState::kParked;
+    thread_wanted_.wait_for(lock, kParkTime);
+  }
+  thread_state_ = ThreadState::kRunning;
+}
+
+// ---- What both do ----
+
+// Polls the links, copies one slice, and polls one request. Returns false if nothing moved.
 bool Progress::step(Lock& lock, Time now) {
   Poller::Events buffer;
   std::span<const epoll_event> events;
-  if (now - last_events_ >= work_.event_interval() || now < last_events_) {
+  if (now - last_epoll_ >= work_.event_interval() || now < last_epoll_) {
     events = poller_->wait(buffer, 0s);
-    last_events_ = now;
+    last_epoll_ = now;
   }
   bool worked = poll(events, now);
   if (work_.copying()) {
@@ -127,73 +170,61 @@ bool Progress::poll(std::span<const epoll_event> events, Time now) {
   try {
     worked = work_.poll(events, now);
   } catch (const std::bad_alloc&) {
-    // Outside any one link, so there is nobody to blame. What was due is tried again.
+    // This happened outside any one link, so no transfer fails. What was due is tried again.
   }
   wake_finished();
   return worked;
 }
 
-// Sleeps on the descriptors, and handles what they bring. False if a signal came.
-bool Progress::listen(Lock& lock, Time deadline, const std::atomic<bool>* done) {
+// Sleeps in epoll, and handles the events. `callers_done` is null for the progress thread. Returns
+// false if a signal ended the sleep.
+bool Progress::sleep_in_epoll(Lock& lock, Time deadline, const std::atomic<bool>* callers_done) {
   Time now = Clock::now();
-  std::optional<Time> until = work_.prepare_to_sleep(now);
+  const std::optional<Time> until = work_.prepare_to_sleep(now);
   if (!until) return true;
-  listening_ = true;
-  listener_done_ = done;
-  listening_until_ = std::min(*until, deadline);
-  Duration timeout = listening_until_ - now;
+  in_epoll_ = callers_done ? InEpoll::kCaller : InEpoll::kProgressThread;
+  epoll_callers_done_ = callers_done;
+  epoll_deadline_ = std::min(*until, deadline);
+  const Duration timeout = epoll_deadline_ - now;
 
   lock.unlock();
   Poller::Events buffer;
-  std::span<const epoll_event> events = poller_->wait(buffer, timeout);
+  const std::span<const epoll_event> events = poller_->wait(buffer, timeout);
   lock.lock();
 
-  listening_ = false;
-  const bool woken = std::ranges::any_of(events, [](auto& event) { return event.data.u64 == 0; });
-  if (std::exchange(interrupted_, false) || woken) poller_->rearm();
-  last_events_ = now = Clock::now();
+  // interrupt() takes no lock, so it shows only as an event with token 0.
+  const bool interrupted =
+      in_epoll_ == InEpoll::kInterrupted ||
+      std::ranges::any_of(events, [](const epoll_event& event) { return event.data.u64 == 0; });
+  in_epoll_ = InEpoll::kNobody;
+  if (interrupted) poller_->rearm();
+  last_epoll_ = now = Clock::now();
   poll(events, now);
-  return !events.empty() || now >= listening_until_;
+  return !events.empty() || now >= epoll_deadline_;
 }
 
+void Progress::interrupt_epoll() {
+  if (in_epoll_ == InEpoll::kNobody || in_epoll_ == InEpoll::kInterrupted) return;
+  in_epoll_ = InEpoll::kInterrupted;
+  poller_->interrupt();
+}
+
+// Wakes each caller whose transfer is done, wherever it sleeps.
 void Progress::wake_finished() {
-  std::erase_if(sleepers_, [](Waiter* waiter) {
-    if (waiter->done) waiter->woken.notify_one();
-    return waiter->done.load();
+  std::erase_if(sleepers_, [](Sleeper* sleeper) {
+    if (sleeper->done) sleeper->woken.notify_one();
+    return sleeper->done.load();
   });
-  if (listening_ && listener_done_ && *listener_done_) interrupt_listener();
+  if (in_epoll_ == InEpoll::kCaller && *epoll_callers_done_) interrupt_epoll();
 }
 
-void Progress::interrupt_listener() {
-  if (listening_ && !std::exchange(interrupted_, true)) poller_->interrupt();
-}
-
-void Progress::run() {
-  Lock lock = this->lock();
-  Time spin_until;
-  while (!stopping_) {
-    Time now = Clock::now();
-    bool attended = callers_ > sleepers_.size();
-    if (attended || (now < lease_ && !unattended_waiters())) {
-      // Calls that end at once never poll, so look for new peers and dead ones meanwhile.
-      if (!attended) step(lock, now);
-      if (stopping_ || (callers_ == sleepers_.size() && (unattended_waiters() || lease_ < now))) {
-        continue;
-      }
-      parked_ = true;
-      dormant_ = listening_ && now - last_events_ >= kLease;
-      dormant_ ? thread_wanted_.wait(lock) : void(thread_wanted_.wait_for(lock, kLease));
-      parked_ = dormant_ = false;
-    } else if (step(lock, now)) {
-      spin_until = Clock::now() + (work_.streaming() ? kLongestSpin : 0s);
-      let_others_in(lock, false);
-    } else if (now < spin_until || busy()) {
-      let_others_in(lock, true);
-    } else if (!listening_) {
-      listen(lock, kNever, nullptr);
-      spin_until = Clock::now() + (expects_more() ? kLongestSpin : 0s);
-    }
-  }
+// One turn of a spin. It releases the lock only to yield, or if another thread wants it.
+void Progress::let_others_in(Lock& lock, bool yield) {
+  if (!yield && !mutex_.wanted()) return cpu_relax();
+  lock.unlock();
+  do std::this_thread::yield();
+  while (mutex_.wanted());
+  lock.lock();
 }
 
 }  // namespace tx

@@ -1,18 +1,18 @@
-// Who drives the engine, and who sleeps where.
+// The progress loop: which thread polls the engine, and where each thread sleeps.
 //
-// All of an endpoint's state is under one lock, and whoever holds it may poll. A blocked caller
-// polls for itself: it spins briefly, then sleeps. At most one thread, the listener, sleeps on the
-// descriptors; other callers sleep until their transfer is done. The background thread stands in
-// when no caller is there. It stays out for a moment after each call, so that a run of quick calls
-// wakes no thread and makes no system call.
+// All of an endpoint's state is under one lock, and whichever thread holds it may poll. A blocked
+// caller polls for itself, so its transfer needs no switch between threads. It spins briefly, and
+// then sleeps. At most one thread sleeps in epoll; other callers sleep on a condition variable
+// until their transfer is done.
+//
+// The progress thread polls when no caller does. After each call it stays parked for a moment, so
+// that a run of quick calls wakes no thread and makes no system call.
+//
+// Every method is called under that lock, except lock() and interrupt().
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
-#include <mutex>
 #include <optional>
-#include <thread>
-#include <vector>
 
 #include "base/copier.h"
 #include "base/poller.h"
@@ -20,12 +20,14 @@
 
 namespace tx {
 
-// How long a wait should spin. With more runnable threads than cores, spinning only keeps the peer
-// from running; so after each spin in vain, twice as many waits go straight to sleep.
+// Decides how long a wait spins before it sleeps.
 //
-// The peer may also be on this core while another is idle. The kernel tends to wake a sleeper
-// beside its waker, but it parts two threads that stay runnable. So the spins after one in vain
-// yield.
+// With more runnable threads than cores, spinning only keeps the peer from running. So after each
+// spin that ends in a sleep, twice as many waits skip their spin.
+//
+// The peer may also be on this core while another core is idle. The kernel tends to wake a thread
+// on its waker's core, but it separates two threads that both stay runnable. So the spins that
+// follow a failed one yield the core.
 class SpinPolicy {
  public:
   Duration next();
@@ -33,97 +35,115 @@ class SpinPolicy {
   void learn(bool spinning_sufficed);
 
  private:
-  unsigned interval_ = 1;
+  unsigned interval_ = 1;        // one wait in this many spins
   unsigned waits_ = 0;           // since the last one that spun
-  unsigned yielding_spins_ = 0;  // that are left
+  unsigned yielding_spins_ = 0;  // how many more spins yield
 };
 
 class Progress {
  public:
-  // All of it is called under the lock.
+  using Lock = std::unique_lock<WaiterAwareMutex>;
+
+  // The engine, as the loop sees it.
   class Work {
    public:
-    // False if there was nothing to do.
+    // Handles the events and all else that is due. Returns false if there was nothing to do.
     virtual bool poll(std::span<const epoll_event> events, Time now) = 0;
-    // When to poll again if no descriptor fires; or nothing, if there is work now.
+    // Returns when to poll again if no descriptor fires; or nothing, if there is work now.
     virtual std::optional<Time> prepare_to_sleep(Time now) = 0;
-
-    // Moves a request on, with the lock released meanwhile. False if there was nothing to do.
-    virtual bool progress(std::unique_lock<WaiterAwareMutex>& lock) = 0;
+    // Polls one request, with the lock released meanwhile. Returns false if nothing moved.
+    virtual bool progress(Lock& lock) = 0;
     // The calling thread is about to leave the engine.
     virtual void on_leaving() = 0;
-
-    virtual Duration event_interval() const = 0;  // how often spinning has to ask the kernel
+    virtual Duration event_interval() const = 0;  // how often a spinning thread asks epoll
     virtual bool copying() const = 0;             // the copier has jobs
     virtual bool polling() const = 0;             // a request is due to be polled
-    virtual bool needs_cores() const = 0;         // other threads are working for it
-    virtual bool streaming() const = 0;           // more bytes, or room for them, will come at once
+    virtual bool needs_cores() const = 0;         // other threads are working for the engine
+    virtual bool streaming() const = 0;           // a link will be readable or writable very soon
     virtual bool awaited() const = 0;             // an event loop awaits a transfer
 
    protected:
     ~Work() = default;
   };
 
-  using Lock = std::unique_lock<WaiterAwareMutex>;
-
   explicit Progress(Work& work) : work_(work) {}
 
   Poller& poller() { return *poller_; }
   Copier& copier() { return *copier_; }
+  Lock lock() { return Lock(mutex_); }
 
+  // Starts the progress thread.
   void start();
   // Waits for every thread to leave, and closes the descriptors.
   void stop(Lock& lock);
 
-  Lock lock() { return Lock(mutex_); }
-  // Ends a call that changed something. With `prompt`, what it began should not wait for the next.
-  void after_call(bool prompt);
   // Drives the engine until `done`, the deadline, or a signal. A `yielding` caller spins, but gives
   // its core to any thread that wants it.
   void wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bool yielding);
-  // Polls and copies once.
-  bool step(Lock& lock, Time now);
-  // Ends the listener's sleep. It needs no lock.
+  // Must end every call that changed the engine, so that some thread goes on with the new work.
+  // With `urgent` the progress thread starts at once, and does not wait for the caller's next call.
+  void after_call(bool urgent);
+  // Wakes the thread that is in epoll.
   void interrupt() { poller_->interrupt(); }
 
  private:
-  struct Waiter {
+  // Who is asleep in epoll.
+  enum class InEpoll {
+    kNobody,
+    kCaller,
+    kProgressThread,
+    kInterrupted,  // either of those two, which has been woken but does not have the lock yet
+  };
+
+  enum class ThreadState {
+    kRunning,  // it polls, or it is in epoll
+    kParked,   // callers are active, so it wakes only now and then to see whether they still are
+    kDormant,  // a caller has been in epoll for a while, so it sleeps until after_call() wakes it
+  };
+
+  // A caller that sleeps on a condition variable, since another thread is in epoll.
+  struct Sleeper {
     const std::atomic<bool>& done;
     std::condition_variable_any woken{};
   };
 
-  void run();
-  bool listen(Lock& lock, Time deadline, const std::atomic<bool>* done);
+  void sleep_until_done(Lock& lock, const std::atomic<bool>& done, Time deadline);
+  void run_thread();
+  void park_thread(Lock& lock, Time now);
+
+  bool step(Lock& lock, Time now);
   bool poll(std::span<const epoll_event> events, Time now);
-  void let_others_in(Lock& lock, bool yield);
+  bool sleep_in_epoll(Lock& lock, Time deadline, const std::atomic<bool>* callers_done);
+  void interrupt_epoll();
   void wake_finished();
-  void interrupt_listener();
+  void let_others_in(Lock& lock, bool yield);
+
   bool busy() const { return work_.copying() || work_.polling(); }
-  // After a sleep. One that a timer has ended shows only that the peer is silent.
-  bool expects_more() const { return work_.streaming() && last_events_ < listening_until_; }
-  bool unattended_waiters() const { return !sleepers_.empty() || work_.awaited(); }
+  bool has_polling_caller() const { return callers_ > sleepers_.size(); }
+  // Whether somebody waits for a transfer and relies on another thread to poll.
+  bool has_passive_waiter() const { return !sleepers_.empty() || work_.awaited(); }
+  // Whether to spin after a sleep in epoll. A sleep that timed out shows that the peer is silent.
+  bool expects_more() const { return work_.streaming() && last_epoll_ < epoll_deadline_; }
 
   Work& work_;
   std::optional<Poller> poller_{std::in_place};
   std::optional<Copier> copier_{std::in_place};
-
   WaiterAwareMutex mutex_;
-  size_t callers_ = 0;  // inside wait()
-  std::vector<Waiter*> sleepers_;
-  bool listening_ = false;
-  bool interrupted_ = false;
-  const std::atomic<bool>* listener_done_ = nullptr;  // null if the background thread listens
-  Time listening_until_;
-  Time last_events_;
+  bool stopping_ = false;
 
+  size_t callers_ = 0;  // the threads inside wait()
+  std::vector<Sleeper*> sleepers_;
   SpinPolicy spin_policy_;
 
+  InEpoll in_epoll_ = InEpoll::kNobody;
+  const std::atomic<bool>* epoll_callers_done_ = nullptr;  // in the state kCaller
+  Time epoll_deadline_;
+  Time last_epoll_;  // when epoll last returned
+
   std::thread thread_;
+  ThreadState thread_state_ = ThreadState::kRunning;
   std::condition_variable_any thread_wanted_;
-  Time lease_;            // the background thread stays out until then
-  bool parked_ = false;   // it looks in now and then
-  bool dormant_ = false;  // it does not: a caller has been listening for a while
-  bool stopping_ = false;
+  Time parked_until_;  // the progress thread expects another call until then
 };
 
 }  // namespace tx

@@ -4,12 +4,12 @@ namespace tx {
 namespace {
 
 constexpr Duration kShortestGrace = 1ms, kLongestGrace = 1s;
-// Pulling a GPU's tensors early costs two copies over PCIe, each far slower than the one it spares.
+// Pulling GPU tensors early costs two copies over PCIe, each far slower than one between GPUs.
 constexpr Duration kShortestGpuGrace = 500ms;
 constexpr Duration kLongestPostponement = 2s;
-constexpr size_t kStaleWants = 16;  // that are not worth a frame to drop
+constexpr size_t kStaleWants = 16;  // this many are not worth a frame to cancel them
 
-// A few times what pulling it twice would cost.
+// The grace period is a few times what the second copy would cost.
 Duration grace_for(const Incoming& offer) {
   return std::min(kShortestGrace + 2ns * int64_t(offer.offered_size), kLongestGrace);
 }
@@ -47,7 +47,7 @@ void Budget::on_head(ReceiveState& link, std::string_view tag, size_t size) {
 }
 
 void Budget::on_starved(ReceiveState& link) {
-  if (held_ <= limit_) return replenish(link);  // with none owed, the credit is on its way
+  if (held_ <= limit_) return replenish(link);  // if none is owed, credit is on its way
   link.starved = true;
   link.wants_while_not_starved = 0;
   starved_.insert(&link);
@@ -74,7 +74,7 @@ void Budget::send_wants(std::string_view tag, const Peer* peer) {
 
 void Budget::want(ReceiveState& link, std::string_view tag) {
   const Peer* peer = link.peer.get();
-  if (matcher_.receiver(tag, peer) && !matcher_.first(tag, peer) &&
+  if (matcher_.receive_for(tag, peer) && !matcher_.first(tag, peer) &&
       link.wanted.emplace(tag).second) {
     link.framer.post(FrameType::kWant, 0, 0, tag);
   }
@@ -86,7 +86,7 @@ void Budget::want_all(ReceiveState& link) {
   }
 }
 
-// Drops the Wants of receives that have ended.
+// Cancels every Want, to drop those whose receives have ended, and sends the others again.
 void Budget::renew_wants(ReceiveState& link) {
   link.framer.post(FrameType::kCredit, 1, 0);
   link.wanted.clear();
@@ -113,7 +113,8 @@ void Budget::unschedule(Incoming& offer) {
   by_size_.erase({offer.offered_size, offer.arrival});
 }
 
-// The next offer to pull, and when. If the one that is due first does not fit, the smallest may.
+// Returns the next offer to pull, and when. If the offer that is due first does not fit the budget,
+// the smallest one is tried.
 std::pair<IncomingPtr, Time> Budget::earliest(Blocked blocked) const {
   if (by_due_.empty()) return {nullptr, kNever};
   const IncomingPtr& first = by_due_.begin()->second;
@@ -123,7 +124,8 @@ std::pair<IncomingPtr, Time> Budget::earliest(Blocked blocked) const {
   Time postponed =
       std::min(last_activity_ + grace_for(*offer), offer->arrived_at + kLongestPostponement);
   const Time due = std::max(offer->due, postponed);
-  // This side may be waiting for a later message of a sender that waits for this one.
+  // This endpoint may be blocked on a later message of a sender that is itself blocked on this
+  // offer. The offer then gets only the grace period of host memory.
   if (blocked == Blocked::kOnReceive && !blocking_.empty() && fits(*blocking_.begin()->second)) {
     const IncomingPtr& other = blocking_.begin()->second;
     const Time sooner = std::max(other->arrived_at, last_activity_) + grace_for(*other);

@@ -1,9 +1,10 @@
-// How much an endpoint holds for receives that have not come yet, and when it takes more.
-// No I/O, and the time is passed in. Used under the engine's lock.
+// Flow control: keeps what an endpoint holds for future receives within its `recv_budget`.
 //
-// Two things are rationed. Heads, by the credit that senders get back. And offers that stay
-// unmatched: pulling one early frees its sender, but costs memory and a second copy, so each is
-// given time for its receive to arrive.
+// Heads are limited by the credit that their senders get back (see wire.h). Unmatched offers are
+// limited by when they are pulled. Pulling an offer early unblocks its sender, but costs memory and
+// a second copy, so each offer first gets a grace period in which its receive may be posted.
+//
+// No I/O, and the time is passed in. Used under the engine's lock.
 #pragma once
 
 #include <map>
@@ -17,24 +18,27 @@ class Budget {
   Budget(uint64_t limit, const Matcher& matcher) : limit_(limit), matcher_(matcher) {}
 
   uint64_t held() const { return held_; }
-  // Sets what a message counts for: its head, and its blocks if they exist.
+  // Sets the bytes that a message counts for: its head and, if asked, its offered tensors.
   void charge(Incoming& message, bool with_blocks);
   void discharge(Incoming& message);
 
+  // Credit.
   void open(ReceiveState& link);
   void close(ReceiveState& link);
   void on_head(ReceiveState& link, std::string_view tag, size_t size);
   void on_starved(ReceiveState& link);
-  // Lets a starved sender through for a tag, if a receive is waiting for it. A null peer stands for
-  // every sender.
+  // Sends a Want for the tag to a starved peer, if a receive is waiting for it. A null peer stands
+  // for every sender.
   void send_wants(std::string_view tag, const Peer* peer);
 
+  // Early pulls.
   bool fits(const Incoming& offer) const;
   void schedule(const IncomingPtr& offer, Time now);
   void unschedule(Incoming& offer);
-  // The application is busy receiving offers, and will probably get to the others.
+  // Records that the application is receiving offers. It will probably receive the unmatched ones
+  // soon, so they are pulled later.
   void note_activity(Time now) { last_activity_ = now; }
-  // An offer to pull now, or null.
+  // Returns an offer to pull now, or null.
   IncomingPtr next_due(Time now, Blocked blocked);
   Time next_timer(Blocked blocked) const;
 
@@ -50,12 +54,12 @@ class Budget {
   const Matcher& matcher_;
   uint64_t held_ = 0;
   std::set<ReceiveState*> starved_;
-  // The senders that are told of each wanted tag. A sender may starve once for every few messages,
-  // so it stays here until that has cost as much as to tell it of all the tags afresh.
+  // The links that get a Want for each new receive. A sender may starve once in every few messages,
+  // so its link stays here until those Wants have cost as much as sending all of them afresh would.
   std::set<std::pair<const Peer*, ReceiveState*>> want_targets_;
   std::map<std::pair<Time, uint64_t>, IncomingPtr> by_due_;  // the unmatched offers
   std::map<std::pair<uint64_t, uint64_t>, IncomingPtr> by_size_;
-  // Those from GPUs whose senders are blocked, by arrival.
+  // The unmatched offers of GPU tensors whose senders are blocked, by arrival.
   std::map<uint64_t, IncomingPtr> blocking_;
   Time last_activity_;
 };

@@ -1,4 +1,5 @@
-// The counts that are kept for an endpoint, and again for each of its peers.
+// The counters that stats() reports for an endpoint, and again for each of its peers.
+// Used under the engine's lock.
 #pragma once
 
 #include <map>
@@ -9,7 +10,7 @@ namespace tx {
 
 struct Counters {
   struct ByRoute {
-    static constexpr size_t kMostBackends = 64;  // their names come from peers
+    static constexpr size_t kMostBackends = 64;  // peers choose these names, so they are bounded
 
     void add(const BytesByRoute& bytes_by_route) {
       links[size_t(bytes_by_route.route)] += bytes_by_route.link_bytes;

@@ -6,11 +6,11 @@
 namespace tx {
 namespace {
 
-constexpr size_t kEventsInError = 4, kMostNews = 1024, kLongestEvent = 2 * KiB;
+constexpr size_t kEventsInError = 4, kMostNewEvents = 1024, kLongestEvent = 2 * KiB;
 constexpr size_t kFormerPeers = 64;
-constexpr Duration kRepeatInterval = 1s;  // a caller that retries in a loop does not flood the log
+constexpr Duration kRepeatInterval = 1s;  // so that a retry loop does not flood the log
 
-// Returns whether it had to drop one.
+// Returns whether it had to drop the oldest event.
 bool append(std::deque<Event>& events, const Event& event, size_t most) {
   events.push_back(event);
   if (events.size() <= most) return false;
@@ -48,7 +48,7 @@ void EventLog::trim() {
 bool EventLog::note(PeerHistory* history, Event event) {
   std::deque<Event>& own = history ? history->events : refusals_;
   event.text.resize(std::min(event.text.size(), kLongestEvent));
-  // Some of it may be a stranger's words, which must not pass for lines of the log.
+  // The text may quote an unauthenticated peer, which must not be able to forge lines of the log.
   std::ranges::replace_if(event.text, [](unsigned char c) { return c < ' '; }, ' ');
   if (std::ranges::any_of(own, [&](const Event& earlier) {
         return earlier.text == event.text && event.when - earlier.when < kRepeatInterval;
@@ -57,20 +57,21 @@ bool EventLog::note(PeerHistory* history, Event event) {
   }
   append(own, event, kEventsInError);
   if (history && event.level >= Event::kWarning) append(warnings_, event, kEventsInError);
-  missed_ += append(new_events_, event, kMostNews);
+  missed_ += append(new_events_, event, kMostNewEvents);
   return true;
 }
 
 std::vector<Event> EventLog::take_new_events() {
-  std::vector<Event> news;
-  if (missed_) news.push_back({Event::kWarning, concat(missed_, " events were dropped unlogged.")});
-  news.insert(news.end(), new_events_.begin(), new_events_.end());
+  std::vector<Event> events;
+  if (missed_)
+    events.push_back({Event::kWarning, concat(missed_, " events were dropped unlogged.")});
+  events.insert(events.end(), new_events_.begin(), new_events_.end());
   new_events_.clear();
   missed_ = 0;
-  return news;
+  return events;
 }
 
-std::string EventLog::recent_events(const PeerHistory* history, bool strangers,
+std::string EventLog::recent_events(const PeerHistory* history, bool with_refusals,
                                     std::string_view error) const {
   std::multimap<Time, std::string_view> relevant;
   auto add = [&](const std::deque<Event>& events) {
@@ -79,7 +80,7 @@ std::string EventLog::recent_events(const PeerHistory* history, bool strangers,
     }
   };
   add(history ? history->events : warnings_);
-  if (strangers) add(refusals_);
+  if (with_refusals) add(refusals_);
 
   std::string lines;
   for (const auto& [when, text] : relevant) {

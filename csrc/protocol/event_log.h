@@ -1,6 +1,6 @@
-// What has happened to an endpoint lately: for its log, its errors and its counters by peer.
-// Every list is bounded and drops its oldest entry. Nothing here holds a secret.
-// Used under the engine's lock.
+// An endpoint's recent events, for its log and for the text of its errors, and each peer's
+// counters. Every list is bounded and drops its oldest entry. Nothing here holds a secret. Used
+// under the engine's lock.
 #pragma once
 
 #include <deque>
@@ -22,15 +22,15 @@ struct Event {
   Time when = Clock::now();
 };
 
-// One peer's. It has its own events, so that no flood of others' can push them out.
+// Each peer keeps its own last events, so that a flood from other peers cannot push them out.
 struct PeerHistory {
   std::string name;
   Counters counters = {};
   size_t links = 0;
-  std::optional<Route> route = {};  // of its latest link
+  std::optional<Route> route = {};  // the route of its latest link
   std::deque<Event> events = {};
-  bool warned_of_no_detection =
-      false;  // the log has said that partition_timeout has no effect for it
+  // The log has said that partition_timeout has no effect for this peer.
+  bool warned_of_no_detection = false;
 };
 using PeerHistoryPtr = std::shared_ptr<PeerHistory>;
 
@@ -41,21 +41,23 @@ class EventLog {
   std::vector<PeerHistory> histories() const;
   void trim();
 
-  // Returns whether the log has news. A null history stands for a stranger.
+  // Records an event, unless it repeats a recent one, and returns whether it did. A null history
+  // stands for a connection that was never authenticated.
   bool note(PeerHistory* history, Event event);
   bool has_new_events() const { return !new_events_.empty(); }
   std::vector<Event> take_new_events();
 
-  // The lines to add to an error about one peer, or with null about anyone. A receive may have been
-  // waiting for somebody who was turned away, so it asks for `strangers` too.
-  std::string recent_events(const PeerHistory* history, bool strangers,
+  // Returns the lines to add to an error about one peer or, if `history` is null, about any peer. A
+  // receive that times out may have been waiting for a peer whose connection was refused, so it
+  // asks for the refusals too.
+  std::string recent_events(const PeerHistory* history, bool with_refusals,
                             std::string_view error) const;
 
  private:
   std::map<std::string, PeerHistoryPtr> histories_;
-  std::deque<Event> refusals_, warnings_;  // the warnings are of all peers
+  std::deque<Event> refusals_, warnings_;  // the warnings are those of all peers
   std::deque<Event> new_events_;
-  size_t missed_ = 0;  // news that nobody took in time
+  size_t missed_ = 0;  // new events that were dropped before they were taken
 };
 
 }  // namespace tx

@@ -8,13 +8,13 @@ namespace {
 
 constexpr size_t kReadQuota = 1 * MiB;
 constexpr size_t kFrameQuota = 256;
-// What a link keeps of its buffers. Beyond that they go back to malloc, for the next link to use.
+// A link frees a buffer that has grown beyond these sizes, so that other links can use the memory.
 constexpr size_t kBusyCapacity = 512 * KiB, kIdleCapacity = 16 * KiB;
 constexpr size_t kMaxPieces = 512;  // within IOV_MAX
 // Control frames answer the peer's, so only a peer that writes and never reads comes near this.
 constexpr size_t kMaxControlBacklog = 128 * MiB;
 
-std::array<std::byte, 16 * KiB> zeros;  // only ever read
+std::array<std::byte, 16 * KiB> zeros;  // pads a frame whose source was abandoned
 
 iovec rest_of(void* data, size_t size, size_t done) {
   return {static_cast<std::byte*>(data) + done, size - done};
@@ -130,10 +130,9 @@ bool Framer::flush_frame() {
     count += source_->peek(std::span(pieces).subspan(count), left);
     if (source_->abandoned()) pieces[count++] = {zeros.data(), std::min(left, zeros.size())};
 
-    bool write_zero_copy = (out_.flags & kZeroCopy) && source_->in_place();
-    size_t written = write_zero_copy
-                         ? channel_->write_zero_copy({pieces.data(), count}, header_left > 0)
-                         : channel_->write({pieces.data(), count});
+    const bool zero_copy = (out_.flags & kZeroCopy) && source_->in_place();
+    size_t written = zero_copy ? channel_->write_zero_copy({pieces.data(), count}, header_left > 0)
+                               : channel_->write({pieces.data(), count});
     if (written == 0) return false;
     skip(written);
   }

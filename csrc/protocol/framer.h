@@ -1,4 +1,5 @@
-// Frames over a Channel, resuming wherever the channel stopped. Used under the engine's lock.
+// Reads and writes frames on a Channel. A frame may stop at any byte, and is resumed from there.
+// Used under the engine's lock.
 #pragma once
 
 #include <functional>
@@ -15,10 +16,10 @@ class Framer {
  public:
   class Handler {
    public:
-    // Where the next `size` bytes of a Data frame go, or null to discard them. It is asked again
+    // Returns where the next `size` bytes of a Data frame go, or null to discard them. It is called
     // for every read, so a destination can be taken away in the middle of a frame.
     virtual Cursor* sink(const Frame& frame, size_t size) = 0;
-    // A frame has ended; unless it is Data, this is its body. The handler may move the body away.
+    // Handles a whole frame. A Data frame has no `body`. The handler may move the body away.
     virtual void handle(const Frame& frame, std::string& body) = 0;
     // More of a Head frame has arrived, but not all of it. This is its body so far.
     virtual void on_partial_head(const Frame& frame, std::string_view body) = 0;
@@ -38,16 +39,16 @@ class Framer {
   // Starts a frame whose body comes from `source`, which must stay alive while in_frame().
   // If the source is abandoned, the rest of the frame is zeros.
   void start(const Frame& frame, Cursor& source);
-  // Writes as much of a frame as it can, if nothing is ahead of it, and returns how much. If that
-  // is only a part, start() the same frame and skip() that much.
+  // If no other frame is waiting, writes as much of this one as the channel takes, and returns that
+  // size. After a partial write, call start() with the same frame, and skip() that size.
   size_t write_now(const Frame& frame, std::string_view body);
   void skip(size_t written);
-  // Writes what it can. True if nothing is left.
+  // Writes what the channel takes. Returns true if nothing is left.
   bool flush();
   // Called about once a second, to give back memory that is not in use.
   void trim();
 
-  // Set while nobody polls this link. It is called, once, when there is something to write.
+  // Set while the link is idle and not polled. It is called once, when there is something to write.
   std::function<void()> on_output;
   void note_output() {
     if (on_output) std::exchange(on_output, nullptr)();

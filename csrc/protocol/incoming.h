@@ -1,4 +1,5 @@
-// What the receiver keeps for each message, and for each link. inbox.h says how they change.
+// The receiver's state for each message and for each link. receiver.h says how the stages change.
+// Used under the engine's lock.
 #pragma once
 
 #include <list>
@@ -20,68 +21,76 @@ struct Incoming : IncomingMessage {
   using IncomingMessage::IncomingMessage;
 
   static bool is_moving(Stage stage) { return stage > Stage::kOffered && stage < Stage::kArrived; }
-  // Of its offered bytes.
+  // Returns how many of its offered bytes have arrived.
   uint64_t arrived() const {
     if (stage == Stage::kReading) return read ? read->moved() : read_bytes;
     if (stage == Stage::kCopying) return read_bytes + (job ? job->bytes_copied() : 0);
     return stage == Stage::kOffered ? 0 : offered_size - cursor.remaining();
   }
 
+  // Where it comes from.
   PeerPtr peer;
   Route route{};
-  uint64_t id = 0;
-  ReceiveState* link = nullptr;  // while it is on offer
-  Stage stage = Stage::kOffered;
-  TransferPtr receive;
-  // Why it will never be complete. A withdrawn message has its own flag: its taker goes on waiting.
-  std::optional<Error> broken;
-  bool withdrawn = false;
-
-  std::shared_ptr<Job> job;      // while Copying or Placing
-  StoppableTaskPtr read;         // while Reading, or uploading in Placing
-  StoppableTaskPtr preparation;  // of its taker's destination
-  bool prepared = false;
-  BytesByBackend bytes_by_backend;  // of the backends that read it
-  Cursor cursor;                    // while Pulling
-  uint64_t attempt = 0;
-  bool eager = false;  // attempt 0 is on its way, and is neither taken nor paused yet
-
+  uint64_t id = 0;               // the offer's id in frames
+  ReceiveState* link = nullptr;  // null once the offer has ended, or if there was none
+  bool fetched = false;          // it answers a fetch, so it bypasses the matcher and the budget
   bool sender_is_blocked = false;
 
-  uint64_t read_bytes = 0;  // by transports, in this attempt
-  uint64_t reported = 0;    // the most of its offered bytes that were seen to have arrived
-  std::list<Incoming*>::iterator moving_at;  // from Copying to Pulling
+  // Where it stands.
+  Stage stage = Stage::kOffered;
+  TransferPtr receive;           // the receive or the fetch that it is matched with
+  std::optional<Error> failure;  // why it will never be complete
+  bool withdrawn = false;        // the failure is the owner's Withdraw, so its receive waits on
 
-  bool put_back = false;  // it has been delivered before, to a receive that was not collected
-  std::weak_ptr<Transfer> delivered_to;  // if it has been put back, and delivered again
-  bool fetched = false;                  // if so it has no part in the mailbox or the budget
-  uint64_t arrival = 0, turn = 0;
+  // The work that is under way for it.
+  StoppableTaskPtr preparation;  // makes the receive's GPU tensors, and waits for its stream
+  bool prepared = false;         // that task has succeeded
+  StoppableTaskPtr read;         // the transports' reads while Reading; the uploads while Placing
+  std::shared_ptr<Job> job;      // the direct copy while Copying; the local copy while Placing
+  Cursor cursor;                 // where Data goes while Pulling
+  uint64_t attempt = 0;          // the number of the last Pull
+  bool eager = false;            // Data of attempt 0 is coming, and is not accepted or paused yet
+
+  // Its progress.
+  BytesByBackend bytes_by_backend;
+  uint64_t read_bytes = 0;                   // what transports have read in this attempt
+  uint64_t reported = 0;                     // what the last Progress frame said
+  std::list<Incoming*>::iterator moving_at;  // its entry in Receiver::moving_
+
+  // For the matcher.
+  uint64_t arrival = 0;   // orders it within its lane
+  uint64_t turn = 0;      // orders its lane among the others, for a receive from anyone
+  bool put_back = false;  // it was delivered before, to a receive that was not collected
+  std::weak_ptr<Transfer> delivered_to;  // the receive that got it after it was put back
+
+  // For the budget.
   Time arrived_at;
-  Time due = kNever;  // when it may be pulled without a receive
-  uint64_t charge = 0;
+  Time due = kNever;    // when it may be pulled without a receive
+  uint64_t charge = 0;  // the bytes that it counts for
 };
 using IncomingPtr = std::shared_ptr<Incoming>;
 
 struct ReceiveState {
   Framer& framer;
-  const PeerPtr peer;  // null where the peer is only a reader of our publications
+  const PeerPtr peer;  // null if the peer has only a ticket, and so sends no messages
   const Route route;
-  const Secret salt;
-  bool reads_by_backend;  // or at least tries to
-  pid_t process = 0;
+  const Secret salt;                // from the handshake, for the proofs in Fetch frames
+  bool reads_by_backend;            // a backend is tried first for host tensors
+  pid_t process = 0;                // the peer's, for the direct copy
   std::string why_not_direct = {};  // empty if the direct copy works
 
-  std::string partial_head = {};
+  std::string partial_head = {};  // the fragments of a head that is still arriving
   uint64_t partial_id = 0;
   std::unordered_map<uint64_t, IncomingPtr> offers = {};
-  std::unordered_map<uint64_t, TransferPtr> fetches = {};  // that have had no answer yet
-  std::function<void()> add_importer = {};
-  ImporterPtr importer = {};  // from when it is first needed
+  std::unordered_map<uint64_t, TransferPtr> fetches = {};  // those that have had no answer yet
+  std::function<void()> add_importer = {};                 // sets `importer`
+  ImporterPtr importer = {};                               // null until a transport is needed
 
-  uint64_t owed = 0;  // credit to return
-  bool starved = false;
+  // For the budget.
+  uint64_t owed = 0;     // credit that has not been returned to the sender yet
+  bool starved = false;  // the sender has said that it has no credit
   size_t wants_while_not_starved = 0;
-  std::set<std::string, std::less<>> wanted = {};
+  std::set<std::string, std::less<>> wanted = {};  // the tags for which a Want stands
 };
 
 }  // namespace tx

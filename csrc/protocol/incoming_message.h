@@ -1,15 +1,19 @@
-// A received head, and the plan for its tensors: where each lands, and where it goes from there.
+// A received head, and the plan that takes its tensors to the memory that a receive wants them in.
 //
-// An offered tensor lands straight in `into` if there is one by then, and otherwise in a block of
-// the pool. Inline tensors have landed already, in the head.
+// The receiver calls it in four steps:
 //
-// A tensor lands on a GPU only if that is its one destination, with its signs as they are. So what
-// is left to copy afterwards always starts from the host.
+// 1. bind() pairs the tensors with those of `into`, or with new ones. See binding.h.
+// 2. choose_destinations() picks the memory that each offered tensor is first written to. That is
+//    one of its targets where possible ("in place"), and otherwise a block of the receive pool. An
+//    inline tensor is in the head already.
+// 3. offered(), direct_reads() and pull() divide the tensors among a transport, the direct copy
+//    and the link, in that order.
+// 4. place() copies each tensor from its destination to the rest of its targets.
+//
+// Used under the engine's lock.
 #pragma once
 
 #include <functional>
-#include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,16 +21,12 @@
 #include "memory/direct_copy.h"
 #include "memory/local_copy.h"
 #include "memory/pool.h"
-#include "protocol/outputs.h"
-#include "protocol/pairing.h"
-#include "protocol/payload.h"
+#include "protocol/binding.h"
 
 namespace tx {
 
+// The error for a tensor of `into` whose storage was resized or moved during the transfer.
 Error into_moved();
-
-// Where new tensors go. NumPy's stay on the host.
-enum class OutputLocation : uint8_t { kAsSent, kHost, kGpu };
 
 // Copies from host memory to GPUs.
 struct Uploads {
@@ -38,99 +38,91 @@ class IncomingMessage {
   struct Offered {
     size_t index;
     const Region* destination;
-    int source, source_pinned_by;  // as its owner numbers GPUs
-    bool needs_lease;              // it cannot be pulled, or copied directly
+    int source, source_pinned_by;  // GPU ordinals in the owner's process, or kHost
+    bool needs_lease;              // only a transport can move it
   };
+  // Copies a tensor from a GPU to the host, and waits for that.
+  using Download = std::function<void(const Region& on_gpu, std::byte* to)>;
 
+  // Decodes and validates the head.
   explicit IncomingMessage(std::string head);
   IncomingMessage(const IncomingMessage&) = delete;  // it points into itself
 
   size_t head_size() const { return head_.size(); }
   uint64_t inline_size() const { return size - offered_size; }
+  // Returns a tensor's path in the value, for errors.
+  std::string path_of(size_t tensor) const;
 
-  // Aims the message at `into`, or at new tensors if that is null. Throws kMismatch or kBadValue.
+  // Step 1. `into` may be null. Throws kMismatch or kBadValue.
   void bind(Payload* into, OutputLocation where);
 
-  // The new GPU tensors that it needs. `outputs` has to hold them before they are written.
-  std::vector<OutputSpec> output_specs() const;
-  bool needs_outputs() const { return !output_numbers_.empty(); }
-
-  // Chooses where the offered tensors land. Throws kLimitExceeded.
+  // Step 2. Throws kLimitExceeded.
   void choose_destinations(bool allow_in_place);
   void clear_destinations();
-  // Lets go of `into`'s memory, and keeps the blocks.
-  void finish() { destinations_.clear(); }
-  // For one that has been placed and not finished: copies to blocks what landed in its receive's
-  // memory, so that it can be placed again. If it throws, the message is as it was.
-  using Download = std::function<void(const Region& on_gpu, std::byte* to)>;
-  void copy_to_blocks(const Download& download);
-  // Whether some of it lands in memory that is the receive's own: `into`, or a new GPU tensor.
+  // Whether the bytes go straight to the receive's own memory: `into`, or new GPU tensors.
   bool is_in_place() const { return in_place_; }
   bool destinations_intact() const;
+
+  // Step 3.
   bool needs_lease() const;
-
-  // For a transport's read.
   std::vector<Offered> offered() const;
-  std::string path_of(size_t tensor) const;
-  // It has read those that need a lease, and perhaps the others.
+  // Records that transports have read the tensors that need a lease or, with `all`, every tensor.
   void note_read(bool all) { read_ = all ? Read::kAll : Read::kLeased; }
-  // Of the rest: the tensors that a direct copy can take, and the Pull that gets what is left.
   std::vector<DirectCopy::Read> direct_reads() const;
+  // Returns the body of the Pull for the tensors that are left, and where their Data goes.
   std::pair<std::string, Cursor> pull(bool after_direct_copy) const;
-  std::string no_bits() const { return std::string((locations_.size() + 7) / 8, '\0'); }
+  std::string empty_pull() const { return std::string((locations_.size() + 7) / 8, '\0'); }
 
-  // Once all has landed: copies the inline tensors, and returns the copies that are left to do.
+  // Step 4. Copies the inline tensors at once, and returns the host copies that are left to do.
   // Throws kMismatch or kLimitExceeded before it writes to `into`.
   std::vector<Placement> place();
-  // Adds copies to blocks of what has landed in `into` on the host, for copy_to_blocks().
-  void keep_copies(std::vector<Placement>& placements);
-  // And those to GPUs, which come after them.
+  // Returns the copies to GPUs, which must run after the host copies.
   Uploads take_uploads() { return std::exchange(uploads_, {}); }
-  // Whether the placements change what has landed, so that they cannot be run a second time.
+  // Whether the message can serve no other receive once it has arrived: its bytes are in this
+  // receive's memory, or placing changes their signs.
   bool consumed_by_placing() const { return in_place_ || flips_in_place_; }
+  // Releases `into`'s memory, and keeps the blocks.
+  void finish() { destinations_.clear(); }
+
+  // These two let a message that was received in place be put back. The first adds to step 4 a
+  // backup of the host tensors in blocks. The second, after step 4 and before finish(), copies
+  // those that still have no block; if it throws, the message is unchanged.
+  void add_backup_copies(std::vector<Placement>& placements);
+  void copy_to_blocks(const Download& download);
 
   std::string_view tag;
   Manifest manifest;
-  uint64_t size = 0;          // of all its tensors,
-  uint64_t offered_size = 0;  // and of those that are not inline
-  std::vector<Pair> pairs;    // with `into`
-  // For each tensor that did not go to `into`, its memory.
-  std::vector<pool::Block> blocks;
-  // Which of the new GPU tensors a node is, if any.
-  std::optional<size_t> output_of(const Node& node) const;
-  std::shared_ptr<Outputs> outputs;
-  bool from_gpu = false;  // some of its tensors are on one at their owner
+  uint64_t size = 0;          // the bytes of all its tensors
+  uint64_t offered_size = 0;  // the bytes of those that are not inline
+  bool from_gpu = false;      // whether the owner has any of them on a GPU
+  Binding binding{manifest};
+  std::vector<pool::Block> blocks;  // for each tensor; empty if it has no block
 
  private:
   enum class Read { kNothing, kLeased, kAll };
+  class HostCopies;
+
+  bool is_inline(size_t tensor) const;
+  bool can_be_destination(const Binding::Target& target) const;
+  Region new_block(size_t tensor);
 
   bool needs_lease(size_t tensor) const;
   bool is_unread(size_t tensor) const;
-  void choose_gpu_destinations();
   bool is_direct(size_t tensor) const;
-  size_t target_of(const Pair& pair) const { return into_->manifest.nodes[pair.into_node].value; }
-  size_t source_of(const Pair& pair) const { return manifest.nodes[pair.message_node].value; }
-  Region new_block(size_t tensor);
-  SignFlip flip(size_t tensor, uint32_t target_signs) const;
-  void check_clashes() const;
+
+  void check_conflicts() const;
+  void copy_on_host(const Binding::Target& target, HostCopies& later);
+  void copy_to_gpu(const Binding::Target& target, HostCopies& later);
+  SignFlip flip_for(const Binding::Target& target) const;
 
   std::string head_;
-  std::vector<uint64_t> locations_;
-  std::vector<Region> destinations_;
+  std::vector<uint64_t> locations_;   // for each tensor, as in wire.h
+  std::vector<Region> destinations_;  // for each tensor
   bool in_place_ = false;
   bool flips_in_place_ = false;
   Read read_ = Read::kNothing;
-
-  std::map<std::pair<size_t, Library>, size_t> output_numbers_;  // by tensor and library
   Uploads uploads_;
-  std::vector<pool::Block> flipped_;  // on their way to a GPU
-
-  const Payload* into_ = nullptr;
-  std::vector<bool> own_;  // for each tensor, whether the result needs it in a block
-  // Indices into `pairs`. For each tensor of `into`, the pair that fills it; and the pairs that
-  // would fill it with another tensor, as when only the receiver's weights are tied.
-  std::vector<uint32_t> filled_by_;
-  std::vector<uint32_t> clashes_;
+  std::vector<pool::Block> flipped_;  // sources of uploads whose signs had to change
 };
 
 }  // namespace tx

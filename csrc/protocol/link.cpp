@@ -52,7 +52,8 @@ Cursor* Link::sink(const Frame& frame, size_t size) {
 }
 
 void Link::handle(const Frame& frame, std::string& body) {
-  // A ticket lets its holder fetch and nothing else; its owner may only answer.
+  // On a link that a ticket opened, the ticket's holder may only fetch, and the owner may only
+  // answer.
   const bool reader = !receive_state.peer;
   const bool member = !reader && receive_state.peer->role == Peer::Role::kMember;
   if (frame.type >= FrameType::kProfile) {
@@ -80,7 +81,7 @@ void Link::handle(const Frame& frame, std::string& body) {
       return sender.handle(frame, body);
     case FrameType::kFetch:
       require(reader, "a fetch on a link for messages");
-      if (assemble(frame, body)) sender.handle(frame, std::exchange(whole_, {}));
+      if (assemble(frame, body)) sender.handle(frame, std::exchange(request_, {}));
       return;
     case FrameType::kUseLink:
       sender.read_by_backend = false;
@@ -102,10 +103,10 @@ void Link::send_bye(std::string_view reason) noexcept try {
   // The peer will see the link end, and not know why.
 }
 
-// The fragments of a control frame follow each other. True after the last.
+// The fragments of a Fetch arrive in a row. Returns true after the last.
 bool Link::assemble(const Frame& frame, std::string_view fragment) {
-  require(whole_.size() + fragment.size() <= kMaxRequest, "a request is too long");
-  whole_ += fragment;
+  require(request_.size() + fragment.size() <= kMaxRequest, "a request is too long");
+  request_ += fragment;
   return !(frame.flags & kMore);
 }
 

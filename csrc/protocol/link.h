@@ -1,4 +1,5 @@
-// One authenticated connection: frames in, to the half of the protocol that each is for.
+// A link: the authenticated connection to a peer. It checks that the peer may send each frame, and
+// passes the frame to the Sender, the Receiver, the Exporter or the Importer.
 // Used under the engine's lock.
 #pragma once
 
@@ -9,9 +10,10 @@ namespace tx {
 
 class Link final : Framer::Handler {
  public:
+  // What the Connector knows when the handshake has ended.
   struct Opening {
     uint64_t id;
-    bool prefers_backend;  // either side does
+    bool prefers_backend;  // either side prefers a backend to this link
     Secret salt;
     PeerPtr peer;
     Route route;
@@ -28,10 +30,10 @@ class Link final : Framer::Handler {
   // Both throw if the link is to end, and return false if there was nothing to do.
   bool read() { return framer.read(*this); }
   bool write() { return sender.write(); }
-  // Tells the peer that this side is about to hang up, if there is room on the link. With no
-  // excuse, it is because the endpoint closes.
+  // Tells the peer that this side is about to disconnect, if the channel can take the frame. An
+  // empty `reason` means that the endpoint is closing.
   void send_bye(std::string_view reason = {}) noexcept;
-  // Fails all that is under way on it.
+  // Fails every transfer that is using the link.
   void close(const Error& error);
 
   const ImporterPtr& importer();
@@ -42,10 +44,10 @@ class Link final : Framer::Handler {
   Sender sender;
   ReceiveState receive_state;
   const std::string why_not_shm;
-  const bool prefers_backend;  // when it opened
+  const bool prefers_backend;  // as it was when the link opened
   const PeerHistoryPtr history;
-  bool received_bye = false;  // the peer did
-  bool used = true;           // since the last look for idle links
+  bool received_bye = false;
+  bool used = true;  // since the last check for idle links
 
  private:
   Cursor* sink(const Frame& frame, size_t size) override;
@@ -60,8 +62,8 @@ class Link final : Framer::Handler {
 
   Receiver& receiver_;
   Transports& transports_;
-  ControlLinkPtr control_;  // from when it is first needed
-  std::string whole_;
+  ControlLinkPtr control_;  // null until a transport is needed
+  std::string request_;     // the fragments of a Fetch that is still arriving
 };
 
 }  // namespace tx

@@ -22,7 +22,7 @@ std::vector<typename Map::mapped_type> values_of(const Map& map) {
 void Matcher::add(const IncomingPtr& message) {
   message->arrival = message->turn = next_arrival();
   messages_.emplace(key_of(*message), message);
-  free_first(message->tag, message->peer.get());
+  index_first(message->tag, message->peer.get());
 }
 
 void Matcher::add_again(const IncomingPtr& message) {
@@ -30,26 +30,28 @@ void Matcher::add_again(const IncomingPtr& message) {
   messages_.emplace(key_of(*message), message);
   message->turn = message->arrival;
   if (old_first) mark_matched(*old_first);
-  free_first(message->tag, message->peer.get());
+  index_first(message->tag, message->peer.get());
 }
 
 void Matcher::remove(Incoming& message) {
   mark_matched(message);
   messages_.erase(key_of(message));
-  free_first(message.tag, message.peer.get());
+  index_first(message.tag, message.peer.get());
 }
 
-void Matcher::mark_matched(Incoming& message) { free_.erase({nullptr, message.tag, message.turn}); }
+void Matcher::mark_matched(Incoming& message) {
+  matchable_.erase({nullptr, message.tag, message.turn});
+}
 
 void Matcher::requeue(const IncomingPtr& message) {
-  message->turn = ++clock_;  // behind other lanes, in case its sender has stalled
-  free_first(message->tag, message->peer.get());
+  message->turn = ++last_number_;  // behind the other lanes, in case its sender has stalled
+  index_first(message->tag, message->peer.get());
 }
 
-void Matcher::free_first(std::string_view tag, const Peer* peer) {
+void Matcher::index_first(std::string_view tag, const Peer* peer) {
   IncomingPtr message = first(tag, peer);
   if (message && !message->receive)
-    free_.try_emplace({nullptr, message->tag, message->turn}, message);
+    matchable_.try_emplace({nullptr, message->tag, message->turn}, message);
 }
 
 void Matcher::add(const TransferPtr& receive) {
@@ -65,15 +67,15 @@ IncomingPtr Matcher::first(std::string_view tag, const Peer* peer) const {
 }
 
 IncomingPtr Matcher::first_from_anyone(std::string_view tag) const {
-  return first_in(free_, tag, nullptr);
+  return first_in(matchable_, tag, nullptr);
 }
 
-TransferPtr Matcher::receiver_naming(std::string_view tag, const Peer* peer) const {
+TransferPtr Matcher::receive_naming(std::string_view tag, const Peer* peer) const {
   return first_in(receives_, tag, peer);
 }
 
-TransferPtr Matcher::receiver(std::string_view tag, const Peer* peer) const {
-  TransferPtr named = receiver_naming(tag, peer), open = receiver_naming(tag, nullptr);
+TransferPtr Matcher::receive_for(std::string_view tag, const Peer* peer) const {
+  TransferPtr named = receive_naming(tag, peer), open = receive_naming(tag, nullptr);
   return !open || (named && named->id < open->id) ? named : open;
 }
 
@@ -81,8 +83,8 @@ std::vector<IncomingPtr> Matcher::messages() const { return values_of(messages_)
 
 std::vector<std::string_view> Matcher::tags(size_t most) const {
   std::vector<std::string_view> tags;
-  for (auto next = free_.begin(); next != free_.end() && tags.size() < most;) {
-    next = free_.upper_bound({nullptr, tags.emplace_back(get<1>(next->first)), clock_});
+  for (auto next = matchable_.begin(); next != matchable_.end() && tags.size() < most;) {
+    next = matchable_.upper_bound({nullptr, tags.emplace_back(get<1>(next->first)), last_number_});
   }
   return tags;
 }

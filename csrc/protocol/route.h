@@ -1,4 +1,5 @@
-// The ways that bytes can travel.
+// The routes that a link can have, and how many of a message's bytes took which route.
+// These are plain values.
 #pragma once
 
 #include <array>
@@ -17,6 +18,7 @@ constexpr std::array kRouteNames = {"shm", "tcp"};
 // How many of a message's bytes each backend has carried.
 using BytesByBackend = std::vector<std::pair<std::string, uint64_t>>;
 
+// The body of an Ack.
 inline std::string encode(const BytesByBackend& bytes_by_backend) {
   std::string encoded;
   for (const auto& [backend, bytes] : bytes_by_backend) Writer(encoded).text(backend).put(bytes);
@@ -37,7 +39,7 @@ inline BytesByBackend decode_bytes_by_backend(std::string_view encoded, uint64_t
   return bytes_by_backend;
 }
 
-// What carried a message's tensors: its link, but for the backends' shares.
+// The bytes of a message by route. The link carried all that the backends did not.
 struct BytesByRoute {
   Route route{};
   uint64_t link_bytes = 0;

@@ -8,17 +8,17 @@ namespace {
 constexpr size_t kWriteQuota = 1 * MiB;
 constexpr size_t kMaxOpenFetches = 1 << 16;  // from one reader
 constexpr size_t kMaxWantedTags = 1 << 21;   // more than an endpoint can have receives
-// Below this size, lending saves less than its round trip costs.
-constexpr uint64_t kSmallestLoan = 256 * KiB;
-// Beyond this size a round trip no longer shows, and a wrong guess would waste more.
+// Below this size, a zero-copy send saves less than its extra round trip costs.
+constexpr uint64_t kSmallestZeroCopy = 256 * KiB;
+// Above this size the round trip is negligible, and a paused eager offer would waste more.
 constexpr uint64_t kLargestEagerOffer = 8 * MiB;
-constexpr unsigned kOffersAfterWrongGuess = 32;  // that are not eager
+constexpr unsigned kNonEagerOffersAfterPause = 32;
 constexpr int64_t kMaxCredit = int64_t(1) << 40;
 
 }  // namespace
 
 void Sender::send(const TransferPtr& transfer) {
-  // The shortcut for small messages: with nothing ahead of it, it needs no place in a queue.
+  // The fast path for small messages: with nothing ahead of it, the head is written at once.
   const std::string& head = transfer->message.head;
   const Frame frame{FrameType::kHead, 0, uint32_t(head.size()), transfer->id, epoch};
   size_t written = 0;
@@ -54,14 +54,14 @@ void Sender::cancel(const Transfer& transfer) {
   auto queued = queued_.find(transfer.id);
   OutgoingPtr outgoing = queued != queued_.end() ? queued->second : started_.at(transfer.id);
   if (outgoing->head_ending && !outgoing->message.has_offer()) {
-    end(outgoing);  // too late: the whole message is ours to deliver, and needs no caller's memory
+    end(outgoing);  // too late: the head is the whole message, and it is being written
   } else if (outgoing->stage != Stage::kCommitted) {
     withdraw(outgoing, Withdrawal::kCancelled);
   }
 }
 
 void Sender::withdraw(uint64_t publication) {
-  // Those still queued will find the publication gone.
+  // Fetches that are still queued will find the publication gone when they are announced.
   auto next = by_publication_.lower_bound({publication, 0});
   while (next != by_publication_.end() && next->first == publication) {
     const OutgoingPtr outgoing = started_.at((next++)->second);
@@ -118,7 +118,7 @@ void Sender::handle(const Frame& frame, std::string_view body) {
   OutgoingPtr outgoing;
   if (auto found = started_.find(frame.id); found != started_.end()) outgoing = found->second;
   if (auto found = queued_.find(frame.id); found != queued_.end()) outgoing = found->second;
-  if (!outgoing) return;  // it crossed our Withdraw
+  if (!outgoing) return;  // the frame crossed a Withdraw
 
   if (frame.type == FrameType::kDecline && frame.arg != 0) {
     require(frame.arg <= uint64_t(ErrorCode::kBackendUnavailable), "an unknown fault");
@@ -136,11 +136,11 @@ void Sender::handle(const Frame& frame, std::string_view body) {
     if (outgoing->transfer) transfers_.note_sent(*outgoing->transfer);
     end(outgoing);
   } else {
-    // A reader may pause only an eager stream, which is never committed. Otherwise it could pull
-    // again after the publication was released.
+    // This is a Pause. The reader of a publication may pause only an eager stream, which is never
+    // committed. Otherwise it could pull again after the publication was released.
     require((outgoing->transfer || outgoing->eager) && outgoing->stage >= Stage::kStreaming,
             "an unexpected pause");
-    if (std::exchange(outgoing->eager, false)) non_eager_offers_ = kOffersAfterWrongGuess;
+    if (std::exchange(outgoing->eager, false)) non_eager_offers_ = kNonEagerOffersAfterPause;
     outgoing->cursor.abandon();
     outgoing->stage = Stage::kOffered;
     if (!outgoing->transfer) return;
@@ -169,8 +169,9 @@ void Sender::on_fetch(const Frame& frame, std::string_view body) {
 }
 
 void Sender::on_pull(const OutgoingPtr& old, const Frame& frame, std::string_view bits) {
-  require(old->stage == Stage::kOffered || old->stage == Stage::kZeroCopy, "an unexpected pull");
-  // The framer may still be padding a frame of the last attempt, from the old cursor.
+  require(old->stage == Stage::kOffered || old->stage == Stage::kSpliced, "an unexpected pull");
+  // The framer may still be padding a frame of the last attempt from the old cursor, so each
+  // attempt gets an Outgoing of its own.
   auto outgoing = std::make_shared<Outgoing>(Outgoing{.id = old->id,
                                                       .transfer = old->transfer,
                                                       .publication = old->publication,
@@ -191,7 +192,7 @@ void Sender::stream(const OutgoingPtr& outgoing, std::vector<Region> regions) {
 }
 
 bool Sender::should_use_zero_copy(uint64_t size) const {
-  return route_ == Route::kTcp && size >= kSmallestLoan;
+  return route_ == Route::kTcp && size >= kSmallestZeroCopy;
 }
 
 bool Sender::write() {
@@ -222,7 +223,7 @@ void Sender::note_written(Outgoing& outgoing) {
   }
 }
 
-// Bytes that cross a second time are no progress.
+// Bytes that are sent a second time do not count as progress.
 void Sender::note_progress(Outgoing& outgoing, uint64_t& most, uint64_t offered_bytes) {
   if (!outgoing.transfer) return;
   uint64_t& moved = outgoing.transfer->moved;
@@ -232,7 +233,7 @@ void Sender::note_progress(Outgoing& outgoing, uint64_t& most, uint64_t offered_
   transfers_.note_sent(*outgoing.transfer);
 }
 
-// False if there is nothing to do.
+// Returns false if there is nothing to write.
 bool Sender::start_frame() {
   if (std::exchange(data_next_, false) && start_data()) return true;
   data_next_ = true;
@@ -268,7 +269,7 @@ Sender::OutgoingPtr Sender::first_queued(std::string_view tag) const {
   return found != by_tag_.end() && found->first == tag ? queued_.at(found->second) : nullptr;
 }
 
-// False if the fetch is refused.
+// Builds the message that answers a fetch. Returns false if the fetch is refused.
 bool Sender::prepare_answer(const OutgoingPtr& outgoing) {
   auto refuse = [&](Withdrawal why, std::string_view detail = {}) {
     withdraw(outgoing, why, detail);
@@ -305,7 +306,8 @@ void Sender::announce(const OutgoingPtr& outgoing) {
   const std::string& head = outgoing->message.head;
   outgoing->cursor = Cursor(Cursor::Role::kSource, {Region({head.data(), head.size()})});
   announcing_ = outgoing;
-  // A grant's frames are written first, so its head starts in the next turn.
+  // A lease that is granted unasked has frames that must go first, so the head starts in the next
+  // turn.
   if (exporter && outgoing->message.has_offer() &&
       exporter->grant(outgoing->id, outgoing->message)) {
     outgoing->eager = false;
@@ -359,7 +361,7 @@ void Sender::frame_written(const OutgoingPtr& outgoing) {
       pushes_.erase(outgoing->id);
       outgoing->push->finish();
     } else if (outgoing->zero_copy) {
-      outgoing->stage = Stage::kZeroCopy;
+      outgoing->stage = Stage::kSpliced;
     } else {
       outgoing->stage = Stage::kCommitted;
       framer_.post(FrameType::kCommit, outgoing->id, outgoing->attempt);
@@ -390,7 +392,8 @@ void Sender::withdraw(OutgoingPtr outgoing, Withdrawal why, std::string_view det
 
 void Sender::end(OutgoingPtr outgoing, std::optional<Error> error) {
   if (outgoing->stage == Stage::kQueued) dequeue(*outgoing);
-  // A head is our own memory, and a frame of it that has begun must be finished as it is.
+  // Only the caller's tensors are abandoned. A head is the sender's own memory, and a frame of it
+  // that has begun must be finished unchanged.
   if (outgoing->stage == Stage::kStreaming) outgoing->cursor.abandon();
   if (outgoing == announcing_) announcing_ = nullptr;
   outgoing->stage = Stage::kEnded;

@@ -1,13 +1,13 @@
 // The owner's half of the protocol, on one link. See wire.h for the frames.
 //
-//   stage        event                         next
-//   Queued       there is credit, or a Want    Announcing
-//   Announcing   the head is written           Offered; Streaming if eager; the end if all inline
-//   Offered      Pull                          Streaming
-//   Streaming    the last Data is written      Lent, if it was; else Committed
-//   Lent         Pull                          Streaming
-//   Committed    Ack                           the end
-//   any after Offered: Pause                   Offered
+//   stage         event                         next
+//   Queued        there is credit, or a Want    Announcing
+//   Announcing    the head is written           Offered; Streaming if eager; the end if all inline
+//   Offered       Pull                          Streaming
+//   Streaming     the last Data is written      Spliced, if it was zero-copy; else Committed
+//   Spliced       Pull                          Streaming
+//   Committed     Ack                           the end
+//   any after Offered: Pause                    Offered
 //
 // Until Committed an offer can be withdrawn at once. After it, the receiver decides.
 // No I/O and no clock. Used under the engine's lock.
@@ -20,19 +20,20 @@
 
 #include "protocol/exporter.h"
 #include "protocol/framer.h"
-#include "protocol/transfer.h"
+#include "protocol/transfer_table.h"
 
 namespace tx {
 
+// An endpoint's published values, which all of its links serve.
 struct Publications {
-  // A key is derived, not stored, so that a ticket still proves itself once it has expired.
+  // A ticket's key is derived and not stored, so an expired ticket can be told from a forged one.
   Secret key_of(uint64_t publication) const { return derive(master_key, bytes_of(publication)); }
 
   const Secret master_key = random_secret();
   Withdrawal why_gone() const { return closed ? Withdrawal::kClosed : Withdrawal::kReleased; }
 
   uint64_t last_id = 0;
-  bool closed = false;  // with their endpoint
+  bool closed = false;  // the endpoint has closed
   std::unordered_map<uint64_t, Payload> live;
 };
 
@@ -51,42 +52,45 @@ class Sender {
   void withdraw(uint64_t publication);
   void fail_all(const Error& error);
 
-  // Null unless the offer stands and waits for its Pull.
+  // Returns null unless that offer stands and waits for its Pull.
   const OutgoingMessage* offer(uint64_t id) const;
-  // Streams bytes that are no offer's, and then finishes the request. Throws if the id is in use.
+  // Streams a batch of a lease as Data frames, and then finishes the request. Throws if the id is
+  // in use.
   void push(uint64_t id, std::vector<Region> regions, RequestPtr request);
-  // The push stops touching its regions.
+  // Makes the push stop reading its regions.
   void cancel_push(uint64_t id);
 
   void handle(const Frame& frame, std::string_view body);
-  // Writes a bounded amount. False if it wrote nothing.
+  // Writes a bounded amount. Returns false if it wrote nothing.
   bool write();
   bool has_output() const { return framer_.has_output() || current_ || dirty_; }
 
-  // Set when the link first carries a message, and higher than that of any link before it.
+  // Set when the link first carries a message, and higher than on any earlier link. The receiver
+  // uses it to reject messages from a link that has been replaced.
   uint64_t epoch = 0;
-  bool read_by_backend = false;        // or the receiver may try that, so no head is eager
-  std::shared_ptr<Exporter> exporter;  // from when it is first needed
-  PeerHistory* history = nullptr;      // the receiver's
+  bool read_by_backend = false;        // the receiver may use a backend, so no head is eager
+  std::shared_ptr<Exporter> exporter;  // null until the peer first needs a transport
+  PeerHistory* history = nullptr;      // the peer's
 
  private:
-  enum class Stage { kQueued, kAnnouncing, kOffered, kStreaming, kZeroCopy, kCommitted, kEnded };
+  enum class Stage { kQueued, kAnnouncing, kOffered, kStreaming, kSpliced, kCommitted, kEnded };
 
   struct Outgoing {
     uint64_t id;
     TransferPtr transfer;  // null in the answer to a fetch
     uint64_t publication = 0;
-    std::string request = {};  // until it is announced
+    std::string request = {};  // a fetch's selection, until it is announced
     Stage stage = Stage::kQueued;
     OutgoingMessage message = {};
-    Cursor cursor = {};  // over the head, and later over the pulled tensors
-    bool head_ending = false;
+    Cursor cursor = {};        // over the head, and later over the pulled tensors
+    bool head_ending = false;  // the last fragment of its head has been started
     bool eager = false;
     bool zero_copy = false;
-    RequestPtr push = {};  // of a push
+    RequestPtr push = {};  // set if this is a push and not a message
     uint64_t attempt = 0;
     BytesByBackend bytes_by_backend = {};
-    // The most of its offered bytes that were written in one attempt, and that the receiver had.
+    // The high-water marks of its offered bytes: those written in one attempt, and those that the
+    // receiver has reported.
     uint64_t most_written = 0, most_reported = 0;
   };
   using OutgoingPtr = std::shared_ptr<Outgoing>;
@@ -126,19 +130,20 @@ class Sender {
   std::set<std::pair<uint64_t, uint64_t>> by_publication_;  // the fetches among started_
   OutgoingPtr announcing_;           // heads do not interleave with each other
   std::deque<OutgoingPtr> streams_;  // these take turns, a frame each
-  OutgoingPtr current_;              // whose frame the framer is writing
+  OutgoingPtr current_;              // the one whose frame the framer is writing
   bool data_next_ = false;           // heads and data take turns too
   bool dirty_ = false;               // there may be a frame to start
 
   unsigned non_eager_offers_ = 0;  // how many more offers wait for their Pull
 
-  size_t request_bytes_ = 0;  // of the queued fetches
+  size_t request_bytes_ = 0;  // the size of the selections of the queued fetches
 
   int64_t credit_ = 0;
   bool said_starved_ = false;
-  std::set<std::string, std::less<>> wanted_;
-  std::set<std::string_view> unchecked_;  // of those, the ones that a queued message may have
-  // queued_ by tag. It is only needed without credit, so it is only kept up then.
+  std::set<std::string, std::less<>> wanted_;  // the tags for which a Want stands
+  std::set<std::string_view> unchecked_;       // the wanted tags that a queued message may have
+  // An index of queued_ by tag. It is needed only without credit, so it is brought up to date only
+  // then.
   std::set<std::pair<std::string_view, uint64_t>> by_tag_;
   uint64_t indexed_up_to_ = 0;
 };

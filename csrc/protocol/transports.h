@@ -10,7 +10,7 @@
 #include "memory/gpu_cache.h"
 #include "memory/host_cache.h"
 #include "protocol/chunks.h"
-#include "protocol/transfer.h"
+#include "protocol/transfer_table.h"
 #include "transport/transport.h"
 
 namespace tx {

@@ -7,27 +7,27 @@
 //       |                                 |  The receiver copies directly what it can, and
 //       |<------------ Pull --------------|  asks for the rest, which may be nothing
 //       |------------- Data ------------->|
-//       |------------- Commit ----------->|  the memory was the offer's until after the last read
+//       |------------- Commit ----------->|  the offer stood until after the last byte was read
 //       |<------------ Ack ---------------|
 //
-// Before Commit the owner may Withdraw, and only then give the memory back. Before Ack the receiver
-// may Pause, to pull again later under a new attempt number, or Decline for good. While a long
-// offer is moving it reports its Progress, which the owner could not otherwise see.
+// Before Commit the owner may Withdraw the offer, and only then may the memory change. Before Ack
+// the receiver may Pause, to pull again later under a new attempt number, or Decline for good.
+// While a long offer is moving, the receiver reports its Progress, which the owner cannot see.
 //
-// Over TCP, large Data is lent: the kernel reads the owner's pages as late as the receiver reads
-// the bytes. So the owner cannot commit when it has written them. As after a direct copy, the
-// receiver pulls again, for nothing, once it has them all. To win that round trip back a Head may
-// be eager, with its Data right behind it; if no receive is waiting, the answer is Pause and the
-// bytes are discarded.
+// Over TCP, large Data is sent zero-copy: the kernel reads the owner's pages as late as the
+// receiver reads the socket. So the owner cannot commit when it has written the Data. The receiver
+// sends a second, empty Pull once it has every byte. To save that round trip a Head may be eager,
+// with its Data right behind it; if no receive is waiting, the answer is Pause and the bytes are
+// discarded.
 //
-// A transport may take the direct copy's place: for all of an offer on a link to which a backend is
-// preferred, and on any link for the tensors that are on a GPU at either end. protocol/chunks.h has
-// the frames for that.
+// A transport may take the direct copy's place: for all of an offer if a backend is preferred to
+// the link, and on any link for the tensors that are on a GPU at either end. chunks.h has the
+// frames for that.
 //
-// A receiver always reads its link, so no frame waits for the application. What limits a sender is
+// A receiver always reads its link, so no frame waits for the application. Senders are limited by
 // credit: a Head uses some, and Credit returns it while the receiver is within its budget. A sender
-// that has none says it is Starved; the receiver then Wants each tag that has a receive waiting,
-// and the next message with that tag goes without credit. A Want stands until then.
+// that has none says that it is Starved. The receiver then sends a Want for each tag that has a
+// receive waiting, and the next message with that tag goes without credit.
 #pragma once
 
 #include <cstdint>
@@ -49,14 +49,13 @@ enum class FrameType : uint16_t {
   kPull,      // offer   attempt      a bit for each tensor
   kAck,       // offer                what each backend carried
   kPause,     // offer
-  kDecline,   // offer   Fault or 0   if a backend failed, why
+  kDecline,   // offer   code or 0    if a backend failed, why
   kCredit,    // renew   bytes        (if `renew` is 1, every earlier Want is void)
   kWant,      //                      a tag
   kProgress,  // offer   bytes        (of the offered tensors, that have arrived)
   kBye,       //                      why, unless the endpoint closes
 
-  // To the exporter, from a reader. The bodies are in protocol/chunks.h.
-  // Type      id          arg      body
+  // From a reader to the owner, for transports. The bodies are in chunks.h.
   kQuery,      // query
   kOpen,       // connection           OpenRequest
   kClose,      // connection
@@ -66,7 +65,7 @@ enum class FrameType : uint16_t {
   kRelease,    // offer       lease    any byte, if Released is wanted
   kUseLink,    //                      (no backend will carry host tensors)
 
-  // To the importer, from an owner.
+  // From the owner to a reader.
   kProfile,   // query                Profile
   kOpened,    // connection           OpenAnswer
   kFailed,    // connection           why
@@ -81,8 +80,8 @@ enum class FrameType : uint16_t {
 constexpr uint16_t kMore = 1;       // Head, Fetch: another fragment follows
 constexpr uint16_t kEager = 2;      // Head: Data follows at once, as attempt 0
 constexpr uint16_t kZeroCopy = 4;   // Data: after the last, Pull again
-constexpr uint16_t kPushed = 8;     // Data: it is no offer's, and its id is a batch's number
-constexpr uint16_t kBlocking = 16;  // Head: its sender is blocked until it has been taken
+constexpr uint16_t kPushed = 8;     // Data: it is a pushed batch, whose number is the frame's id
+constexpr uint16_t kBlocking = 16;  // Head: its sender is blocked until the message is received
 
 struct Frame {
   FrameType type;
@@ -92,6 +91,7 @@ struct Frame {
   uint64_t arg = 0;
 };
 
+// Why an offer is withdrawn, or a fetch is refused.
 enum class Withdrawal : uint64_t {
   kCancelled,
   kReleased,
@@ -102,19 +102,19 @@ enum class Withdrawal : uint64_t {
   kClosed
 };
 
-// The longest that a control frame waits behind another frame is this many bytes.
+// This bounds how long a control frame can wait behind another frame.
 constexpr size_t kMaxBody = 1 * MiB;
 constexpr size_t kMaxHead = 512 * MiB;
 constexpr size_t kMaxTag = 4 * KiB;
 constexpr size_t kMaxRequest = 64 * MiB;  // a Fetch, with all its fragments
 
-// A head is a tag, a manifest, one of these words for each tensor, and then the inline bytes.
-// Any other word is the address at which the tensor can be read directly.
+// A head is a tag, a manifest, a location for each tensor, and then the inline bytes. A location is
+// one of these three words, or else the address at which the direct copy can read the tensor.
 constexpr uint64_t kLocationOffered = 0, kLocationInline = 1;
-// Pinned host memory that a stream may still be writing. Only a lease can wait for that.
+// Pinned host memory that a stream may still be writing. It needs a lease, which waits for that.
 constexpr uint64_t kLocationFenced = 2;
 
-// What a queued message costs its receiver, bookkeeping included.
+// The credit that a head uses: what it costs its receiver to queue, with the bookkeeping.
 constexpr size_t cost_of_head(size_t size) { return size + 1 * KiB; }
 
 }  // namespace tx

@@ -94,14 +94,15 @@ class Rebuilder {
 
   nb::object tensor(uint32_t index) {
     if (!message_) return references_.targets[next_pair_++].tensor;
-    if (next_pair_ < message_->pairs.size() && message_->pairs[next_pair_].message_node == index) {
-      return std::ranges::lower_bound(references_.targets, message_->pairs[next_pair_++].into_node,
-                                      {}, &References::Target::node)
+    const std::vector<Pair>& pairs = message_->binding.pairs();
+    if (next_pair_ < pairs.size() && pairs[next_pair_].message_node == index) {
+      return std::ranges::lower_bound(references_.targets, pairs[next_pair_++].into_node, {},
+                                      &References::Target::node)
           ->tensor;
     }
     const Node& node = manifest_.nodes[index];
-    if (std::optional<size_t> output = message_->output_of(node)) {
-      return (*static_cast<const nb::object*>(message_->outputs->tensors.get()))[*output];
+    if (std::optional<size_t> output = message_->binding.output_of(node)) {
+      return (*static_cast<const nb::object*>(message_->binding.outputs->tensors.get()))[*output];
     }
     const Library library = node.library == Library::kCupy ? Library::kNumpy : node.library;
     const TensorSpec& spec = manifest_.tensors[node.value];

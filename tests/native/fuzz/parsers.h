@@ -94,17 +94,18 @@ inline void fuzz_handshake(Input in) try {
 // Reads the parts of a received message that rebuilding its value in Python would read.
 inline void check_result(const IncomingMessage& message) {
   const Manifest& manifest = message.manifest;
-  auto pair = message.pairs.begin();
+  auto pair = message.binding.pairs().begin();
   for (uint32_t index = 0; index < manifest.nodes.size(); ++index) {
     const Node& node = manifest.nodes[index];
     if (node.has_text()) std::string(manifest.text_of(node));
-    if (pair != message.pairs.end() && pair->message_node == index) {
+    if (pair != message.binding.pairs().end() && pair->message_node == index) {
       ++pair;
-    } else if (node.has_tensor() && !(node.kind == Kind::kTensor && message.output_of(node))) {
+    } else if (node.has_tensor() &&
+               !(node.kind == Kind::kTensor && message.binding.output_of(node))) {
       check(bool(message.blocks[node.value]), "a tensor of the result has no memory");
     }
   }
-  check(pair == message.pairs.end(), "the pairs are out of order");
+  check(pair == message.binding.pairs().end(), "the pairs are out of order");
 }
 
 // Target 'h'. Parses a head, and takes it through the steps of a receive. The input is:
@@ -128,7 +129,7 @@ inline void fuzz_head(Input in) try {
   check(identity_of(manifest, 0).size() <= head.size(), "a key is longer than its whole head");
 
   message.bind(into.payload.manifest.nodes.empty() ? nullptr : &into.payload, where);
-  if (message.needs_outputs()) return void(message.output_specs());
+  if (message.binding.needs_outputs()) return void(message.binding.output_specs());
   message.choose_destinations(true);
   for (const IncomingMessage::Offered& offered : message.offered()) {
     if (offered.index < 16) message.path_of(offered.index);

@@ -1,18 +1,10 @@
-#include "protocol/payload.h"
+#include "protocol/outgoing_message.h"
 
 #include <algorithm>
 
 #include "protocol/wire.h"
 
 namespace tx {
-
-void Payload::clear() {
-  manifest.clear();
-  regions.clear();
-  locations.clear();
-  keep_alive.reset();
-  fence.reset();
-}
 
 void OutgoingMessage::describe(const Payload& payload, std::string_view tag) {
   tensor_count_ = payload.regions.size();

@@ -1,10 +1,11 @@
-// The part of the Inbox that undoes a delivery whose receive has not been collected.
+// The part of the Receiver that undoes a delivery whose receive has not been collected.
 #include "protocol/receiver.h"
 
 namespace tx {
 
 void Receiver::copy_to_blocks(Transfer& receive, const IncomingMessage::Download& download) {
   if (receive.match) return receive.match->copy_to_blocks(download);
+  // It took the fast path for small messages, which keeps only the head.
   receive.match = std::make_shared<Incoming>(receive.head);
   receive.match->peer = receive.peer;
   receive.match->route = receive.bytes_by_route.route;
@@ -25,6 +26,7 @@ void Receiver::match_again(const TransferPtr& receive) {
     matcher_.add(ended);
     mark_dirty(ended->tag, ended->peer);
   };
+  // The overtaken message may have gone to a later receive by now, which must give it up too.
   const IncomingPtr overtaken = first_overtaken(*receive);
   if (const TransferPtr later = overtaken ? overtaken->delivered_to.lock() : nullptr) {
     overtaken->copy_to_blocks(nullptr);  // all of it is in blocks already
@@ -53,7 +55,8 @@ void Receiver::forget_put_back(const Incoming& message) {
   has_put_back_ = !put_back_.empty();
 }
 
-// A message that was put back ahead of the receive's own, and that no earlier receive has taken.
+// Returns a message that was put back ahead of the receive's own, and that no earlier receive has
+// matched; or null. A receive that failed because its peer was lost comes after every message.
 IncomingPtr Receiver::first_overtaken(const Transfer& receive) const {
   if (receive.error && receive.error->code() != ErrorCode::kPeerLost) return nullptr;
   const Matcher::Key own{receive.peer.get(), receive.tag,

@@ -1,0 +1,170 @@
+// The bookkeeping of an endpoint's transfers. Each transfer is opened here, and ends in succeed()
+// or fail(), which count it and wake whoever must hear of its end. Used under the engine's lock.
+#pragma once
+
+#include <algorithm>
+#include <condition_variable>
+
+#include "protocol/transfer.h"
+
+namespace tx {
+
+struct EndpointCounters : Counters {
+  uint64_t direct_bytes = 0;  // bytes received by the direct copy
+  uint64_t early_bytes = 0;   // bytes pulled before a receive had matched them
+  uint64_t refused = 0;       // connections that never completed the handshake
+};
+
+enum class Blocked { kNo, kOnReceive, kOnSend };
+
+class TransferTable {
+ public:
+  void open(Transfer& transfer) {
+    transfer.id = ++last_id_;
+    transfer.from_anyone = !transfer.peer;
+    ++pending;
+    pending_sends += transfer.kind == TransferKind::kSend;
+  }
+
+  // Makes a receive that has ended wait for a message again.
+  void reopen(Transfer& receive) {
+    ++pending;
+    if (receive.from_anyone) receive.peer = nullptr;
+    receive.match = nullptr;
+    receive.error.reset();
+    receive.awaited = receive.needs_caller = receive.done = false;
+  }
+
+  // `counted_before` is true for a message that was put back, and is delivered a second time.
+  void succeed(Transfer& transfer, BytesByRoute bytes_by_route, bool counted_before = false) {
+    count(transfer.history(), [&](Counters& counters) {
+      if (counted_before) return;
+      const bool sent = transfer.kind == TransferKind::kSend;
+      (sent ? counters.bytes_sent : counters.bytes_received).add(bytes_by_route);
+      counters.messages_sent += sent;
+      counters.messages_received += transfer.kind == TransferKind::kReceive;
+      counters.fetches += transfer.kind == TransferKind::kFetch;
+    });
+    transfer.bytes_by_route = std::move(bytes_by_route);
+    close(transfer);
+  }
+
+  void fail(Transfer& transfer, Error error) {
+    set_error(transfer, std::move(error));
+    close(transfer);
+  }
+
+  // Fails a transfer that has ended already, such as a receive that puts its message back.
+  void set_error(Transfer& transfer, Error error) {
+    transfer.error = std::move(error);
+    transfer.match = nullptr;
+    count(transfer.history(), [](Counters& counters) { ++counters.failures; });
+  }
+
+  // While a transfer is followed, its `progressed_at` is the last time that new bytes moved, its
+  // own or those of a transfer ahead of it in its lane. The endpoint's timeout counts from then.
+  // Only transfers that a thread waits for are followed, so the list is short.
+  void follow(Transfer& transfer) {
+    if (!transfer.followed && !transfer.done) followed_.push_back(&transfer);
+    transfer.followed = !transfer.done;
+  }
+
+  void unfollow(Transfer& transfer) {
+    if (std::exchange(transfer.followed, false)) std::erase(followed_, &transfer);
+  }
+
+  // Records progress for the send, and for the sends behind it in its lane.
+  void note_sent(const Transfer& send) {
+    sent_at = now;
+    for (Transfer* other : followed_) {
+      if (other->kind == TransferKind::kSend && other->link == send.link && other->id >= send.id &&
+          other->tag == send.tag) {
+        other->progressed_at = now;
+      }
+    }
+  }
+
+  // Records progress for each unmatched receive that could get the next message of this lane.
+  void note_received(std::string_view tag, const Peer* peer) {
+    for (Transfer* other : followed_) {
+      if (other->kind == TransferKind::kReceive && !other->match && other->tag == tag &&
+          (!other->peer || other->peer.get() == peer)) {
+        other->progressed_at = now;
+      }
+    }
+  }
+
+  // Counts a fetch of one of this endpoint's publications.
+  void served(PeerHistory* reader, const BytesByRoute& bytes_by_route) {
+    count(reader, [&](Counters& counters) {
+      ++counters.fetches_served;
+      counters.bytes_sent.add(bytes_by_route);
+    });
+  }
+
+  // Adds an event to the log. If memory has run out, only that event is lost.
+  template <class... Parts>
+  void note(PeerHistory* history, Event::Level level, const Parts&... parts) noexcept {
+    try {
+      if (event_log.note(history, {level, concat(parts...)})) has_unclaimed.notify_all();
+    } catch (const std::bad_alloc&) {
+    }
+  }
+
+  // Says whether a thread of the application is blocked, and so cannot be about to post a receive.
+  // A blocked send takes precedence.
+  Blocked blocked() const {
+    Blocked blocked = Blocked::kNo;
+    for (const Transfer* transfer : blocked_on) {
+      if (transfer->done) continue;
+      if (transfer->kind == TransferKind::kSend) return Blocked::kOnSend;
+      blocked = Blocked::kOnReceive;
+    }
+    return blocked;
+  }
+
+  // Whether a thread waits for the transfer, or is about to.
+  bool has_caller(const Transfer& transfer) const {
+    return !transfer.detached || std::ranges::count(blocked_on, &transfer);
+  }
+
+  Time now;      // set by the engine at each poll
+  Time sent_at;  // when any send last made progress
+  EndpointCounters counters;
+  EventLog event_log;
+  size_t pending = 0, pending_sends = 0, awaited = 0;
+  std::vector<const Transfer*> blocked_on;  // one entry for each thread that is blocked
+
+  // The ids of detached transfers that have ended with no thread waiting. The worker thread
+  // (python/worker.h) takes them, and sleeps on the condition. A new event in the log wakes it too.
+  std::vector<uint64_t> unclaimed;
+  bool unclaimed_urgently = false;  // an event loop awaits one of them
+  std::condition_variable_any has_unclaimed;
+
+ private:
+  template <class Change>
+  void count(PeerHistory* history, Change change) {
+    change(counters);
+    if (history) change(history->counters);
+  }
+
+  void close(Transfer& transfer) {
+    --pending;
+    pending_sends -= transfer.kind == TransferKind::kSend;
+    awaited -= transfer.awaited;
+    transfer.link = nullptr;
+    unfollow(transfer);
+    if (transfer.awaited || !has_caller(transfer)) {
+      unclaimed.push_back(transfer.id);
+      unclaimed_urgently |= transfer.awaited;
+      if (transfer.awaited || unclaimed.size() == 1) has_unclaimed.notify_all();
+    }
+    transfer.needs_caller.store(true, std::memory_order_relaxed);
+    transfer.done.store(true, std::memory_order_release);
+  }
+
+  uint64_t last_id_ = 0;
+  std::vector<Transfer*> followed_;
+};
+
+}  // namespace tx
