@@ -48,7 +48,7 @@ class Error : public std::runtime_error {
 
 // Adds context to an error and keeps its code: "<what> <whom>: <cause>.", as in "Lost PEER: CAUSE."
 // The cause may be a clause or a whole sentence, so the full stop is added only if it is missing.
-inline Error about(std::string_view what, std::string_view whom, const Error& cause) {
+inline Error error_about(std::string_view what, std::string_view whom, const Error& cause) {
   std::string_view text = cause.what();
   return Error(cause.code(), what, " ", whom, ": ", text, text.ends_with('.') ? "" : ".");
 }

@@ -43,7 +43,7 @@ unsigned fork_generation();
 // Returns this process's singleton T, which is never destroyed, since threads may outlast main. A
 // forked child gets a new T, because the parent's may have locks held and has lost its threads.
 template <class T>
-T& of_this_process() {
+T& process_singleton() {
   struct Instance {
     const unsigned generation = fork_generation();
     T value;

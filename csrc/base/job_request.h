@@ -2,6 +2,8 @@
 // copy the others. Thread-safe, except that only one thread at a time calls progress().
 #pragma once
 
+#include <system_error>
+
 #include "base/copier.h"
 #include "base/request.h"
 

@@ -18,7 +18,7 @@ const Error kOutOfMemory = os_error("allocate memory", ENOMEM);
 
 Error out_of_memory() { return kOutOfMemory; }
 
-Duration pause_after(Duration waited) {
+Duration backoff_after(Duration waited) {
   return waited < kLongestBusyPoll ? 0s : std::min(waited / 16, kLongestPause);
 }
 

@@ -84,7 +84,7 @@ inline Error cancelled(const char* work) {
 
 // The backoff between two polls of something that has shown no progress for `waited`. It is 0 at
 // first and then a fraction of `waited`, so a stopped peer or a long kernel costs almost no CPU.
-Duration pause_after(Duration waited);
+Duration backoff_after(Duration waited);
 
 // Runs `work`, and returns the Error that it throws, if any. std::bad_alloc becomes an Error too.
 template <class Work>

@@ -49,7 +49,7 @@ void Scheduler::after_poll(Polled::node_type node, bool worked) {
   const bool done = tracked.request->done();
   if (done && !error_of([&] { wake(*tracked.task); })) return;
   if (worked) tracked.busy_until = std::max(tracked.busy_until, now_);
-  node.key() = tracked.request->due_ = now_ + pause_after(now_ - tracked.busy_until);
+  node.key() = tracked.request->due_ = now_ + backoff_after(now_ - tracked.busy_until);
   polled_.insert(std::move(node));
 }
 

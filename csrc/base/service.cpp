@@ -29,7 +29,7 @@ RequestPtr Service::call(std::function<void()> work) {
   auto request = std::make_shared<Request>();
   post([this, request, work = std::move(work)]() mutable {
     std::optional<Error> error = error_of(std::exchange(work, nullptr));
-    collect();
+    drop_discarded();
     request->finish(std::move(error));
   });
   return request;
@@ -42,7 +42,7 @@ void Service::discard(std::shared_ptr<const void> object) noexcept {
   changed_.notify_one();
 }
 
-void Service::collect() {
+void Service::drop_discarded() {
   std::unique_lock lock(mutex_);
   while (!discarded_.empty()) {
     auto objects = std::exchange(discarded_, {});
@@ -58,7 +58,7 @@ bool Service::run_one(Time now) {
   const bool due = !calls_.empty() && calls_.begin()->first <= now;
   auto call = due ? calls_.extract(calls_.begin()) : decltype(calls_)::node_type();
   lock.unlock();
-  collect();
+  drop_discarded();
   if (due) error_of(call.mapped());
   return due || has_discarded;
 }

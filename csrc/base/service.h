@@ -29,7 +29,7 @@ class Service {
   // Hands a reference to the service thread, which drops it before its next call.
   void discard(std::shared_ptr<const void> object) noexcept;
   // Drops at once the references that were passed to discard(). Only for the service thread.
-  void collect();
+  void drop_discarded();
 
   // Runs one call that is due, and returns false if there was nothing to do. A Service that was not
   // made by start() has no thread, and is driven through this method.

@@ -49,7 +49,7 @@ class WaiterAwareMutex {
   bool try_lock() { return mutex_.try_lock(); }
   void unlock() { mutex_.unlock(); }
   // Whether a thread is blocked in lock().
-  bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
+  bool has_waiters() const { return waiting_.load(std::memory_order_relaxed) > 0; }
 
  private:
   std::mutex mutex_;

@@ -10,7 +10,7 @@ constexpr Duration kIdleAfter = 5ms;
 
 std::string describe(const Link& link) {
   const ReceiveState& receive_state = link.receive_state;
-  if (receive_state.route == Route::kTcp) return concat("tcp (", link.why_not_shm, ")");
+  if (receive_state.route == LinkRoute::kTcp) return concat("tcp (", link.why_not_shm, ")");
   return concat("shm (process ", receive_state.process,
                 receive_state.why_not_direct.empty() ? "" : "; no direct copy: ",
                 receive_state.why_not_direct, ")");
@@ -183,7 +183,7 @@ void ConnectionManager::on_identified(const PeerPtr& alias, const Address& addre
 void ConnectionManager::on_unreachable(const PeerPtr& peer, const Error& cause) {
   peer->dialing = false;
   if (!peer->links.empty()) return;  // the peer has dialled this endpoint meanwhile
-  Error error = about("Cannot reach", peer->history->name, cause);
+  Error error = error_about("Cannot reach", peer->history->name, cause);
   transfers_.note(peer->history.get(), Event::kWarning, error.what());
   // One bad ticket must not fail the good ones that wait for the same owner.
   bool bad_ticket = peer->role == Peer::Role::kOwner && cause.code() == ErrorCode::kUnauthorized;
@@ -236,7 +236,7 @@ Link* ConnectionManager::find(uint64_t link) const {
 }
 
 void ConnectionManager::lose(Link& link, const Error& cause) {
-  const Error error = about("Lost", link.history->name, cause);
+  const Error error = error_about("Lost", link.history->name, cause);
   const Event::Level level = link.received_bye ? Event::kInfo : Event::kWarning;
   if (!leaving_) transfers_.note(link.history.get(), level, error.what());
   drop(link, error);
@@ -246,7 +246,7 @@ void ConnectionManager::drop(Link& link, const Error& error) {
   auto owner = links_.extract(link.id);
   --link.history->links;
   link.framer.on_output = nullptr;
-  if (active_.erase(link.id)) tcp_links_ -= link.receive_state.route == Route::kTcp;
+  if (active_.erase(link.id)) tcp_links_ -= link.receive_state.route == LinkRoute::kTcp;
   PeerPtr peer = link.receive_state.peer;
   if (peer) std::erase(peer->links, &link);
   link.close(error);
@@ -266,7 +266,7 @@ void ConnectionManager::activate(Link& link) {
   link.used = true;
   if (!active_.try_emplace(link.id, &link).second) return;
   link.framer.on_output = nullptr;
-  tcp_links_ += link.receive_state.route == Route::kTcp;
+  tcp_links_ += link.receive_state.route == LinkRoute::kTcp;
 }
 
 void ConnectionManager::deactivate_idle_links(Time now) {
@@ -279,7 +279,7 @@ void ConnectionManager::deactivate_idle_links(Time now) {
       return false;
     }
     link.framer.on_output = [this, &link] { activate(link); };
-    tcp_links_ -= link.receive_state.route == Route::kTcp;
+    tcp_links_ -= link.receive_state.route == LinkRoute::kTcp;
     return true;
   });
 }
@@ -288,7 +288,7 @@ bool ConnectionManager::poll(Time now) {
   connector_.poll(now);
   deactivate_idle_links(now);
   return each_link([&](Link& link) {
-    if (link.receive_state.route == Route::kTcp && tcp_links_ <= kSocketsPolledDirectly) {
+    if (link.receive_state.route == LinkRoute::kTcp && tcp_links_ <= kSocketsPolledDirectly) {
       link.framer.channel().notify(false);
     }
     return link.read();

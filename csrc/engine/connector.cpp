@@ -62,8 +62,8 @@ bool Connector::is_undialable(const Peer& peer) const {
 }
 
 void Connector::on_event(uint64_t token) {
-  if (token == kTcpListener) return accept_all(tcp_listener_.socket, Route::kTcp);
-  if (token == kLocalListener) return accept_all(local_listener_, Route::kShm);
+  if (token == kTcpListener) return accept_all(tcp_listener_.socket, LinkRoute::kTcp);
+  if (token == kLocalListener) return accept_all(local_listener_, LinkRoute::kShm);
   if (dials_.contains(token)) return continue_dial(token);
   if (accepted_.contains(token)) return continue_accepted(token);
 }
@@ -99,7 +99,7 @@ Time Connector::next_timer(Time now) const {
 
 Handshake::Introduction Connector::introduce(Connection& connection) const {
   Probe probe;
-  if (connection.route == Route::kShm) {
+  if (connection.route == LinkRoute::kShm) {
     connection.probe_word = std::make_unique<Secret>(random_secret());
     probe = Probe::of(*connection.probe_word);
   }
@@ -115,7 +115,7 @@ bool Connector::run_handshake(Connection& connection) {
       if (!send_short(connection.socket, handshake.output())) break;
       handshake.output().clear();
     }
-    std::string bytes(handshake.wanted(), '\0');
+    std::string bytes(handshake.bytes_needed(), '\0');
     ssize_t got = receive_short(connection.socket, bytes.data(), bytes.size(), connection.memory);
     if (got == 0) errno = ECONNRESET;
     if (got <= 0) break;
@@ -142,7 +142,7 @@ Link::Opening Connector::open(uint64_t token, Connection& connection, PeerPtr pe
                         "",
                         "",
                         peer_history};
-  if (connection.route == Route::kShm) {
+  if (connection.route == LinkRoute::kShm) {
     opening.process = peer_process(connection.socket);
     opening.why_not_direct = probe_direct_copy(opening.process, other.probe);
     opening.channel = open_shm(std::move(connection.socket), connection.memory, dialer,
@@ -176,7 +176,7 @@ void Connector::dial(PeerPtr peer, const Ticket* ticket) {
   } else if (peer->role == Peer::Role::kAlias) {
     dial.hello.purpose = Purpose::kIdentify;
     dial.key = address_.secret;
-    dial.routes = {Route::kTcp};
+    dial.routes = {LinkRoute::kTcp};
   }
   dial.peer = std::move(peer);
   try_next(std::move(dial));
@@ -192,8 +192,8 @@ void Connector::try_next(Dial dial) {
         dial.addresses.pop_front();
         dial.socket = start_connecting(dial.address);
         if (!dial.socket) throw socket_failure(errno);
-        if (dial.route == Route::kTcp) {
-          dial.limited_by_kernel = limit_handshake(dial.socket, partition_timeout_);
+        if (dial.route == LinkRoute::kTcp) {
+          dial.limited_by_kernel = set_handshake_timeout(dial.socket, partition_timeout_);
           dial.overdue = Clock::now() + partition_timeout_;
         }
         dial.deadline = Clock::now() + kHandshakeTime;
@@ -204,7 +204,7 @@ void Connector::try_next(Dial dial) {
       }
       dial.route = dial.routes.front();
       dial.routes.pop_front();
-      if (dial.route == Route::kShm) {
+      if (dial.route == LinkRoute::kShm) {
         dial.addresses = {local_address_of(target.id)};
       } else if (is_numeric(target.host)) {
         dial.addresses = {resolve(target.host, target.port).front()};
@@ -224,7 +224,7 @@ void Connector::note_failure(Dial& dial, const Error& error) const {
   dial.socket = {};
   dial.overdue = kNever;
   Error noted = error;
-  if (error.code() == ErrorCode::kPeerLost && dial.route == Route::kShm &&
+  if (error.code() == ErrorCode::kPeerLost && dial.route == LinkRoute::kShm &&
       dial.peer->address.id.network != address_.id.network) {
     noted = Error(ErrorCode::kBackendUnavailable,
                   "shm: the peer is on another host, or in another network namespace");
@@ -233,7 +233,7 @@ void Connector::note_failure(Dial& dial, const Error& error) const {
                   "it listens only on another host's loopback; open it with "
                   "host= set to an address that this host can reach");
   }
-  if (dial.route == Route::kShm) dial.why_not_shm = noted.what();
+  if (dial.route == LinkRoute::kShm) dial.why_not_shm = noted.what();
   // An unavailable route says the least about the peer, so any other failure is reported instead.
   if (!dial.failure || noted.code() != ErrorCode::kBackendUnavailable) dial.failure = noted;
   if (noted.code() == ErrorCode::kUnauthorized) {
@@ -277,7 +277,7 @@ void Connector::on_overdue(uint64_t token) {
 
 // ---- Accepting ----
 
-void Connector::accept_all(const Fd& listener, Route route) {
+void Connector::accept_all(const Fd& listener, LinkRoute route) {
   last_accept_ = Clock::now();
   for (size_t count = 0; count < kMaxHandshakes; ++count) {
     Accepted accepted;
@@ -303,7 +303,7 @@ void Connector::accept_all(const Fd& listener, Route route) {
   backlogged_ = true;
 }
 
-Secret Connector::admit(const Handshake::Hello& hello, Route route) const {
+Secret Connector::admit(const Handshake::Hello& hello, LinkRoute route) const {
   if (hello.wanted && hello.wanted != address_.id) {
     throw Error(ErrorCode::kPeerLost, "it has ended, and another endpoint now has its port");
   }
@@ -321,7 +321,7 @@ void Connector::continue_accepted(uint64_t token) {
   try {
     if (!run_handshake(accepted)) return;
     Purpose purpose = accepted.handshake.hello().purpose;
-    bool ring = accepted.route == Route::kShm && purpose != Purpose::kIdentify;
+    bool ring = accepted.route == LinkRoute::kShm && purpose != Purpose::kIdentify;
     accepted.memory = ring ? create_shm_memory() : Fd();
     if (!send_short(accepted.socket, accepted.handshake.output(), accepted.memory)) {
       throw socket_failure(errno);
@@ -344,7 +344,7 @@ void Connector::refuse(const Accepted& accepted, const Error& error) {
   // A dialer tries each route in turn, so refusing one that is ruled out is not worth a warning.
   if (error.code() == ErrorCode::kBackendUnavailable) return;
   transfers_.note(nullptr, Event::kWarning,
-                  about("Refused a connection from", accepted.origin, error).what());
+                  error_about("Refused a connection from", accepted.origin, error).what());
 }
 
 void Connector::refuse_oldest(const char* why) {

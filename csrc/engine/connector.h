@@ -14,12 +14,12 @@ namespace tx {
 
 // An endpoint's settings.
 struct Options {
-  std::vector<Route> routes;  // in order of preference
+  std::vector<LinkRoute> routes;  // in order of preference
   std::string host;
   uint16_t port = 0;
   std::optional<Secret> secret;  // from a token
   uint64_t recv_budget = 0;
-  std::vector<Route> backend_preferred_to = {};  // the links that rank below a backend
+  std::vector<LinkRoute> backend_preferred_to = {};  // the links that rank below a backend
   Duration partition_timeout = 30s;
   Profile profile = {};
 };
@@ -57,7 +57,7 @@ class Connector {
  private:
   struct Connection {
     Fd socket;
-    Route route{};
+    LinkRoute route{};
     Handshake handshake;
     Fd memory;  // the rings of an shm link
     std::unique_ptr<const Secret> probe_word;
@@ -69,7 +69,7 @@ class Connector {
     PeerPtr peer;
     Handshake::Hello hello;
     Secret key;
-    std::deque<Route> routes;             // not tried yet
+    std::deque<LinkRoute> routes;         // not tried yet
     std::deque<SocketAddress> addresses;  // those of the current route that are not tried yet
     SocketAddress address;
     std::optional<Error> failure;
@@ -85,10 +85,10 @@ class Connector {
   };
 
   Handshake::Introduction introduce(Connection& connection) const;
-  bool prefers_backend_to(Route route) const {
+  bool prefers_backend_to(LinkRoute route) const {
     return std::ranges::count(backend_preferred_to_, route) > 0;
   }
-  bool allows(Route route) const { return std::ranges::count(routes_, route) > 0; }
+  bool allows(LinkRoute route) const { return std::ranges::count(routes_, route) > 0; }
   static bool run_handshake(Connection& connection);
   Link::Opening open(uint64_t token, Connection& connection, PeerPtr peer, bool dialer);
 
@@ -97,13 +97,13 @@ class Connector {
   void continue_dial(uint64_t token);
   void on_overdue(uint64_t token);
 
-  void accept_all(const Fd& listener, Route route);
-  Secret admit(const Handshake::Hello& hello, Route route) const;
+  void accept_all(const Fd& listener, LinkRoute route);
+  Secret admit(const Handshake::Hello& hello, LinkRoute route) const;
   void continue_accepted(uint64_t token);
   void refuse(const Accepted& accepted, const Error& error);
   void refuse_oldest(const char* why);
 
-  const std::vector<Route> routes_, backend_preferred_to_;
+  const std::vector<LinkRoute> routes_, backend_preferred_to_;
   const Duration partition_timeout_;
   Poller& poller_;
   const Publications& publications_;

@@ -96,7 +96,7 @@ std::shared_ptr<Outputs> Engine::wait(Transfer& transfer, Time deadline, Time& p
 void Engine::stop_waiting(Transfer& transfer) {
   Progress::Lock lock = progress_.lock();
   transfers_.unfollow(transfer);
-  transfer.in_doubt = true;
+  transfer.wait_abandoned = true;
 }
 
 void Engine::delegate(std::shared_ptr<Outputs> outputs) {
@@ -274,13 +274,14 @@ RunningTransportPtr Engine::start_transport(const TransportSpec& spec) {
 std::optional<std::string> Engine::wait(const RunningTransportPtr& running, Time deadline) {
   Progress::Lock lock = progress_.lock();
   check_open();
-  if (!drive_until(lock, deadline, [&] { return running->is_settled(); })) return std::nullopt;
+  if (!drive_until(lock, deadline, [&] { return running->has_started_or_failed(); }))
+    return std::nullopt;
   return running->failure().value_or("");
 }
 
 void Engine::stop_unused_transports(Time deadline) {
   Progress::Lock lock = progress_.lock();
-  if (state_ != State::kOpen || transports_.users > 0) return;
+  if (state_ != State::kOpen || transports_.open_links > 0) return;
   transports_.stop_unused_transports();
   drive_until(lock, deadline, [&] { return transports_.scheduler.idle(); });
 }

@@ -220,10 +220,10 @@ void Progress::wake_finished() {
 
 // One turn of a spin. It releases the lock only to yield, or if another thread wants it.
 void Progress::let_others_in(Lock& lock, bool yield) {
-  if (!yield && !mutex_.wanted()) return cpu_relax();
+  if (!yield && !mutex_.has_waiters()) return cpu_relax();
   lock.unlock();
   do std::this_thread::yield();
-  while (mutex_.wanted());
+  while (mutex_.has_waiters());
   lock.lock();
 }
 

@@ -15,7 +15,7 @@ Coverage GpuCache::find(const Gpus::Allocation& allocation, uintptr_t end) {
   // Memory that is mapped piece by piece (CUDA's virtual memory API) can change while its address
   // and id stay the same.
   if (!allocation.shareable || allocation.start + allocation.size < end) {
-    return Staging::kUnshareable;
+    return StagingReason::kUnshareable;
   }
   std::lock_guard lock(mutex_);
   const auto found = entries_.find(allocation.id);
@@ -34,7 +34,7 @@ Coverage GpuCache::acquire(Registrar& registrar, uintptr_t address, size_t size,
     if (stale.start >= fresh.start + fresh.size || fresh.start >= stale.start + stale.size) {
       ++next;
     } else if (registration.use_count() > 1) {
-      return Staging::kOverlap;
+      return StagingReason::kOverlap;
     } else {
       next = remove(next);
     }
@@ -50,7 +50,7 @@ Coverage GpuCache::acquire(Registrar& registrar, uintptr_t address, size_t size,
   });
   if (error) {
     counters_->note_refusal(*error);
-    return Staging::kRefused;
+    return StagingReason::kRefused;
   }
   lock.lock();
   entries_.emplace(fresh.id, Entry{fresh, coverage.registration});

@@ -51,9 +51,10 @@ Coverage HostCache::acquire(Registrar& registrar, uintptr_t address, size_t size
   if (const auto found = covering(address, size)) {
     entry = *found;
     const bool kept_alive = range.start <= entry->start && entry->end <= range.start + range.size;
-    if (!entry->hook && (!kept_alive || entry->first_user != &registrar)) return Staging::kOverlap;
+    if (!entry->hook && (!kept_alive || entry->first_user != &registrar))
+      return StagingReason::kOverlap;
     const size_t growth = entry->end - entry->start - entry->counted_bytes();
-    if (growth && used_bytes_ + growth > limit_) return Staging::kOverLimit;
+    if (growth && used_bytes_ + growth > limit_) return StagingReason::kOverLimit;
     add_user(entry);
     if (growth) evict_for(0, 0);
   } else if (Coverage refusal = add(registrar, range, entry); refusal.staging) {
@@ -81,7 +82,7 @@ Coverage HostCache::acquire(Registrar& registrar, uintptr_t address, size_t size
     return share(entry, std::exchange(coverage, {}).registration.get());
   lock.lock();
   remove_user(entry);
-  return coverage.staging.value_or(Staging::kRefused);
+  return coverage.staging.value_or(StagingReason::kRefused);
 }
 
 void HostCache::forget(const Registrar& registrar) {
@@ -110,10 +111,11 @@ std::optional<HostCache::Entries::iterator> HostCache::covering(uintptr_t addres
 // Adds an entry with one user and returns an empty Coverage, or returns the reason to stage.
 Coverage HostCache::add(Registrar& registrar, const Allocation& range, Entries::iterator& added) {
   auto after = by_start_.lower_bound(range.start + range.size);
-  if (after != by_start_.begin() && (--after)->second->end > range.start) return Staging::kOverlap;
+  if (after != by_start_.begin() && (--after)->second->end > range.start)
+    return StagingReason::kOverlap;
   const bool defer_registration = registrar.rdma_devices > 1;
-  if (defer_registration && !range.hookable) return Staging::kSeenOnce;
-  if (!evict_for(defer_registration ? 0 : range.size, 1)) return Staging::kOverLimit;
+  if (defer_registration && !range.hookable) return StagingReason::kSeenOnce;
+  if (!evict_for(defer_registration ? 0 : range.size, 1)) return StagingReason::kOverLimit;
 
   Entries fresh{Entry{range.start, range.start + range.size, nullptr, &registrar}};
   added = fresh.begin();
@@ -127,7 +129,7 @@ Coverage HostCache::add(Registrar& registrar, const Allocation& range, Entries::
   }
   by_start_.emplace(range.start, added);
   idle_.splice(idle_.end(), fresh);
-  if (defer_registration) return Staging::kSeenOnce;
+  if (defer_registration) return StagingReason::kSeenOnce;
   add_user(added);
   return {};
 }

@@ -28,7 +28,7 @@ namespace tx {
 class HostCache {
  public:
   // Returns the reason to stage a range instead of registering it, if there is one. It may be slow.
-  using Inspect = std::function<std::optional<Staging>(const Allocation&)>;
+  using Inspect = std::function<std::optional<StagingReason>(const Allocation&)>;
 
   explicit HostCache(Inspect inspect, size_t most_entries = 1 << 16)
       : inspect_(std::move(inspect)), most_entries_(most_entries) {}
@@ -62,7 +62,7 @@ class HostCache {
 
     const Registration* of(const Registrar& registrar) const;
     // The bytes that count against the limit. An entry with no user and no registration counts
-    // none: it only records that its memory has been seen once (see Staging::kSeenOnce).
+    // none: it only records that its memory has been seen once (see StagingReason::kSeenOnce).
     size_t counted_bytes() const { return users || !registrations.empty() ? end - start : 0; }
   };
 

@@ -48,7 +48,7 @@ class Region {
   // Whether the memory is safe to touch: it cannot move, or it is held and is still the tensor's.
   bool intact() const { return !movable() || (guard_ && is_in_storage()); }
   // Like intact(), for a caller that has a GlobalFreeGuard and so need not call hold().
-  bool intact_under(const GlobalFreeGuard&) const {
+  bool is_intact_under(const GlobalFreeGuard&) const {
     if (movable()) storage_.hook();
     return !has_moved();
   }
@@ -56,7 +56,7 @@ class Region {
   bool has_moved() const { return movable() && !is_in_storage(); }
 
   // Points the view at the storage's current memory. False if the view no longer fits in it.
-  bool follow() {
+  bool rebase() {
     if (!movable()) return true;
     uintptr_t base = load(storage_.data);
     view.data = reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(view.data) - base_ + base);
@@ -64,10 +64,10 @@ class Region {
     return base != 0 && is_in_storage();
   }
 
-  // Calls follow(), and keeps that memory allocated for as long as this region or a copy of it
+  // Calls rebase(), and keeps that memory allocated for as long as this region or a copy of it
   // exists. Returns whether the region is intact.
   bool hold() {
-    if (!follow()) return false;
+    if (!rebase()) return false;
     if (movable() && !guard_) guard_ = std::make_shared<FreeGuard>(storage_);
     return intact();
   }

@@ -10,7 +10,7 @@ RegistrationPtr Registrar::add(uintptr_t address, size_t size, int device,
   };
   static std::atomic<uint64_t> last_serial = 0;
 
-  service->collect();  // a discarded registration may overlap the new one
+  service->drop_discarded();  // a discarded registration may overlap the new one
   auto guarded = std::make_shared<Guarded>();
   guarded->registration = register_memory(address, size, device);
   Registration* registration = guarded->registration.get();

@@ -29,7 +29,7 @@ struct Registration {
 using RegistrationPtr = std::shared_ptr<const Registration>;
 
 // Why bytes go through a bounce buffer. docs/registration.md explains each.
-enum class Staging : uint8_t {
+enum class StagingReason : uint8_t {
   kSmall,
   kStrided,
   kPartlyPinned,
@@ -49,10 +49,10 @@ constexpr std::array kStagingNames = {"small",     "strided",     "partly_pinned
 struct Coverage {
   Coverage() = default;
   Coverage(RegistrationPtr registration) : registration(std::move(registration)) {}
-  Coverage(Staging reason) : staging(reason) {}
+  Coverage(StagingReason reason) : staging(reason) {}
 
   RegistrationPtr registration;
-  std::optional<Staging> staging;
+  std::optional<StagingReason> staging;
 };
 
 // The registration statistics of one endpoint, which all of its transports share. Thread-safe.

@@ -28,8 +28,8 @@ ChunkReader::ChunkReader(Task& task, Transports& transports, Importer* importer,
       matched_(connection_->mode == Mode::kMatchedPush),
       lease_flags_(lease_flags | (pushed_ ? uint64_t(LeaseRequest::kPushed) : 0)),
       plan_(transports, end_->running->destination, std::move(destinations),
-            {.host = connection_->host,
-             .gpu = lease_flags & LeaseRequest::kStageGpu ? Access::kNone : connection_->gpu,
+            {.host = connection_->host_access,
+             .gpu = lease_flags & LeaseRequest::kStageGpu ? Access::kNone : connection_->gpu_access,
              .chunk_size = connection_->chunk_size,
              .counted = importer && !(lease_flags & LeaseRequest::kTrial)}) {}
 
@@ -191,7 +191,7 @@ bool ChunkReader::attach(Batch& batch) {
   if (std::exchange(batch.request, nullptr)) {
     const Time now = scheduler_.now();
     batch.attaching_since = batch.attaching_since.value_or(now);
-    scheduler_.wake_at(batch.next_attempt = now + 1ms + pause_after(now - *batch.attaching_since),
+    scheduler_.wake_at(batch.next_attempt = now + 1ms + backoff_after(now - *batch.attaching_since),
                        task_);
     return false;
   }
@@ -240,10 +240,10 @@ bool ChunkReader::launch(Batch& batch) {
   return batch.request != nullptr;
 }
 
-Connection::Transfer ChunkReader::receive(Batch& batch) {
+Connection::PostedPush ChunkReader::receive(Batch& batch) {
   std::vector<Span> spans;
   for (const Read& read : batch.reads) spans.push_back({read.to, read.size});
-  const Connection::Transfer transfer = connection_->receive(batch.number, std::move(spans));
+  const Connection::PostedPush transfer = connection_->receive(batch.number, std::move(spans));
   batch.request = scheduler_.track(transfer.ended, task_);
   return transfer;
 }
@@ -275,7 +275,7 @@ void ChunkReader::on_arrived(Batch& batch) {
 }
 
 size_t ChunkReader::batch_size() const {
-  const bool paced = !pushed_ && importer_ && importer_->link->facts.route == Route::kTcp;
+  const bool paced = !pushed_ && importer_ && importer_->link->properties.route == LinkRoute::kTcp;
   return std::min(connection_->batch_size, paced ? end_->paced_batch_size : SIZE_MAX);
 }
 

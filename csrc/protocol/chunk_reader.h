@@ -92,7 +92,7 @@ class ChunkReader {
   bool attach(Batch& batch);
   bool post(Batch& batch);
   bool launch(Batch& batch);
-  Connection::Transfer receive(Batch& batch);
+  Connection::PostedPush receive(Batch& batch);
   void ask_for_push(const Batch& batch, bool notify_launch);
   void on_arrived(Batch& batch);
   size_t batch_size() const;

@@ -42,7 +42,7 @@ bool Preferences::is_automatic(std::string_view name) const { return lists(autom
 
 std::vector<std::string> Preferences::backends(std::string_view link) const {
   std::vector<std::string> names(host.begin(), std::ranges::find(host, link));
-  for (const char* route : kRouteNames) std::erase(names, route);
+  for (const char* route : kLinkRouteNames) std::erase(names, route);
   return names;
 }
 

@@ -53,24 +53,24 @@ struct ControlLink::PushSend final : Request {
 class ControlLink::LinkConnection final : public Connection {
  public:
   explicit LinkConnection(ControlLink& link) : link_(link) {
-    host = Access::kDirect;
-    gpu = Access::kNone;
-    mode = link.facts.direct_copy ? Mode::kRead : Mode::kPush;
+    host_access = Access::kDirect;
+    gpu_access = Access::kNone;
+    mode = link.properties.direct_copy ? Mode::kRead : Mode::kPush;
   }
 
   RequestPtr read(std::vector<Read> reads) override {
     std::vector<DirectCopy::Read> copies;
     for (const Read& read : reads) copies.push_back({read.from, region_of(read.to, read.size)});
     return std::make_shared<JobRequest>(
-        std::make_shared<DirectCopy>(link_.facts.process, std::move(copies)));
+        std::make_shared<DirectCopy>(link_.properties.process, std::move(copies)));
   }
 
-  Transfer receive(uint64_t batch, std::vector<Span> spans) override {
+  PostedPush receive(uint64_t batch, std::vector<Span> spans) override {
     return {link_.expected_[batch] =
                 std::make_shared<PushReceive>(link_, batch, regions_of(spans))};
   }
 
-  Transfer send(uint64_t batch, std::vector<Span> spans, std::string) override {
+  PostedPush send(uint64_t batch, std::vector<Span> spans, std::string) override {
     auto sent = std::make_shared<PushSend>(link_, batch);
     link_.sender_->push(batch, regions_of(spans), sent);
     return {sent};
@@ -80,15 +80,19 @@ class ControlLink::LinkConnection final : public Connection {
   ControlLink& link_;
 };
 
-ControlLink::ControlLink(Transports& transports, Framer& framer, Sender& sender, Facts facts)
-    : transports(transports), facts(std::move(facts)), framer_(&framer), sender_(&sender) {
-  ++transports.users;
+ControlLink::ControlLink(Transports& transports, Framer& framer, Sender& sender,
+                         Properties properties)
+    : transports(transports),
+      properties(std::move(properties)),
+      framer_(&framer),
+      sender_(&sender) {
+  ++transports.open_links;
 }
 
-void ControlLink::hang_up() {
+void ControlLink::on_link_closed() {
   framer_ = nullptr;
   sender_ = nullptr;
-  --transports.users;
+  --transports.open_links;
 }
 
 void ControlLink::post(FrameType type, uint64_t id, uint64_t arg, std::string_view body) {
@@ -96,7 +100,7 @@ void ControlLink::post(FrameType type, uint64_t id, uint64_t arg, std::string_vi
 }
 
 void ControlLink::note(Event::Level level, std::string_view text) {
-  if (framer_) transports.transfers.note(facts.history.get(), level, text);
+  if (framer_) transports.transfers.note(properties.history.get(), level, text);
 }
 
 std::unique_ptr<Connection> ControlLink::make_connection() {

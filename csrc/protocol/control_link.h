@@ -16,19 +16,19 @@ class ControlLink {
  public:
   // The link's properties. `process` is the peer's, and `direct_copy` says whether this process can
   // read the peer's memory with process_vm_readv.
-  struct Facts {
-    Route route;
+  struct Properties {
+    LinkRoute route;
     PeerHistoryPtr history;
     bool peer_has_only_a_ticket;
     pid_t process;
     bool direct_copy;
   };
 
-  ControlLink(Transports& transports, Framer& framer, Sender& sender, Facts facts);
+  ControlLink(Transports& transports, Framer& framer, Sender& sender, Properties properties);
 
   bool is_open() const { return framer_; }
   // Called when the link ends.
-  void hang_up();
+  void on_link_closed();
   // post() queues a frame, and note() logs an event. Both do nothing once the link has ended.
   void post(FrameType type, uint64_t id = 0, uint64_t arg = 0, std::string_view body = {});
   void note(Event::Level level, std::string_view text);
@@ -43,7 +43,7 @@ class ControlLink {
   bool expects_data() const { return !expected_.empty(); }
 
   Transports& transports;
-  Facts facts;
+  Properties properties;
 
  private:
   class LinkConnection;

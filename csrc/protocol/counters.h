@@ -20,7 +20,7 @@ struct Counters {
       }
     }
 
-    std::array<uint64_t, kRouteNames.size()> links{};
+    std::array<uint64_t, kLinkRouteNames.size()> links{};
     std::map<std::string, uint64_t> backends;
   };
 

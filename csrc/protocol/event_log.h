@@ -27,7 +27,7 @@ struct PeerHistory {
   std::string name;
   Counters counters = {};
   size_t links = 0;
-  std::optional<Route> route = {};  // the route of its latest link
+  std::optional<LinkRoute> route = {};  // the route of its latest link
   std::deque<Event> events = {};
   // The log has said that partition_timeout has no effect for this peer.
   bool warned_of_no_detection = false;

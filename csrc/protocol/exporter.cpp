@@ -32,7 +32,7 @@ void OwnerEnd::advance() {
   if (closed_) return connection.disconnect();
   if (answered_) return;
   if (!running) return answer({.refusal = refusal_});
-  if (!running->is_settled(*this)) return;
+  if (!running->has_started_or_failed(*this)) return;
   if (running->failure()) return answer({.refusal = *running->failure()});
   if (!connection) {
     connection.open(*running, *exporter_->link, *this,
@@ -40,7 +40,7 @@ void OwnerEnd::advance() {
     if (connection.opening()) return;
   }
   if (const auto error = connection.error()) return answer({.refusal = error->what()});
-  answer({.address = connection->address, .device = running->transport().device});
+  answer({.address = connection->address, .device = running->transport().device_name});
 }
 
 void OwnerEnd::answer(const OpenAnswer& answer) {
@@ -107,7 +107,8 @@ TransportSpec Exporter::check(const OpenRequest& request) const {
   const Profile& profile = link->transports.profile;
   const Preferences& preferences = profile.preferences;
   const std::string& route = request.route;
-  const bool restricted = preferences.is_automatic(route) && link->facts.peer_has_only_a_ticket;
+  const bool restricted =
+      preferences.is_automatic(route) && link->properties.peer_has_only_a_ticket;
   if (route == kOverLink) return {route};
   if (route == kCudaIpc || route == kNccl) {
     const bool to_itself = route == kCudaIpc && request.process == profile.process;
@@ -118,7 +119,7 @@ TransportSpec Exporter::check(const OpenRequest& request) const {
       throw refusal("cuda:", request.device, " is not in use");
     }
     // A CUDA IPC handle exposes a whole allocation, whereas a ticket permits only one fetch.
-    if (restricted && link->facts.route != Route::kShm) {
+    if (restricted && link->properties.route != LinkRoute::kShm) {
       throw refusal("\"auto\" serves tickets with it only beside shm; name it");
     }
     return {route, false, request.device};
@@ -186,7 +187,7 @@ void Exporter::withdraw(uint64_t offer) {
   }
 }
 
-void Exporter::hang_up() {
+void Exporter::on_link_closed() {
   for (const auto& [id, lease] : std::exchange(leases_, {})) lease->linger();
   for (const auto& [number, end] : std::exchange(ends_, {})) end->close();
 }

@@ -59,7 +59,7 @@ class Exporter : public std::enable_shared_from_this<Exporter> {
   // The offer's leases stop reading its memory, but keep it in place for the reads in flight.
   void withdraw(uint64_t offer);
   // Called when the link ends. Closes the connections, and leaves the leases to linger.
-  void hang_up();
+  void on_link_closed();
 
   const ControlLinkPtr link;
 

@@ -47,7 +47,7 @@ std::string Handshake::refusal(const Error& error) {
   return wrap(error.code(), std::string_view(error.what()).substr(0, kLongestMessage - 1));
 }
 
-size_t Handshake::wanted() const {
+size_t Handshake::bytes_needed() const {
   size_t body = input_.size() < sizeof(Prefix) ? 0 : Reader(input_).get<Prefix>().size;
   return sizeof(Prefix) + body - input_.size();
 }
@@ -64,7 +64,7 @@ void Handshake::feed(std::string_view bytes) {
                 " and ", kProtocolVersion, "; install the same tensorxfer on both");
   }
   require(prefix.size <= kLongestMessage, "a greeting is too long");
-  if (wanted() > 0) return;
+  if (bytes_needed() > 0) return;
   std::string message = std::exchange(input_, {});
   on_message(Reader(std::string_view(message).substr(sizeof prefix)));
 }

@@ -56,7 +56,7 @@ class Handshake {
 
   // How many more bytes complete the peer's next message. The caller must read no more than this,
   // since frames follow the last message.
-  size_t wanted() const;
+  size_t bytes_needed() const;
   // Takes bytes from the peer. Throws if either side refuses the other.
   void feed(std::string_view bytes);
   // The bytes to send next. The caller clears them once they are sent.

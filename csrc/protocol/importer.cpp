@@ -92,12 +92,12 @@ void Importer::decline_grant(uint64_t offer) {
   if (grants_.erase(offer)) link->post(FrameType::kRelease, offer, kGrantedLease);
 }
 
-void Importer::hang_up() {
+void Importer::on_link_closed() {
   reads_by_backend_ = nullptr;
   grants_.clear();
   while (!ends_.empty()) close(*ReaderEndPtr(ends_.begin()->second));
   waiting_for_answers_.wake_all(link->transports.scheduler);
-  routes_->hang_up();
+  routes_->on_link_closed();
 }
 
 uint64_t Importer::query() {

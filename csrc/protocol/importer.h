@@ -58,7 +58,7 @@ class Importer : public std::enable_shared_from_this<Importer> {
   // Releases the lease that was granted on this offer, unless it is being read.
   void decline_grant(uint64_t offer);
   // Called when the link ends. Closes all the connections.
-  void hang_up();
+  void on_link_closed();
 
   // Sends a Query, whose answer also shows that the owner is running. Returns the query's number.
   uint64_t query();

@@ -30,7 +30,7 @@ struct Incoming : IncomingMessage {
 
   // Where it comes from.
   PeerPtr peer;
-  Route route{};
+  LinkRoute route{};
   uint64_t id = 0;               // the offer's id in frames
   ReceiveState* link = nullptr;  // null once the offer has ended, or if there was none
   bool fetched = false;          // it answers a fetch, so it bypasses the matcher and the budget
@@ -73,7 +73,7 @@ using IncomingPtr = std::shared_ptr<Incoming>;
 struct ReceiveState {
   Framer& framer;
   const PeerPtr peer;  // null if the peer has only a ticket, and so sends no messages
-  const Route route;
+  const LinkRoute route;
   const Secret salt;                // from the handshake, for the proofs in Fetch frames
   bool reads_by_backend;            // a backend is tried first for host tensors
   pid_t process = 0;                // the peer's, for the direct copy

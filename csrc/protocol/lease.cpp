@@ -27,8 +27,8 @@ Lease::Lease(std::shared_ptr<Exporter> exporter, LeaseId id, std::shared_ptr<Own
       tensors_(std::move(tensors)),
       pushed_(flags & LeaseRequest::kPushed),
       plan_(link_.transports, end_->running->source, pointers_to(tensors_.regions),
-            {.host = end_->connection->host,
-             .gpu = flags & LeaseRequest::kStageGpu ? Access::kNone : end_->connection->gpu,
+            {.host = end_->connection->host_access,
+             .gpu = flags & LeaseRequest::kStageGpu ? Access::kNone : end_->connection->gpu_access,
              .chunk_size = end_->connection->chunk_size,
              .counted = !(flags & LeaseRequest::kTrial)}),
       announced_(id.second != kGrantedLease) {}
@@ -165,7 +165,7 @@ void Lease::on_push(std::string_view body) {
   }
   require(!spans.empty(), "an empty push");
   const auto error = error_of([&] {
-    const Connection::Transfer transfer =
+    const Connection::PostedPush transfer =
         end_->connection->send(request.batch, std::move(spans), std::string(in.rest()));
     pushes_.push_back({transfer, request.notify_launch && transfer.launched});
     scheduler_.track(transfer.ended, *this);

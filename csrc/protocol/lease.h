@@ -54,7 +54,7 @@ class Lease final : public Task {
   };
 
   struct Push {
-    Connection::Transfer transfer;
+    Connection::PostedPush transfer;
     bool notify_launch;
   };
 

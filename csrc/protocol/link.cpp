@@ -27,18 +27,18 @@ Link::Link(Opening opening, Receiver& receiver, Transports& transports,
 void Link::close(const Error& error) {
   sender.fail_all(error);
   receiver_.close(receive_state, error);
-  if (sender.exporter) sender.exporter->hang_up();
-  if (receive_state.importer) receive_state.importer->hang_up();
-  if (control_) control_->hang_up();
+  if (sender.exporter) sender.exporter->on_link_closed();
+  if (receive_state.importer) receive_state.importer->on_link_closed();
+  if (control_) control_->on_link_closed();
 }
 
 const ControlLinkPtr& Link::control() {
   if (control_) return control_;
   const bool direct_copy =
-      receive_state.route == Route::kShm && receive_state.why_not_direct.empty();
-  const ControlLink::Facts facts{receive_state.route, history, !receive_state.peer,
-                                 receive_state.process, direct_copy};
-  return control_ = std::make_shared<ControlLink>(transports_, framer, sender, facts);
+      receive_state.route == LinkRoute::kShm && receive_state.why_not_direct.empty();
+  const ControlLink::Properties properties{receive_state.route, history, !receive_state.peer,
+                                           receive_state.process, direct_copy};
+  return control_ = std::make_shared<ControlLink>(transports_, framer, sender, properties);
 }
 
 const ImporterPtr& Link::importer() {

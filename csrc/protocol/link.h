@@ -16,7 +16,7 @@ class Link final : Framer::Handler {
     bool prefers_backend;  // either side prefers a backend to this link
     Secret salt;
     PeerPtr peer;
-    Route route;
+    LinkRoute route;
     std::unique_ptr<Channel> channel;
     pid_t process;
     std::string why_not_direct;

@@ -120,7 +120,7 @@ class OfferRead final : public StoppableTask {
     const bool stage_gpu =
         by_host_route &&
         (gpu_read_failed_ || !selector_.why_gpu_is_staged(*end->connection.get()).empty());
-    gpu_in_place_ = by_host_route && !stage_gpu && end->connection->gpu != Access::kNone;
+    gpu_in_place_ = by_host_route && !stage_gpu && end->connection->gpu_access != Access::kNone;
     route_ = &end->running->spec.route;
     reader_.emplace(*this, transports_, importer_.get(), end, std::move(destinations),
                     (whole ? uint64_t(LeaseRequest::kWhole) : 0) |
@@ -143,11 +143,11 @@ class OfferRead final : public StoppableTask {
     }
     if (failure->cause == Cause::kAnotherRead) return;
     if (failure->cause == Cause::kDestination) {
-      outcome_.blames_receive = true;
+      outcome_.destination_failed = true;
       throw failure->error;
     }
     const std::string why = describe(*failure, group);
-    if (path == kLinkPath) importer_->link->facts.direct_copy = false;
+    if (path == kLinkPath) importer_->link->properties.direct_copy = false;
     if (gpu_in_place_) {
       gpu_read_failed_ = true;
       selector_.note_gpu_read(why);
@@ -172,7 +172,7 @@ class OfferRead final : public StoppableTask {
                              });
     if (!choice.may_fall_back && !only_pinned) {
       std::string text =
-          concat("No backend can read from ", importer_->link->facts.history->name, ".");
+          concat("No backend can read from ", importer_->link->properties.history->name, ".");
       for (const auto& [route, why] : choice.skipped)
         text += concat(" ", route, ": ", without_full_stop(why), ".");
       selector_.reset(path);

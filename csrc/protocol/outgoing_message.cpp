@@ -27,7 +27,7 @@ bool OutgoingMessage::fill(const Payload& payload, bool in_background) {
   for (size_t i = 0; i < tensor_count_; ++i) {
     Region region = payload.regions[i];
     if (payload.locations[i] == kLocationInline) {
-      if (!(in_background ? region.hold() : region.follow())) return false;
+      if (!(in_background ? region.hold() : region.rebase())) return false;
       pack(region.view, 0, region.view.size, reinterpret_cast<std::byte*>(&head[at]));
       at += region.view.size;
     } else {

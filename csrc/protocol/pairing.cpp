@@ -85,10 +85,10 @@ class Pairer {
 
     std::unordered_map<std::string, uint32_t> unmatched;
     for (; into_key < into_end; into_key = next_key(into_, into_key)) {
-      unmatched.emplace(identity_of(into_, into_key), into_key);
+      unmatched.emplace(canonical_key(into_, into_key), into_key);
     }
     for (; key < message_end; key = next_key(message_, key)) {
-      auto found = unmatched.extract(identity_of(message_, key));
+      auto found = unmatched.extract(canonical_key(message_, key));
       if (!found) {
         mismatch(into_node, "[", message_.literal(key), "] is missing, but the message has ",
                  message_.describe(message_.nodes[key].end), " there");
@@ -110,7 +110,7 @@ class Pairer {
 
 }  // namespace
 
-std::string identity_of(const Manifest& manifest, uint32_t key) {
+std::string canonical_key(const Manifest& manifest, uint32_t key) {
   std::string identity;
   Writer out(identity);
   for (uint32_t i = key; i < manifest.nodes[key].end; ++i) {
@@ -124,7 +124,7 @@ std::string identity_of(const Manifest& manifest, uint32_t key) {
   return identity;
 }
 
-std::string identity_of(int64_t key) {
+std::string canonical_key(int64_t key) {
   std::string identity;
   Writer(identity).put(Kind::kInt).put(key);
   return identity;

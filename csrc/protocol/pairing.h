@@ -16,8 +16,8 @@ struct Pair {
 
 // Returns a string that is the same for equal dict keys, even from different manifests. The key is
 // given as the index of its node, or as an integer.
-std::string identity_of(const Manifest& manifest, uint32_t key);
-std::string identity_of(int64_t key);
+std::string canonical_key(const Manifest& manifest, uint32_t key);
+std::string canonical_key(int64_t key);
 
 // Returns the pairs, in the message's order. Dicts match by key, whatever their order or type;
 // lists and tuples match each other; any plain leaf matches any other. Throws kMismatch.

@@ -65,18 +65,18 @@ Plan::Plan(Transports& transports, const MemoryDomain& domain, std::vector<const
 Coverage Plan::look_up(const Region& region) const {
   const View& view = region.view;
   const Access access = region.on_gpu() ? options_.gpu : options_.host;
-  if (region.on_gpu() && access == Access::kNone) return Staging::kOutOfReach;
-  if (!view.contiguous()) return Staging::kStrided;
-  if (access == Access::kNone) return Staging::kOutOfReach;
+  if (region.on_gpu() && access == Access::kNone) return StagingReason::kOutOfReach;
+  if (!view.contiguous()) return StagingReason::kStrided;
+  if (access == Access::kNone) return StagingReason::kOutOfReach;
   if (!region.on_gpu() && access == Access::kRegistered) {
     if (view.size <= kLargestUnregistered &&
         HostCache::range_for(region, size_).size <= kLargestUnregistered) {
-      return Staging::kSmall;
+      return StagingReason::kSmall;
     }
     return transports_.platform.host_cache().find(*domain_.transport, start_of(region), view.size);
   }
   if (view.size <= kLargestUnregistered && (!region.on_gpu() || regions_.size() > kFewTensors)) {
-    return Staging::kSmall;
+    return StagingReason::kSmall;
   }
   return access == Access::kDirect ? Coverage()
                                    : domain_.gpu_cache->find(start_of(region), view.size);
@@ -128,7 +128,7 @@ void Plan::count_hits() const {
 void Plan::register_the_rest() {
   // The allocations that could not be registered, by address, so that other views of them do not
   // try again.
-  std::map<uintptr_t, Staging> refused;
+  std::map<uintptr_t, StagingReason> refused;
   for (size_t i = 0; i < regions_.size() && !abandoned_; ++i) {
     if (!is_unresolved(i)) continue;
     const Region& region = *regions_[i];
@@ -145,7 +145,7 @@ void Plan::register_the_rest() {
       coverage = transports_.platform.host_cache().acquire(*domain_.transport, address,
                                                            region.view.size, range);
     }
-    if (coverage.staging && coverage.staging != Staging::kOverlap && range.start) {
+    if (coverage.staging && coverage.staging != StagingReason::kOverlap && range.start) {
       refused.emplace(range.start, *coverage.staging);
     }
   }

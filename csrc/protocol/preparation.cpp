@@ -57,7 +57,7 @@ class Preparation final : public StoppableTask {
     if (outputs_->error()) throw *outputs_->error();
     if (!outputs_->postponed) return true;
     outputs_.reset();
-    scheduler_.wake_at(next_attempt_ = now + 1ms + pause_after(now - *started_), *this);
+    scheduler_.wake_at(next_attempt_ = now + 1ms + backoff_after(now - *started_), *this);
     return false;
   }
 

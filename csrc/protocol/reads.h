@@ -23,7 +23,7 @@ struct ReadOutcome {
   bool all = false;
   std::optional<Error> error = {};
   // Whether the destination caused the error, so that another receive might succeed.
-  bool blames_receive = false;
+  bool destination_failed = false;
 };
 // Called once, when no destination will be touched again. Until then the message's destinations
 // must not change.

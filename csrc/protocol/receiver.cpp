@@ -33,7 +33,8 @@ Error fetch_refused(const ReceiveState& link, Withdrawal why, std::string_view d
 // Returns false, with nothing written, if the storage of a target has moved.
 bool unpack_all(const char* bytes, const std::vector<Region>& targets) {
   const GlobalFreeGuard guard;
-  if (!std::ranges::all_of(targets, [&](const Region& one) { return one.intact_under(guard); })) {
+  if (!std::ranges::all_of(targets,
+                           [&](const Region& one) { return one.is_intact_under(guard); })) {
     return false;
   }
   for (const Region& target : targets) {
@@ -175,7 +176,7 @@ void Receiver::on_head(ReceiveState& link, const Frame& frame, std::string& body
   } else {
     require(link.offers.emplace(frame.id, message).second, "a repeated offer");
     message->link = &link;
-    message->eager = (frame.flags & kEager) && link.route == Route::kTcp;
+    message->eager = (frame.flags & kEager) && link.route == LinkRoute::kTcp;
     message->sender_is_blocked = frame.flags & kBlocking;
   }
   fetched ? add_answer(link, message) : add_message(link, message);

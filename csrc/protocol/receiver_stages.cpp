@@ -91,7 +91,7 @@ bool Receiver::prepare(const IncomingPtr& message) {
 // then be put back only if it has a copy of its own.
 bool Receiver::needs_backup(const Incoming& message) const {
   const Transfer& receive = *message.receive;
-  return receive.in_doubt && !receive.awaited && !transfers_.has_caller(receive) &&
+  return receive.wait_abandoned && !receive.awaited && !transfers_.has_caller(receive) &&
          !message.fetched && !message.from_gpu && budget_.fits(message);
 }
 
@@ -145,7 +145,7 @@ void Receiver::on_read_ended(const IncomingPtr& message, ReadOutcome outcome) {
     message->bytes_by_backend = std::move(outcome.bytes_by_backend);
     message->note_read(outcome.all);
     start_copying(message);
-  } else if (outcome.blames_receive && message->is_in_place()) {
+  } else if (outcome.destination_failed && message->is_in_place()) {
     requeue(message, *error);
   } else {
     message->link->framer.post(FrameType::kDecline, message->id, uint64_t(error->code()),

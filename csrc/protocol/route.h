@@ -11,9 +11,9 @@
 
 namespace tx {
 
-enum class Route : uint8_t { kShm, kTcp };
+enum class LinkRoute : uint8_t { kShm, kTcp };
 
-constexpr std::array kRouteNames = {"shm", "tcp"};
+constexpr std::array kLinkRouteNames = {"shm", "tcp"};
 
 // How many of a message's bytes each backend has carried.
 using BytesByBackend = std::vector<std::pair<std::string, uint64_t>>;
@@ -41,16 +41,16 @@ inline BytesByBackend decode_bytes_by_backend(std::string_view encoded, uint64_t
 
 // The bytes of a message by route. The link carried all that the backends did not.
 struct BytesByRoute {
-  Route route{};
+  LinkRoute route{};
   uint64_t link_bytes = 0;
   BytesByBackend backends = {};
 
-  static BytesByRoute of(Route route, uint64_t size, BytesByBackend backends) {
+  static BytesByRoute of(LinkRoute route, uint64_t size, BytesByBackend backends) {
     for (const auto& [backend, bytes] : backends) size -= bytes;
     return {route, size, std::move(backends)};
   }
 };
 
-constexpr const char* name_of(Route route) { return kRouteNames[size_t(route)]; }
+constexpr const char* name_of(LinkRoute route) { return kLinkRouteNames[size_t(route)]; }
 
 }  // namespace tx

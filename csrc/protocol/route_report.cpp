@@ -22,7 +22,7 @@ class RouteReporter final : public Task {
       transfers.fail(*connect_, Error(ErrorCode::kPeerLost,
                                       "The connection ended before its route was chosen."));
     }
-    if (!connect_->done && gather()) transfers.succeed(*connect_, {link_.facts.route});
+    if (!connect_->done && gather()) transfers.succeed(*connect_, {link_.properties.route});
     if (connect_->done) self.reset();
   }
 
@@ -56,7 +56,7 @@ class RouteReporter final : public Task {
     const Connection& connection = *choice.end->connection.get();
     const bool leaves_device_out = !connection.why_not_rdma.empty();
     report.route = choice.end->running->spec.route;
-    report.device = leaves_device_out ? "" : transport.device;
+    report.device = leaves_device_out ? "" : transport.device_name;
     report.peer_device = choice.end->answer->device;
     report.why_not_rdma = leaves_device_out ? connection.why_not_rdma : transport.why_not_rdma;
     report.why_gpu_is_staged = importer_->routes().why_gpu_is_staged(connection);

@@ -107,7 +107,7 @@ class RouteSelector::Negotiation final : public Task {
 
   void list_routes() {
     const Preferences& remote = owner().preferences;
-    const std::string_view link = name_of(link_.facts.route);
+    const std::string_view link = name_of(link_.properties.route);
     auto add = [&](const std::vector<std::string>& names) {
       for (const std::string& name : names) {
         if (!std::ranges::count(routes_, name)) routes_.push_back(name);
@@ -158,7 +158,7 @@ class RouteSelector::Negotiation final : public Task {
   void try_route(const std::string& route) {
     auto& [running, end, trial] = attempt_;
     if (!running) running = link_.transports.start(check(route));
-    if (!running->is_settled(*this)) return;
+    if (!running->has_started_or_failed(*this)) return;
     if (running->failure()) throw unavailable(*running->failure());
 
     const TransportSpec& spec = running->spec;
@@ -169,7 +169,7 @@ class RouteSelector::Negotiation final : public Task {
 
     if (!end->connection && !end->closed) {
       Peering peer = Peering::between(process, owner().process);
-      peer.direct_copy = link_.facts.direct_copy;
+      peer.direct_copy = link_.properties.direct_copy;
       peer.must_push = trials_ == kTrialReads;
       end->connection.open(*running, link_, *this,
                            [peer, address = end->answer->address](Transport& transport) {
@@ -184,7 +184,7 @@ class RouteSelector::Negotiation final : public Task {
     if (path_ == kLinkPath) return void(choice.end = std::exchange(attempt_, {}).end);
 
     if (!trial) {
-      could_push_ = end->connection->could_push && !spec.rdma_only;
+      could_push_ = end->connection->can_fall_back_to_push && !spec.rdma_only;
       trial = std::make_shared<Trial>(importer_, end,
                                       path_ == kHostPath ? kTrialTimeout : kGpuTrialTimeout, *this);
       link_.transports.scheduler.wake(*trial);
@@ -280,7 +280,7 @@ void RouteSelector::reset(Path path) {
   std::erase_if(failures_, [&](const auto& failure) { return failure.first.first == path; });
 }
 
-void RouteSelector::hang_up() {
+void RouteSelector::on_link_closed() {
   Scheduler& scheduler = importer_.link->transports.scheduler;
   for (const auto& [path, negotiation] : std::exchange(negotiations_, {})) {
     negotiation->waiters.wake_all(scheduler);
@@ -300,14 +300,14 @@ void RouteSelector::note_gpu_read(const std::optional<std::string>& failure) {
   gpu_staged_until_ = importer_.link->transports.scheduler.now() + gpu_pause_;
   importer_.link->note(
       Event::kWarning,
-      concat("From ", importer_.link->facts.history->name, ": ", without_full_stop(*failure),
+      concat("From ", importer_.link->properties.history->name, ": ", without_full_stop(*failure),
              ". GPU tensors go through pinned host memory for the next ", gpu_pause_ / 1s, " s."));
 }
 
 void RouteSelector::note(Path path, Event::Level level, std::string_view text) const {
   const std::string memory = path.source == kHost ? "host memory" : concat("cuda:", path.source);
   importer_.link->note(
-      level, concat("From the ", memory, " of ", importer_.link->facts.history->name, ": ",
+      level, concat("From the ", memory, " of ", importer_.link->properties.history->name, ": ",
                     without_full_stop(text), "."));
 }
 

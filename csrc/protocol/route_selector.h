@@ -41,7 +41,7 @@ class RouteSelector {
   // Forgets the path's choice and failures, so that the next transfer tries every route again.
   void reset(Path path);
   // Called when the link ends. Wakes the tasks that wait for a choice.
-  void hang_up();
+  void on_link_closed();
 
   // Returns why GPU memory is staged on kHostPath's connection, or "" if it is read in place.
   std::string why_gpu_is_staged(const Connection& connection) const;

@@ -114,16 +114,16 @@ class Excerpt {
     std::unordered_map<std::string, uint32_t> entries;
     for (uint32_t child = index + 1; child < node.end; child = in_.nodes[child].end) {
       if (node.kind == Kind::kDict) {
-        entries.emplace(identity_of(in_, child), in_.nodes[child].end);
+        entries.emplace(canonical_key(in_, child), in_.nodes[child].end);
         child = in_.nodes[child].end;
       } else {
-        entries.emplace(identity_of(int64_t(entries.size())), child);
+        entries.emplace(canonical_key(int64_t(entries.size())), child);
       }
     }
     const uint32_t copied = add({.kind = Kind::kDict, .value = request.value});
     for (uint32_t key = wanted + 1; key < request.end;) {
       const uint32_t inner = selection_.nodes[key].end;
-      auto entry = entries.extract(identity_of(selection_, key));
+      auto entry = entries.extract(canonical_key(selection_, key));
       if (!entry)
         mismatch(inner, " is not in the value, which has ", in_.describe(index), " there");
       copy_key(key);
@@ -223,7 +223,7 @@ class Excerpt {
 
 }  // namespace
 
-Payload answer(const Payload& publication, std::string_view request) {
+Payload apply_request(const Payload& publication, std::string_view request) {
   Reader in(request);
   if (in.get<char>() == kDescribe) return Excerpt(publication).describe();
   return Excerpt(publication).select(Manifest::decode(in));

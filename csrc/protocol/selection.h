@@ -4,7 +4,7 @@
 // That manifest has the structure of the `select` argument: dicts and lists, in which each leaf is
 // a bytes value that holds an array of Subscripts.
 //
-// answer() is a pure function, which any thread may call.
+// apply_request() is a pure function, which any thread may call.
 #pragma once
 
 #include "protocol/payload.h"
@@ -22,6 +22,6 @@ struct Subscript {
 // Returns the payload for a request that is not empty. Its tensors are views of the publication's
 // memory. Containers other than lists and tuples become dicts, unless they are selected whole.
 // Throws kMismatch for a selection that does not fit the value.
-Payload answer(const Payload& publication, std::string_view request);
+Payload apply_request(const Payload& publication, std::string_view request);
 
 }  // namespace tx

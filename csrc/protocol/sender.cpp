@@ -192,7 +192,7 @@ void Sender::stream(const OutgoingPtr& outgoing, std::vector<Region> regions) {
 }
 
 bool Sender::should_use_zero_copy(uint64_t size) const {
-  return route_ == Route::kTcp && size >= kSmallestZeroCopy;
+  return route_ == LinkRoute::kTcp && size >= kSmallestZeroCopy;
 }
 
 bool Sender::write() {
@@ -279,7 +279,7 @@ bool Sender::prepare_answer(const OutgoingPtr& outgoing) {
   if (found == publications_.live.end()) return refuse(publications_.why_gone());
   std::optional<Payload> part;
   try {
-    if (!outgoing->request.empty()) part = answer(found->second, outgoing->request);
+    if (!outgoing->request.empty()) part = apply_request(found->second, outgoing->request);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kMismatch) throw;
     return refuse(Withdrawal::kBadSelection, std::string_view(error.what()).substr(0, kMaxBody));
@@ -291,7 +291,7 @@ bool Sender::prepare_answer(const OutgoingPtr& outgoing) {
 
 void Sender::announce(const OutgoingPtr& outgoing) {
   if (!outgoing->transfer && !prepare_answer(outgoing)) return;
-  const bool with_addresses = route_ == Route::kShm;
+  const bool with_addresses = route_ == LinkRoute::kShm;
   if (!outgoing->message.locate(with_addresses)) return withdraw(outgoing, Withdrawal::kMoved);
 
   started_.emplace(outgoing->id, outgoing);

@@ -39,8 +39,8 @@ struct Publications {
 
 class Sender {
  public:
-  Sender(Framer& framer, TransferTable& transfers, const Publications& publications, Route route,
-         const Secret& salt)
+  Sender(Framer& framer, TransferTable& transfers, const Publications& publications,
+         LinkRoute route, const Secret& salt)
       : framer_(framer),
         transfers_(transfers),
         publications_(publications),
@@ -122,7 +122,7 @@ class Sender {
   Framer& framer_;
   TransferTable& transfers_;
   const Publications& publications_;
-  const Route route_;
+  const LinkRoute route_;
   const Secret salt_;
 
   std::map<uint64_t, OutgoingPtr> queued_;  // ids rise, so this is posting order

@@ -51,7 +51,7 @@ struct TransferState {
 
   bool detached = false;  // the call that started it has returned, so its end must be reported
   bool awaited = false;   // an event loop awaits it, so its end must be reported at once
-  bool in_doubt = false;  // a wait for it was given up, so it may never be collected
+  bool wait_abandoned = false;  // a wait for it was given up, so it may never be collected
 
   std::optional<Error> error;
   BytesByRoute bytes_by_route;

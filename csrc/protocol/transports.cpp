@@ -4,9 +4,9 @@
 
 namespace tx {
 
-bool RunningTransport::is_settled(Task& waiter) {
-  if (!is_settled()) waiters_.add(waiter);
-  return is_settled();
+bool RunningTransport::has_started_or_failed(Task& waiter) {
+  if (!has_started_or_failed()) waiters_.add(waiter);
+  return has_started_or_failed();
 }
 
 void RunningTransport::revoke_ended_keys() {
@@ -33,7 +33,7 @@ void RunningTransport::advance() {
       stage_ = Stage::kRunning;
       return waiters_.wake_all(transports_.scheduler);
     }
-    failure_ = concat("it cannot register its staging arena: ", call_->error()->what());
+    failure_ = concat("it cannot register its bounce buffers: ", call_->error()->what());
     stop();
   }
   if (stage_ == Stage::kStopping ? call_->done() : failure_ && stage_ != Stage::kEnded) {
@@ -49,7 +49,7 @@ void RunningTransport::advance() {
 bool RunningTransport::may_start() {
   for (const auto& [other_spec, other] : transports_.running_) {
     if (!spec.rdma_only || !other_spec.rdma_only || other->stage_ == Stage::kQueued) continue;
-    if (!other->is_settled(*this)) return false;
+    if (!other->has_started_or_failed(*this)) return false;
     failure_ = concat("\"auto\" starts one backend, and ", other_spec.route, " is running");
     return false;
   }
@@ -122,7 +122,7 @@ void Transports::remove_lingering(Task& lease, std::shared_ptr<void> memory) {
 }
 
 void Transports::stop_unused_transports() {
-  if (users > 0 || !lingering_.empty() || !scheduler.idle()) return;
+  if (open_links > 0 || !lingering_.empty() || !scheduler.idle()) return;
   for (const auto& [spec, running] : running_) {
     if (running->stage_ == RunningTransport::Stage::kRunning) running->stop();
   }

@@ -75,8 +75,10 @@ class RunningTransport final : public Task {
       : spec(std::move(spec)), transports_(transports) {}
 
   // Whether the transport has started or failed to. If neither, `waiter` is woken when it has.
-  bool is_settled(Task& waiter);
-  bool is_settled() const { return stage_ == Stage::kRunning || stage_ == Stage::kEnded; }
+  bool has_started_or_failed(Task& waiter);
+  bool has_started_or_failed() const {
+    return stage_ == Stage::kRunning || stage_ == Stage::kEnded;
+  }
   const std::optional<std::string>& failure() const { return failure_; }
   Transport& transport() const { return *source.transport; }
 
@@ -135,7 +137,7 @@ class Transports {
   Platform& platform;
   TransferTable& transfers;
   Scheduler scheduler;
-  size_t users = 0;  // the number of open ControlLinks
+  size_t open_links = 0;  // the number of open ControlLinks
 
  private:
   friend class RunningTransport;

@@ -17,7 +17,7 @@ class LocalConnection final : public Connection {
  public:
   LocalConnection() {
     mode = Mode::kRead;
-    gpu = Access::kNone;
+    gpu_access = Access::kNone;
   }
 
   RequestPtr read(std::vector<Read> reads) override {
@@ -49,7 +49,7 @@ class Upload final : public StoppableTask {
     if (!on_read_) return;
     std::optional<Error> error;
     if (!reader_ && !stopped_) {
-      if (!end_->running->is_settled(*this)) return;
+      if (!end_->running->has_started_or_failed(*this)) return;
       error = error_of([&] { start(); });
       if (error) reader_.reset();
     }

@@ -79,7 +79,7 @@ struct Batch : std::enable_shared_from_this<Batch> {
     }
     const Time now = Clock::now();
     backend->service->post([self = shared_from_this()] { self->step(); },
-                           now + pause_after(now - began));
+                           now + backoff_after(now - began));
   }
 
   bool poll() {
@@ -109,7 +109,7 @@ class BackendConnection final : public Connection {
   // `handle` is what Backend.connect() returned, or null at the owner's end.
   BackendConnection(BackendPtr backend, bool reaches_gpus, std::shared_ptr<const Reference> handle)
       : backend_(std::move(backend)), handle_(std::move(handle)) {
-    if (!reaches_gpus) gpu = Access::kNone;
+    if (!reaches_gpus) gpu_access = Access::kNone;
     batches_in_flight = 1;
   }
 

@@ -111,7 +111,7 @@ void Operation::run_done_callbacks() {
 void Operation::drop_references() {
   // Dropping a reference can run any Python code, so take them out first and drop them last.
   const OperationPtr alive = unregister();
-  set_in_doubt(false);
+  set_wait_abandoned(false);
   transfer->payload.regions.clear();
   transfer->payload.fence.reset();
   if (transfer->match) transfer->match->finish();

@@ -72,7 +72,7 @@ void set_output_device(Operation& receive, nb::handle output_device) {
 
 nb::dict to_dict(const Counters::ByRoute& bytes) {
   nb::dict named;
-  for (size_t i = 0; i < bytes.links.size(); ++i) named[kRouteNames[i]] = bytes.links[i];
+  for (size_t i = 0; i < bytes.links.size(); ++i) named[kLinkRouteNames[i]] = bytes.links[i];
   for (const auto& [backend, count] : bytes.backends) named[to_str(backend)] = count;
   return named;
 }
@@ -108,7 +108,7 @@ void wait_for_pinned_tensors(Payload& payload) {
   wait_interruptibly(kNever, [&, began = Clock::now()](Time until) {
     while (!payload.fence->passed()) {
       if (Clock::now() >= until) return false;
-      std::this_thread::sleep_for(pause_after(Clock::now() - began));
+      std::this_thread::sleep_for(backoff_after(Clock::now() - began));
     }
     return true;
   });

@@ -17,13 +17,13 @@
 namespace tx {
 namespace {
 
-std::vector<Route> routes_named(const std::vector<std::string>& names) {
-  std::vector<Route> routes;
+std::vector<LinkRoute> routes_named(const std::vector<std::string>& names) {
+  std::vector<LinkRoute> routes;
   for (const std::string& name : names) {
-    auto found = std::ranges::find(kRouteNames, name);
-    if (found == kRouteNames.end())
+    auto found = std::ranges::find(kLinkRouteNames, name);
+    if (found == kLinkRouteNames.end())
       throw Error(ErrorCode::kBadValue, "There is no route ", name, ".");
-    routes.push_back(Route(found - kRouteNames.begin()));
+    routes.push_back(LinkRoute(found - kLinkRouteNames.begin()));
   }
   return routes;
 }

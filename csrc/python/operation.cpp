@@ -50,7 +50,7 @@ nb::object to_exception(const Error& error) {
 }
 
 Operation::~Operation() {
-  set_in_doubt(false);
+  set_wait_abandoned(false);
   const MayRunPython allowed;
   shared_references_.reset();
   if (!transfer->done && transfer->id != 0) return;  // it belongs to a fork's parent
@@ -63,18 +63,18 @@ Operation::~Operation() {
 
 void Operation::start(std::optional<std::string_view> peer, bool detached) {
   Engine& engine = session_->usable();
-  if (!session_->in_doubt.empty()) take_over_targets();
+  if (!session_->wait_abandoned.empty()) take_over_targets();
   engine.start(transfer, peer, detached);
 }
 
-// Abandons the receives in Session::in_doubt that share a tensor with this transfer's `into`, and
-// makes this transfer wait for them to end before it writes. This is needed because `t =
+// Abandons the receives in Session::wait_abandoned that share a tensor with this transfer's `into`,
+// and makes this transfer wait for them to end before it writes. This is needed because `t =
 // irecv(into=x)` in a loop starts the next receive before it drops the previous one.
 void Operation::take_over_targets() {
   std::vector<OperationPtr> earlier;
   for (const References::Target& target : references.targets) {
-    for (auto next = session_->in_doubt.lower_bound({target.data, nullptr});
-         next != session_->in_doubt.end() && next->first == target.data; ++next) {
+    for (auto next = session_->wait_abandoned.lower_bound({target.data, nullptr});
+         next != session_->wait_abandoned.end() && next->first == target.data; ++next) {
       if (!std::ranges::count(earlier, next->second, &OperationPtr::get)) {
         earlier.push_back(next->second->shared_from_this());
       }
@@ -88,11 +88,11 @@ void Operation::take_over_targets() {
   }
 }
 
-void Operation::set_in_doubt(bool in_doubt) {
-  if (!is_receive() || std::exchange(in_doubt_, in_doubt) == in_doubt) return;
+void Operation::set_wait_abandoned(bool wait_abandoned) {
+  if (!is_receive() || std::exchange(wait_abandoned_, wait_abandoned) == wait_abandoned) return;
   for (const References::Target& target : references.targets) {
-    if (!in_doubt) session_->in_doubt.erase({target.data, this});
-    if (in_doubt && target.data) session_->in_doubt.emplace(target.data, this);
+    if (!wait_abandoned) session_->wait_abandoned.erase({target.data, this});
+    if (wait_abandoned && target.data) session_->wait_abandoned.emplace(target.data, this);
   }
 }
 
@@ -149,7 +149,7 @@ bool Operation::wait_until(Deadline& deadline) {
     ~StopsWaiting() {
       if (self.transfer->done || self.session_->engine->inherited()) return;
       self.session_->engine->stop_waiting(*self.transfer);
-      error_of([&] { self.set_in_doubt(true); });
+      error_of([&] { self.set_wait_abandoned(true); });
     }
     Operation& self;
   } at_return{*this};
@@ -239,7 +239,7 @@ void Operation::abandon() {
   if (!is_receive() || claim_ != Claim::kOpen) return;
   claim_ = Claim::kAbandoned;
   register_unsettled();
-  if (!transfer->done) set_in_doubt(true);
+  if (!transfer->done) set_wait_abandoned(true);
   finish_local_copy();  // the next receive must find the message
   settle();
 }

@@ -38,7 +38,7 @@ struct Session {
   std::unordered_map<uint64_t, OperationPtr> unsettled;
   // The receives that still hold `into` but may never be collected, because they were abandoned or
   // a wait for them ended early. There is an entry for the address of each tensor of `into`.
-  std::set<std::pair<const void*, Operation*>> in_doubt;
+  std::set<std::pair<const void*, Operation*>> wait_abandoned;
 };
 
 // Makes the Python exception for an Error.
@@ -99,7 +99,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   bool is_receive() const { return transfer->kind == TransferKind::kReceive; }
   void start(std::optional<std::string_view> peer, bool detached);
   void take_over_targets();
-  void set_in_doubt(bool in_doubt);
+  void set_wait_abandoned(bool wait_abandoned);
   void register_unsettled();
   OperationPtr unregister();
   bool wait_until(Deadline& deadline);
@@ -133,7 +133,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   Claim claim_ = Claim::kOpen;
   bool registered_ = false;
   bool waited_ = false;
-  bool in_doubt_ = false;
+  bool wait_abandoned_ = false;
   bool wrote_ = false;
   std::optional<Error> into_error_;  // why `into` lacks the bytes that were written
   nb::object result_;

@@ -16,13 +16,13 @@ namespace tx {
 namespace {
 
 // Returns why this host memory must be staged and not registered, if there is a reason.
-std::optional<Staging> inspect(const Allocation& range) {
+std::optional<StagingReason> inspect(const Allocation& range) {
   // UCX checks only whether the first byte is pinned, and fails if a pinned range starts later.
   if (cuda::pinned(range.start, range.size, getpagesize()) == cuda::Pinned::kPartial) {
-    return Staging::kPartlyPinned;
+    return StagingReason::kPartlyPinned;
   }
   if (!range.hookable && is_private_file_mapping(range.start, range.size))
-    return Staging::kFileMapping;
+    return StagingReason::kFileMapping;
   return std::nullopt;
 }
 
@@ -145,7 +145,7 @@ HostCache& process_host_cache() {
   struct Instance {
     HostCache cache{inspect};
   };
-  return of_this_process<Instance>().cache;
+  return process_singleton<Instance>().cache;
 }
 
 bool make_outputs_here(Outputs& outputs) {

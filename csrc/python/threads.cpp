@@ -29,7 +29,7 @@ void serve_with_thread_state(const std::function<void()>& serve) {
 }
 
 void destroy_pending() {
-  BackendService& service = of_this_process<BackendService>();
+  BackendService& service = process_singleton<BackendService>();
   WithGil gil;
   const MayRunPython allowed;
   std::unique_lock lock(service.mutex);
@@ -46,7 +46,7 @@ ServicePtr start_python_service(const char* name) {
 }
 
 ServicePtr backend_service() {
-  BackendService& service = of_this_process<BackendService>();
+  BackendService& service = process_singleton<BackendService>();
   std::lock_guard lock(service.mutex);
   ServicePtr running = service.running.lock();
   if (running) return running;
@@ -76,7 +76,7 @@ void destroy_under_gil(std::shared_ptr<void> object) noexcept {
     may_run_python = true;
     return;
   }
-  BackendService& service = of_this_process<BackendService>();
+  BackendService& service = process_singleton<BackendService>();
   bool first = false;
   const std::optional<Error> no_thread = error_of([&] {
     {

@@ -38,7 +38,7 @@ void bind_starting(nb::module_& module, nb::class_<StartedTransport>& transport)
       .def("describe",
            [](StartedTransport& self, std::string device, size_t rdma_devices,
               std::string why_not_rdma) {
-             self.transport->device = std::move(device);
+             self.transport->device_name = std::move(device);
              self.transport->rdma_devices = rdma_devices;
              self.transport->why_not_rdma = std::move(why_not_rdma);
            })

@@ -103,7 +103,7 @@ class Connection {
   };
 
   // One end's half of a pushed batch.
-  struct Transfer {
+  struct PostedPush {
     // Finishes when this end's spans will not be touched again.
     RequestPtr ended;
     // Only for kMatchedPush. Finishes when this half is launched, and so will proceed with no
@@ -123,8 +123,8 @@ class Connection {
   // Post the two halves of a pushed batch: receive() on the reader, and send() on the owner. Both
   // get the same batch number, and spans of the same sizes. `reader` is the `address` of the
   // reader's end.
-  virtual Transfer receive(uint64_t /*batch*/, std::vector<Span>) { throw unsupported(); }
-  virtual Transfer send(uint64_t /*batch*/, std::vector<Span>, std::string /*reader*/) {
+  virtual PostedPush receive(uint64_t /*batch*/, std::vector<Span>) { throw unsupported(); }
+  virtual PostedPush send(uint64_t /*batch*/, std::vector<Span>, std::string /*reader*/) {
     throw unsupported();
   }
   // Slow. Makes the batches in flight fail soon, if the transport can. It is called once, before
@@ -134,7 +134,7 @@ class Connection {
   // Opaque bytes for the other end. The owner's go to connect(), and the reader's to send().
   std::string address;
   // How this end accesses its own host memory and its own GPU memory.
-  Access host = Access::kRegistered, gpu = Access::kRegistered;
+  Access host_access = Access::kRegistered, gpu_access = Access::kRegistered;
   // The most bytes to stage in one bounce buffer, if that should be less than the whole buffer.
   size_t chunk_size = SIZE_MAX;
 
@@ -147,7 +147,7 @@ class Connection {
   // The most batches that are posted at a time.
   size_t batches_in_flight = 2;
   // Whether to connect again with Peering::must_push if the reads of the test pattern fail.
-  bool could_push = false;
+  bool can_fall_back_to_push = false;
   // If not empty, GPU tensors are staged although the transport can register them. The text tells
   // the user why.
   std::string why_gpu_is_staged;
@@ -196,7 +196,7 @@ class Transport : public Registrar {
   int bounce_device = kHost;             // where its bounce buffers are: a GPU's ordinal, or kHost
   size_t bounce_size = kHostBounceSize;  // of each bounce buffer
   // The names of the RDMA devices that the transport has opened, or the UUID of its GPU.
-  std::string device;
+  std::string device_name;
   // Tells the user why the transport has no RDMA device, if it has none.
   std::string why_not_rdma;
 };

@@ -15,7 +15,7 @@ from tensorxfer import _core
 from tensorxfer._values import arrays
 from tensorxfer.errors import BackendUnavailable, LimitExceeded, TransferError
 
-_AS_SENT, _ON_HOST, _ON_GPU = range(3)  # as OutputLocation, in csrc/protocol/incoming_message.h
+_AS_SENT, _ON_HOST, _ON_GPU = range(3)  # as OutputLocation, in csrc/protocol/binding.h
 
 OutputSpec = tuple[int, str, list[int], int]  # a library, a dtype, a shape and a size
 OnDevice = tuple[int, int]  # an address or a stream's handle, and its device

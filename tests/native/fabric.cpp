@@ -66,14 +66,14 @@ class Fabric::FakeConnection final : public Connection {
   FakeConnection(Fabric& fabric, const Traits& traits, std::string name, bool must_push)
       : fabric_(fabric), polled_(traits.polled), matched_(traits.mode == Mode::kMatchedPush) {
     address = std::move(name);
-    host = traits.host;
-    gpu = traits.gpu;
+    host_access = traits.host;
+    gpu_access = traits.gpu;
     chunk_size = traits.chunk_size;
     mode = must_push ? Mode::kLossyPush : traits.mode;
     batch_size = traits.batch_size;
     batches_in_flight = traits.batches_in_flight;
-    could_push = traits.could_push;
-    may_lose_ = traits.mode == Mode::kLossyPush || traits.could_push;
+    can_fall_back_to_push = traits.can_fall_back_to_push;
+    may_lose_ = traits.mode == Mode::kLossyPush || traits.can_fall_back_to_push;
     ++fabric_.live_connections_;
   }
   ~FakeConnection() override { --fabric_.live_connections_; }
@@ -88,7 +88,7 @@ class Fabric::FakeConnection final : public Connection {
     fabric_.maybe_fail("the read cannot be posted");
     std::vector<std::pair<uint64_t, uint64_t>> registrations;  // local and remote
     for (const Read& read : reads) {
-      check(read.local || host == Access::kDirect || gpu == Access::kDirect,
+      check(read.local || host_access == Access::kDirect || gpu_access == Access::kDirect,
             "a target is not registered");
       check(read.remote || mode == Mode::kRead, "a read has no key");
       registrations.emplace_back(
@@ -112,7 +112,7 @@ class Fabric::FakeConnection final : public Connection {
     });
   }
 
-  Transfer receive(uint64_t number, std::vector<Span> spans) override {
+  PostedPush receive(uint64_t number, std::vector<Span> spans) override {
     const std::shared_ptr<Push> push = push_of(number);
     push->to = std::move(spans);
     const auto batch = post([&fabric = fabric_, push, matched = matched_](Batch& batch) {
@@ -128,7 +128,7 @@ class Fabric::FakeConnection final : public Connection {
     return {batch, batch->launched};
   }
 
-  Transfer send(uint64_t number, std::vector<Span> spans, std::string) override {
+  PostedPush send(uint64_t number, std::vector<Span> spans, std::string) override {
     fabric_.maybe_fail("the push cannot be posted");
     const bool lost = may_lose_ && fabric_.fails();
     auto move = [&fabric = fabric_, spans, lost, matched = matched_](Batch& batch, Push& push) {

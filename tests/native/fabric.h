@@ -24,7 +24,7 @@ class Fabric {
     Access host = Access::kRegistered, gpu = Access::kNone;
     size_t chunk_size = SIZE_MAX, batch_size = 64 * MiB, batches_in_flight = 2;
     size_t rdma_devices = 0;
-    bool could_push = false, polled = false;
+    bool can_fall_back_to_push = false, polled = false;
   };
 
   explicit Fabric(Random& random);

@@ -13,7 +13,7 @@ namespace tx::test {
 class TestEndpoint {
  public:
   struct LinkOptions {
-    Route route;
+    LinkRoute route;
     bool direct;  // whether the direct copy is allowed; only shm can use it
     bool prefers_backend;
   };
@@ -50,7 +50,7 @@ class TestEndpoint {
     opening.route = options.route;
     opening.channel = std::move(channel);
     opening.process = process;
-    opening.why_not_direct = options.direct && options.route == Route::kShm ? "" : "it is off";
+    opening.why_not_direct = options.direct && options.route == LinkRoute::kShm ? "" : "it is off";
     auto& link = links[link_id];
     link = std::make_unique<Link>(std::move(opening), receiver, transports, publications);
     if (!peer) return *link;

@@ -48,7 +48,7 @@ Error partitioned() {
                "its host has not answered within partition_timeout, so it is down or cut off");
 }
 
-bool limit_handshake(const Fd& socket, Duration timeout) {
+bool set_handshake_timeout(const Fd& socket, Duration timeout) {
   // Older Linux rounds the value to its ticks, so it may read back slightly different.
   set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, timeout / 1ms);
   return keep_alive(socket, timeout) && get_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT) > 0;

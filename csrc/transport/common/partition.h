@@ -14,7 +14,7 @@ Error partitioned();
 
 // Makes the connected socket fail with ETIMEDOUT after `timeout` of silence, until a
 // PartitionDetector takes over. Returns false if the kernel ignores the socket options for that.
-bool limit_handshake(const Fd& socket, Duration timeout);
+bool set_handshake_timeout(const Fd& socket, Duration timeout);
 
 // Turns keepalive on and reads TCP_INFO. TCP_USER_TIMEOUT would be simpler, but it also ends a
 // connection whose receive window stays at zero, as a stopped receiver's does.

@@ -210,7 +210,7 @@ class WorkerTransport::WorkerConnection final : public Connection {
  public:
   explicit WorkerConnection(TransportRef transport) : state_(std::make_shared<State>()) {
     address = char(transport->read_methods()) + transport->address_;
-    if (transport->device.empty()) chunk_size = kCopiedChunkSize;
+    if (transport->device_name.empty()) chunk_size = kCopiedChunkSize;
     state_->transport = std::move(transport);
     state_ = destroyed_on(state_->transport->service, state_);
   }
@@ -218,7 +218,7 @@ class WorkerTransport::WorkerConnection final : public Connection {
   void start_reading(uint8_t read_methods, std::string_view owner) {
     by_device_ = read_methods & kDevice;
     if (!(read_methods & ~kCma)) why_gpu_is_staged = "UCX reads a GPU's memory only over RDMA";
-    could_push = true;
+    can_fall_back_to_push = true;
     state_->connect(owner);
   }
 
@@ -243,14 +243,14 @@ class WorkerTransport::WorkerConnection final : public Connection {
     return request;
   }
 
-  Transfer receive(uint64_t batch, std::vector<Span> spans) override {
+  PostedPush receive(uint64_t batch, std::vector<Span> spans) override {
     WorkerTransport& transport = *state_->transport;
     std::lock_guard lock(transport.receives_mutex_);
     return {transport.receives_[batch] =
                 std::make_shared<PushReceive>(transport, batch, std::move(spans))};
   }
 
-  Transfer send(uint64_t batch, std::vector<Span> spans, std::string reader) override {
+  PostedPush send(uint64_t batch, std::vector<Span> spans, std::string reader) override {
     auto peer = [state = state_, reader = std::move(reader)]() -> Peer& {
       return state->connect(reader);
     };

@@ -88,7 +88,7 @@ class WorkerTransport : public Transport, public std::enable_shared_from_this<Wo
   class PushReceive;
   class WorkerConnection;
 
-  uint8_t read_methods() const { return read_methods_ | (device.empty() ? 0 : kDevice); }
+  uint8_t read_methods() const { return read_methods_ | (device_name.empty() ? 0 : kDevice); }
 
   const uint8_t read_methods_;
   std::mutex receives_mutex_;

@@ -97,8 +97,8 @@ class IpcConnection final : public Connection {
     // A process cannot open its own handles, and needs none. Host memory on this route is pinned
     // memory, which only the process that has it can copy.
     const bool reaches_host = reads || peer.same_process;
-    host = reaches_host ? Access::kDirect : Access::kNone;
-    gpu = reads ? Access::kDirect : Access::kRegistered;
+    host_access = reaches_host ? Access::kDirect : Access::kNone;
+    gpu_access = reads ? Access::kDirect : Access::kRegistered;
     mode = peer.same_process ? Mode::kRead : Mode::kReadByKey;
     batch_size = kGpuBatchSize;
   }
@@ -143,7 +143,7 @@ class IpcTransport final : public Transport {
       : Transport(service), device_(destroyed_on(service, std::make_shared<Device>(ordinal))) {
     bounce_device = ordinal;
     bounce_size = kGpuBounceSize;
-    device = cuda::devices().at(ordinal).uuid;
+    device_name = cuda::devices().at(ordinal).uuid;
   }
 
   std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size, int) override {

@@ -109,7 +109,7 @@ class Communicator {
       library_.check("NCCL", state);
       if (satisfied && state == kSuccess) return;
       if (aborting) throw aborted();
-      const Duration pause = pause_after(Clock::now() - began);
+      const Duration pause = backoff_after(Clock::now() - began);
       pause == 0s ? std::this_thread::yield() : std::this_thread::sleep_for(pause);
     }
   }
@@ -129,15 +129,15 @@ class NcclConnection final : public Connection {
   NcclConnection(std::shared_ptr<Communicator> communicator, const UniqueId& id)
       : communicator_(destroyed_on(thread_, communicator)) {
     address = bytes_of(id);
-    host = Access::kNone;
-    gpu = Access::kDirect;
+    host_access = Access::kNone;
+    gpu_access = Access::kDirect;
     mode = Mode::kMatchedPush;
     batch_size = kGpuBatchSize;
     thread_->post([communicator, id] { communicator->join(id); });
   }
 
-  Transfer receive(uint64_t, std::vector<Span> spans) override { return post(std::move(spans)); }
-  Transfer send(uint64_t, std::vector<Span> spans, std::string) override {
+  PostedPush receive(uint64_t, std::vector<Span> spans) override { return post(std::move(spans)); }
+  PostedPush send(uint64_t, std::vector<Span> spans, std::string) override {
     return post(std::move(spans));
   }
 
@@ -147,8 +147,8 @@ class NcclConnection final : public Connection {
   }
 
  private:
-  Transfer post(std::vector<Span> spans) {
-    const Transfer transfer{std::make_shared<Request>(), std::make_shared<Request>()};
+  PostedPush post(std::vector<Span> spans) {
+    const PostedPush transfer{std::make_shared<Request>(), std::make_shared<Request>()};
     thread_->post([communicator = communicator_, spans = std::move(spans), transfer] {
       communicator->run(spans, *transfer.launched, *transfer.ended);
     });
@@ -165,7 +165,7 @@ class NcclTransport final : public Transport {
       : Transport(Service::start("tx-service")), library_(library) {
     bounce_device = ordinal;
     bounce_size = kGpuBounceSize;
-    device = cuda::devices().at(ordinal).uuid;
+    device_name = cuda::devices().at(ordinal).uuid;
   }
   ~NcclTransport() override {
     const Time deadline = Clock::now() + kAbortTimeout;

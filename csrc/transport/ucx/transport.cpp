@@ -357,14 +357,14 @@ void UcxTransport::run_thread() {
     if (cuda::started()) error_of(cuda::relax_capture_mode);
     bool worked = false, busy = false;
     for (size_t worker = 0; worker < workers.size(); ++worker) {
-      while (locks[worker].wanted()) std::this_thread::yield();
+      while (locks[worker].has_waiters()) std::this_thread::yield();
       std::lock_guard lock(locks[worker]);
       worked |= api.ucp_worker_progress(workers[worker].get()) > 0;
       busy |= !worked && api.ucp_worker_arm(workers[worker].get()) == UCS_ERR_BUSY;
     }
     if (!worked && (busy || ::poll(events_.data(), events_.size(), 0) > 0)) {
       // While a peer is stopped, UCX's TCP may keep signalling an event that it does not handle.
-      std::this_thread::sleep_for(std::min(pause_after(Clock::now() - woken), kLongestPause));
+      std::this_thread::sleep_for(std::min(backoff_after(Clock::now() - woken), kLongestPause));
       continue;
     }
     if (!worked && !stopping_) ::poll(events_.data(), events_.size(), kLongestSleepMs);

@@ -83,7 +83,7 @@ class Script {
     traits.chunk_size = bits & 64 ? 16 * KiB : SIZE_MAX;
     const auto role = role_ == Role::kOwner ? Peer::Role::kOwner : Peer::Role::kMember;
     if (role_ != Role::kReader) peer_ = std::make_shared<Peer>(role, kDialer);
-    endpoint_.connect(1, peer_, 1, {Route(bits & 1), bool(bits & 2), bool(bits & 4)},
+    endpoint_.connect(1, peer_, 1, {LinkRoute(bits & 1), bool(bits & 2), bool(bits & 4)},
                       std::make_unique<ScriptChannel>(*this));
   }
 

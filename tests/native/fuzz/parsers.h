@@ -49,7 +49,7 @@ inline Handshake acceptor() {
 // Feeds `bytes` to the handshake until it is done, at most `at_once` bytes at a time.
 inline void feed(Handshake& handshake, std::string_view bytes, size_t at_once = 1 * KiB) {
   while (!bytes.empty() && !handshake.done()) {
-    const std::string_view piece = bytes.substr(0, std::min(handshake.wanted(), at_once));
+    const std::string_view piece = bytes.substr(0, std::min(handshake.bytes_needed(), at_once));
     check(!piece.empty(), "a handshake wants no more bytes, but is not done");
     bytes.remove_prefix(piece.size());
     handshake.feed(piece);
@@ -126,7 +126,7 @@ inline void fuzz_head(Input in) try {
   for (uint32_t node = 0; node < std::min<size_t>(manifest.nodes.size(), 16); ++node) {
     manifest.path_to(node) + manifest.describe(node) + manifest.literal(node);
   }
-  check(identity_of(manifest, 0).size() <= head.size(), "a key is longer than its whole head");
+  check(canonical_key(manifest, 0).size() <= head.size(), "a key is longer than its whole head");
 
   message.bind(into.payload.manifest.nodes.empty() ? nullptr : &into.payload, where);
   if (message.binding.needs_outputs()) return void(message.binding.output_specs());
@@ -158,7 +158,7 @@ inline void fuzz_selection(Input in) {
   const std::string request = request_of(in.value()).append(in.rest());
   Payload part;
   try {
-    part = answer(publication.payload, request);
+    part = apply_request(publication.payload, request);
   } catch (const Error&) {
     return;
   }

@@ -195,9 +195,9 @@ inline std::vector<std::string> seeds() {
       length_prefixed(encode({{"ucx", 1}})), "E9020");
   // Sends with no credit, and then Want, Decline, Progress, Credit and Bye.
   add("f000sat0020sbo0020F;000", length_prefixed("b"), "c1F9021", length_prefixed("no"),
-      "E<011E:100E=000");
+      "E<011E:010E=000");
   // The endpoint fetches three times.
-  add("f102f-H010O00jE2011fo0020H020o0020c2f-E3035");
+  add("f102f-H010aO00jE2011fo0020H020ao0020c2f-E3035");
   // The peer fetches a publication, and then a released one and an unknown one.
   add("f201pO01G011-E8010", pull('1'), "u1G021-G032-");
   // A Want frame, as raw bytes.

@@ -159,7 +159,7 @@ class CacheModelTest {
       if (!expect_hit) return;
       ++entry->users;
     } else {
-      const std::optional<Staging> expected =
+      const std::optional<StagingReason> expected =
           model_acquire(registrar, window, block.hookable, entry);
       coverage = cache_.acquire(registrar, bytes.start, bytes.size(),
                                 {window.start, window.size(), block.hookable});
@@ -174,12 +174,12 @@ class CacheModelTest {
 
   // Applies acquire() to the model. Returns why the bytes must be staged, or nothing if they get a
   // registration. `entry` is the entry that covers the bytes, or end(); it is set to any new entry.
-  std::optional<Staging> model_acquire(const FakeRegistrar& registrar, Range window, bool hookable,
-                                       Entries::iterator& entry) {
+  std::optional<StagingReason> model_acquire(const FakeRegistrar& registrar, Range window,
+                                             bool hookable, Entries::iterator& entry) {
     if (entry == entries_.end()) {
       auto overlaps_window = [&](const Entry& one) { return one.range.overlaps(window); };
-      if (std::ranges::any_of(entries_, overlaps_window)) return Staging::kOverlap;
-      if (!fits(window, true)) return Staging::kOverLimit;
+      if (std::ranges::any_of(entries_, overlaps_window)) return StagingReason::kOverlap;
+      if (!fits(window, true)) return StagingReason::kOverLimit;
       while (!fits(window, false)) {
         const auto oldest = std::ranges::find(entries_, 0u, &Entry::users);
         for (const FakeRegistrar* holder : oldest->registrars) ++evictions_[holder];
@@ -188,13 +188,13 @@ class CacheModelTest {
       entry = entries_.insert(entries_.end(), {window, hookable});
     } else if (!entry->hooked &&
                !(entry->range.within(window) && entry->registrars.contains(&registrar))) {
-      return Staging::kOverlap;
+      return StagingReason::kOverlap;
     }
     ++entry->users;
     if (entry->registrars.contains(&registrar)) return ++hits_[&registrar], std::nullopt;
-    if (entry->range.overlaps(pinned_)) return model_release(entry), Staging::kPartlyPinned;
+    if (entry->range.overlaps(pinned_)) return model_release(entry), StagingReason::kPartlyPinned;
     ++misses_[&registrar];
-    if (registrar.refuses) return model_release(entry), Staging::kRefused;
+    if (registrar.refuses) return model_release(entry), StagingReason::kRefused;
     entry->registrars.insert(&registrar);
     return std::nullopt;
   }
@@ -256,7 +256,7 @@ class CacheModelTest {
   }
 
   void compare() {
-    for (FakeRegistrar& registrar : registrars_) registrar.service->collect();
+    for (FakeRegistrar& registrar : registrars_) registrar.service->drop_discarded();
     for (const Use& use : uses_) {
       check(use.registrar->ranges.contains(use.range), "cache: a registration in use has ended");
     }
@@ -288,7 +288,7 @@ class CacheModelTest {
   std::array<FakeRegistrar, 2> registrars_;
   HostCache cache_{[this](const Allocation& range) {
                      const bool pinned = pinned_.overlaps({range.start, range.start + range.size});
-                     return pinned ? std::optional(Staging::kPartlyPinned) : std::nullopt;
+                     return pinned ? std::optional(StagingReason::kPartlyPinned) : std::nullopt;
                    },
                    kMostEntries};
   std::list<Use> uses_;

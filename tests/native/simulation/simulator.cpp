@@ -108,7 +108,7 @@ void Simulator::choose_transports() {
         .batch_size = random_.pick({small, 64 * MiB}),
         .batches_in_flight = 1 + random_.below(3),
         .rdma_devices = random_.pick<size_t>({0, 1, 1, 2}),
-        .could_push = !keyless && random_.one_in(2),
+        .can_fall_back_to_push = !keyless && random_.one_in(2),
         .polled = random_.one_in(2)};
     preferences_.host.push_back(route);
   }
@@ -270,7 +270,7 @@ void Simulator::post_receive(Node& node, int source, const std::string& tag, boo
   if (peer && !node.endpoint.receiver.has_message(tag, *peer)) ensure_link(node, peer);
   Call& call = new_call(node, source, with_into);
   on_started(call, node.endpoint.receive(peer, tag, with_into ? call.value->payload() : Payload{}));
-  call.transfer->in_doubt = put_back_odds_ && random_.one_in(2);
+  call.transfer->wait_abandoned = put_back_odds_ && random_.one_in(2);
 }
 
 void Simulator::publish(Node& node) {
@@ -450,7 +450,7 @@ void Simulator::connect(Node& dialer, const PeerPtr& peer) {
   Node& acceptor = nodes_[peer->address.port];
   const uint64_t link = 2 * connections_.size();
   auto& [there, back] = connections_.emplace_back(std::array{dialer.number, acceptor.number}).pipes;
-  const TestEndpoint::LinkOptions options{random_.pick({Route::kShm, Route::kTcp}),
+  const TestEndpoint::LinkOptions options{random_.pick({LinkRoute::kShm, LinkRoute::kTcp}),
                                           !random_.one_in(4), !preferences_.backends().empty()};
   const bool member = peer->role == Peer::Role::kMember;
   dialer.endpoint.connect(link, peer, acceptor.number, options,

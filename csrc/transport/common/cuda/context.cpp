@@ -18,7 +18,7 @@ struct Contexts {
 }  // namespace
 
 ContextPtr Context::of(int ordinal) {
-  Contexts& contexts = of_this_process<Contexts>();
+  Contexts& contexts = process_singleton<Contexts>();
   std::lock_guard lock(contexts.mutex);
   ContextPtr context = contexts.by_ordinal[ordinal].lock();
   if (!context) contexts.by_ordinal[ordinal] = context = std::make_shared<Context>(ordinal);
