@@ -9,7 +9,7 @@ NATIVE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install -q --no-compile
 
-.PHONY: bench test test-gpu test-rdma compare lint format stubs ptx build clean
+.PHONY: bench test test-all test-gpu test-rdma compare lint format stubs ptx build wheel clean
 
 bench: build  ## A size sweep between two processes; ARGS goes to tensorxfer-bench
 	$(BIN)/tensorxfer-bench $(ARGS)
@@ -43,6 +43,8 @@ lint: build .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/python .ci/check_includes.py
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS)
 	$(BIN)/python -m nanobind.stubgen -q -m tensorxfer._core -o build/_core.pyi
 	diff tensorxfer/_core.pyi build/_core.pyi  # if they differ, run `make stubs`
@@ -61,6 +63,14 @@ ptx: .venv/dev
 
 build: .venv/built
 
+# The wheel is built from the sdist. auditwheel tags it for the oldest glibc that it can run on.
+wheel: .venv/dev  ## A manylinux wheel in dist/, tested in a new environment; ARGS goes to .ci/check-wheel
+	rm -rf dist build/wheel
+	$(BIN)/python -m build --quiet --outdir build/wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
+	.ci/check-wheel dist/*.whl $(ARGS)
+
 clean:
 	rm -rf .venv build dist *.egg-info tensorxfer/*.so
 
@@ -69,7 +79,7 @@ clean:
 	$(INSTALL) -r $<
 	touch $@
 
-# pip compiles in a temporary folder, so it runs once, and later changes are built in place.
+# pip runs only if the package's metadata may have changed. Both commands keep build/objects.
 .venv/built: .venv/base pyproject.toml setup.py $(NATIVE) $(PTX)
 	@echo "Compiling the native core."
 	$(if $(filter .venv/base pyproject.toml,$?), \

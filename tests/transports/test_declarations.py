@@ -1,5 +1,7 @@
-"""Our own declarations of CUDA's and NCCL's calls agree with the real headers."""
+"""Our own declarations of CUDA's, NCCL's and DLPack's interfaces agree with the real headers."""
 
+import importlib.metadata
+import re
 import subprocess
 
 from tests.conftest import unavailable
@@ -68,6 +70,53 @@ EQUAL = {
 CONFIG_FIELDS = ["size", "magic", "version", "blocking"]
 
 
+# Each of our structs, theirs, and their name for each of our fields.
+DLPACK_STRUCTS = {
+    ("Version", "DLPackVersion"): {"major": "major", "minor": "minor"},
+    ("Tensor", "DLTensor"): {
+        "data": "data",
+        "device_type": "device.device_type",
+        "device_id": "device.device_id",
+        "rank": "ndim",
+        "code": "dtype.code",
+        "bits": "dtype.bits",
+        "lanes": "dtype.lanes",
+        "shape": "shape",
+        "strides": "strides",
+        "byte_offset": "byte_offset",
+    },
+    ("ManagedTensor", "DLManagedTensorVersioned"): {
+        "version": "version",
+        "context": "manager_ctx",
+        "deleter": "deleter",
+        "flags": "flags",
+        "tensor": "dl_tensor",
+    },
+    ("ExchangeTable", "DLPackExchangeAPI"): {
+        "version": "header.version",
+        "older_table": "header.prev_api",
+        "allocate": "managed_tensor_allocator",
+        "export_owned": "managed_tensor_from_py_object_no_sync",
+        "import_owned": "managed_tensor_to_py_object_no_sync",
+        "export_borrowed": "dltensor_from_py_object_no_sync",
+    },
+}
+DLPACK_CONSTANTS = {
+    "kMajorVersion": "DLPACK_MAJOR_VERSION",
+    "kCpu": "kDLCPU",
+    "kCuda": "kDLCUDA",
+    "kCudaHost": "kDLCUDAHost",
+}
+
+
+def assert_compiles(program, checks, folders):
+    source = program + "".join(f"static_assert({check});\n" for check in checks)
+    includes = [f"-I{folder}" for folder in [build.ROOT / "csrc", *folders]]
+    command = ["g++", "-std=c++20", "-fsyntax-only", *includes, "-xc++", "-"]
+    result = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert result.returncode == 0, result.stderr
+
+
 def test_every_call_and_constant():
     try:
         headers = [build.header_of(package) for package in build.HEADERS]
@@ -77,8 +126,21 @@ def test_every_call_and_constant():
     checks += [
         f"offsetof(tx::nccl::Config, {f}) == offsetof(ncclConfig_t, {f})" for f in CONFIG_FIELDS
     ]
-    source = PROGRAM + "".join(f"static_assert({check});\n" for check in checks)
-    folders = [build.ROOT / "csrc", build.HERE, *(header.parent for header in headers)]
-    command = ["g++", "-std=c++20", "-fsyntax-only", *(f"-I{one}" for one in folders), "-xc++", "-"]
-    result = subprocess.run(command, input=source, text=True, capture_output=True)
-    assert result.returncode == 0, result.stderr
+    assert_compiles(PROGRAM, checks, [build.HERE, *(header.parent for header in headers)])
+
+
+def test_dlpack_against_the_header_in_torch():
+    """DLPack's makers publish no Python package with its header, but torch ships a copy."""
+    checks = [f"long({ours}) == long({theirs})" for ours, theirs in DLPACK_CONSTANTS.items()]
+    for (ours, theirs), fields in DLPACK_STRUCTS.items():
+        for our_field, their_field in fields.items():
+            checks.append(f"offsetof({ours}, {our_field}) == offsetof({theirs}, {their_field})")
+            checks.append(f"sizeof({ours}::{our_field}) == sizeof({theirs}::{their_field})")
+    dtypes = re.findall(r'\{"(\w+)", (\d+),', (build.ROOT / "csrc/python/array.h").read_text())
+    assert ("float32", "2") in dtypes
+    for name, code in dtypes:
+        family = name.rstrip("0123456789") if "_" not in name else name
+        checks.append(f"{code} == kDL{family.capitalize().replace('Uint', 'UInt')}")
+    program = '#include <ATen/dlpack.h>\n#include "python/dlpack.h"\nusing namespace tx::dlpack;\n'
+    headers = importlib.metadata.distribution("torch").locate_file("torch/include")
+    assert_compiles(program, checks, [headers])

@@ -325,7 +325,7 @@ std::unique_ptr<Connection> WorkerTransport::connect(const Peering& peer,
   peer.must_read || (common && !peer.must_push) ? connection->start_reading(common, address)
                                                 : connection->start_receiving();
   if (peer.must_push && (common & kDevice)) {
-    connection->why_not_rdma = concat("reads over ", device, " do not reach the peer");
+    connection->why_not_rdma = concat("reads over ", device_name, " do not reach the peer");
   }
   return connection;
 }

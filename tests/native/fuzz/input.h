@@ -37,6 +37,7 @@
 // For example, "{sao00213sbi7}" is {"a": an offered tensor of three 4-byte items, "b": 7}.
 #pragma once
 
+#include "protocol/outgoing_message.h"
 #include "protocol/selection.h"
 #include "value.h"
 
