@@ -114,7 +114,7 @@ def test_what_cannot_be_measured(start, flags, code, message):
 
 
 def doctor(start, prelude):
-    no_host_backends = "from tensorxfer.backends import registry; registry.names = list"  # slow
+    no_host_backends = "from tensorxfer.backends import _registry; _registry.names = list"  # slow
     return finish(start("doctor", prelude=f"{no_host_backends}\n{prelude}"))[0]
 
 
@@ -126,7 +126,7 @@ def test_doctor(start):
 
 
 def test_doctor_tells_of_routes_that_fail(start):
-    no_nccl = "from tensorxfer.backends import libnccl; libnccl._choose = lambda: 'absent.so'"
+    no_nccl = "from tensorxfer._system import nccl; nccl._choose = lambda: 'absent.so'"
     out = " ".join(doctor(start, f"{NO_TORCH}\n{no_nccl}\n{ONE_WRONG_BYTE}").split())
     assert "NCCL does not load why:" in out
     assert out.count("does not work why: wrong bytes arrived: 1. remedy:") == 2

@@ -14,7 +14,7 @@ def environment():
     """Variables under which any Python process has the driver, CuPy and a torch with GPUs."""
     from tests.support.cuda import build  # imports tensorxfer
 
-    search_path = [str(HERE / "site"), str(HERE.parents[2]), os.environ.get("PYTHONPATH")]
+    search_path = [str(HERE / "site"), str(build.ROOT), os.environ.get("PYTHONPATH")]
     return build.environment(needs_ucx=False) | {"PYTHONPATH": ":".join(filter(None, search_path))}
 
 
