@@ -26,6 +26,7 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 import tensorxfer as tx
 from tensorxfer.integrations import _ray_hooks, _ray_inline
 from tensorxfer.integrations._ray_settings import Settings, settings
+from tensorxfer.system import parse_size
 
 _REMEMBERED_ABORTS = 4096  # each has to last only while its receive waits in Ray's queue
 
@@ -86,6 +87,8 @@ class Transport(TensorTransportManager):
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> Contents:
         limit = settings.options.get("inline_bytes", _ray_inline.MAX_BYTES)
+        if isinstance(limit, str):
+            limit = parse_size(limit)
         source: _ray_inline.Packed | tx.Ticket | None = _ray_inline.pack(rdt_object, limit)
         device = "cpu"
         if source is None:

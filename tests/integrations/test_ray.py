@@ -193,6 +193,16 @@ def test_a_plain_actor_puts_with_the_options_that_it_was_created_with(actors):
 
 @on_auto_alone
 @in_driver
+def test_inline_bytes_may_be_text(actors):
+    for limit, inline in ("1k", True), ("0k", False):
+        with temporary_options(inline_bytes=limit):
+            ref = put(numbered(1, SMALL))
+            assert is_inline(ref) == inline
+            assert run(actors.b, number_of, ref) == 1
+
+
+@on_auto_alone
+@in_driver
 def test_an_async_actor_sends_and_receives(actors):
     actor = actors.AsyncActor.remote()
     sources = [actors.a.make.remote(numbered, n, (SMALL, LARGE)[n % 2]) for n in range(8)]
