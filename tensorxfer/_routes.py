@@ -33,7 +33,7 @@ class Preferences(NamedTuple):
     over RDMA, unless the peer has asked for it by name."""
     unknown: Sequence[str] = ()
     gpu: Sequence[str] = ()
-    stages: bool = True
+    allows_staging: bool = True
     """Whether a tensor may go from one GPU to another by a route for host memory."""
 
     def backends(self, ahead_of: str = "") -> list[str]:
@@ -74,7 +74,7 @@ def requested(backend: str | Sequence[str]) -> Preferences:
         )
     automatic = [name for name in for_gpus + names if name not in LINKS and name not in given]
     unknown = [name for name in asked if name not in names + for_gpus]
-    return Preferences(names or LINKS, automatic, unknown, for_gpus, stages=bool(names))
+    return Preferences(names or LINKS, automatic, unknown, for_gpus, allows_staging=bool(names))
 
 
 def profile(preferences: Preferences) -> _core.Profile:

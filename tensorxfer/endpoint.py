@@ -25,7 +25,7 @@ _MAX_INLINE_BYTES = 2**27
 _MAX_PARTITION_SECONDS = 10**6  # the kernel counts milliseconds in an int
 # How long an implicit close goes on delivering messages. No caller would see it fail, since the
 # endpoint was dropped, was left open at exit, or is closed because of an exception.
-_PARTING_SECONDS = 2.0
+_IMPLICIT_CLOSE_SECONDS = 2.0
 _STOP_TRANSPORTS_SECONDS = 2.0
 
 _exiting = threading.Event()
@@ -72,7 +72,7 @@ class Endpoint:
         self._preferences = preferences = _routes.requested(_setting(backend, "BACKEND", "auto"))
         for name in preferences.unknown:
             log.warn(f"The backend {name!r} is skipped: there is no such backend.")
-        if not preferences.stages:
+        if not preferences.allows_staging:
             _routes.require_gpu_route(preferences.gpu)
         host = _host_in(_setting(host, "HOST", "127.0.0.1"))
         self._core = _core.Endpoint(
@@ -281,7 +281,7 @@ def _close(core: _core.Endpoint, timeout: Timeout) -> None:
 
 def _close_quietly(core: _core.Endpoint) -> None:
     with contextlib.suppress(TransferError):
-        _close(core, _PARTING_SECONDS)
+        _close(core, _IMPLICIT_CLOSE_SECONDS)
 
 
 @atexit.register

@@ -2,7 +2,7 @@
 
 namespace tx {
 
-void Binding::bind(Payload* into, OutputLocation where) {
+void Binding::bind(Payload* into, OutputLocation output_location) {
   into_ = nullptr;
   outputs.reset();
   uses_.clear();
@@ -10,7 +10,7 @@ void Binding::bind(Payload* into, OutputLocation where) {
   filled_by_.clear();
   conflicts_.clear();
   output_numbers_.clear();
-  if (!into && where == OutputLocation::kHost) return;
+  if (!into && output_location == OutputLocation::kHost) return;
 
   uses_.resize(message_.tensors.size());
   if (into) bind_into(*into);
@@ -21,7 +21,7 @@ void Binding::bind(Payload* into, OutputLocation where) {
     if (next_pair != pairs_.end() && next_pair->message_node == index) {
       ++next_pair;
     } else if (message_.nodes[index].has_tensor()) {
-      bind_new_tensor(message_.nodes[index], where);
+      bind_new_tensor(message_.nodes[index], output_location);
     }
   }
 }
@@ -47,10 +47,11 @@ void Binding::bind_into(Payload& into) {
   }
 }
 
-void Binding::bind_new_tensor(const Node& node, OutputLocation where) {
+void Binding::bind_new_tensor(const Node& node, OutputLocation output_location) {
   const bool sent_from_gpu = message_.tensors[node.value].device != kHost;
-  const bool wanted_on_gpu =
-      where == OutputLocation::kAsSent ? sent_from_gpu : where == OutputLocation::kGpu;
+  const bool wanted_on_gpu = output_location == OutputLocation::kAsSent
+                                 ? sent_from_gpu
+                                 : output_location == OutputLocation::kGpu;
   const bool can_be_on_gpu = node.kind == Kind::kTensor && node.library != Library::kNumpy;
   if (!wanted_on_gpu || !can_be_on_gpu) {
     uses_[node.value].block = true;

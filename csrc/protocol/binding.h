@@ -40,7 +40,7 @@ class Binding {
   explicit Binding(const Manifest& message) : message_(message) {}
 
   // Replaces the binding. `into` may be null. Throws kMismatch or kBadValue.
-  void bind(Payload* into, OutputLocation where);
+  void bind(Payload* into, OutputLocation output_location);
   void clear() { bind(nullptr, OutputLocation::kHost); }
 
   const Payload* into() const { return into_; }
@@ -73,7 +73,7 @@ class Binding {
   };
 
   void bind_into(Payload& into);
-  void bind_new_tensor(const Node& node, OutputLocation where);
+  void bind_new_tensor(const Node& node, OutputLocation output_location);
 
   const Manifest& message_;
   const Payload* into_ = nullptr;

@@ -52,7 +52,7 @@ std::string Profile::encode() const {
   for (auto* names : {&preferences.host, &preferences.gpu, &preferences.automatic}) {
     put_names(out, *names);
   }
-  out.put(uint8_t(preferences.stages)).text(preferences.rdma_obstacle);
+  out.put(uint8_t(preferences.allows_staging)).text(preferences.rdma_obstacle);
   out.text(machine).text(process).array(gpus);
   return body;
 }

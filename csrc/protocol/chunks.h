@@ -73,7 +73,7 @@ struct Preferences {
   // only over RDMA, unless the peer has asked for it by name.
   std::vector<std::string> automatic;
   // Whether a tensor may go from one GPU to another by a route for host memory.
-  bool stages = true;
+  bool allows_staging = true;
   // Why this endpoint cannot use RDMA, or empty.
   std::string rdma_obstacle;
 

@@ -55,9 +55,9 @@ std::string IncomingMessage::path_of(size_t tensor) const {
 
 // ---- Step 1: binding ----
 
-void IncomingMessage::bind(Payload* into, OutputLocation where) {
-  const bool stays_on_host = where == OutputLocation::kAsSent && !from_gpu;
-  binding.bind(into, stays_on_host ? OutputLocation::kHost : where);
+void IncomingMessage::bind(Payload* into, OutputLocation output_location) {
+  const bool stays_on_host = output_location == OutputLocation::kAsSent && !from_gpu;
+  binding.bind(into, stays_on_host ? OutputLocation::kHost : output_location);
 }
 
 // ---- Step 2: destinations ----

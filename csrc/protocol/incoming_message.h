@@ -54,7 +54,7 @@ class IncomingMessage {
   std::string path_of(size_t tensor) const;
 
   // Step 1. `into` may be null. Throws kMismatch or kBadValue.
-  void bind(Payload* into, OutputLocation where);
+  void bind(Payload* into, OutputLocation output_location);
 
   // Step 2. Throws kLimitExceeded.
   void choose_destinations(bool allow_in_place);

@@ -339,7 +339,7 @@ void Receiver::match(const IncomingPtr& message, const TransferPtr& receive) {
   matched_offers_ += message->offered_size > 0;
   matcher_.mark_matched(*message);
   try {
-    message->bind(receive->has_into() ? &receive->payload : nullptr, receive->where);
+    message->bind(receive->has_into() ? &receive->payload : nullptr, receive->output_location);
   } catch (const Error& error) {
     return requeue(message, error);
   }

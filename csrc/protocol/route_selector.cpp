@@ -125,7 +125,7 @@ class RouteSelector::Negotiation final : public Task {
     } else {
       add(local_.gpu);
       add(remote.gpu);
-      choice.may_fall_back = local_.stages && remote.stages;
+      choice.may_fall_back = local_.allows_staging && remote.allows_staging;
     }
     stage_ = Stage::kTrying;
   }

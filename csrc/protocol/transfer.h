@@ -76,7 +76,7 @@ struct Transfer : TransferState {
   std::string tag;
   Payload payload;          // the value to send, or `into`
   OutgoingMessage message;  // the message to send, or the one that would fit `into` exactly
-  OutputLocation where = OutputLocation::kAsSent;
+  OutputLocation output_location = OutputLocation::kAsSent;
   std::shared_ptr<void> output_device;  // Python's record of the device and stream for new tensors
   std::string head;                     // the head that a receive got on the fast path
   std::string request;                  // what a fetch selects: see selection.h

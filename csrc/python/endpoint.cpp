@@ -64,9 +64,10 @@ std::string request_for(nb::handle selection) {
 }
 
 void set_output_device(Operation& receive, nb::handle output_device) {
-  receive.transfer->where = OutputLocation::kAsSent;
+  receive.transfer->output_location = OutputLocation::kAsSent;
   if (output_device.is_none()) return;
-  receive.transfer->where = OutputLocation(nb::cast<uint8_t>(output_device.attr("where")));
+  receive.transfer->output_location =
+      OutputLocation(nb::cast<uint8_t>(output_device.attr("location")));
   receive.transfer->output_device = share_with_core(nb::borrow(output_device));
 }
 

@@ -35,7 +35,7 @@ Profile profile_of(nb::handle preferences, std::string rdma_obstacle, std::strin
     return nb::cast<std::vector<std::string>>(preferences.attr(field));
   };
   return {{names("names"), names("gpu"), names("automatic"),
-           nb::cast<bool>(preferences.attr("stages")), std::move(rdma_obstacle)},
+           nb::cast<bool>(preferences.attr("allows_staging")), std::move(rdma_obstacle)},
           std::move(machine),
           std::move(process),
           {}};

@@ -22,7 +22,7 @@ OnDevice = tuple[int, int]  # an address or a stream's handle, and its device
 
 
 class OutputDevice(NamedTuple):
-    where: int = _AS_SENT
+    location: int = _AS_SENT
     device: int = 0
     current: Mapping[int, tuple[int, Any]] = {}
     """The device and the stream of each library that has initialised CUDA. Others use `device`."""
@@ -32,13 +32,13 @@ def output_device(device: object) -> OutputDevice | None:
     """Parses a `device` argument. The fast path returns None: no device, and CUDA not started."""
     if device is None and not _core.cuda_started():
         return None
-    where, ordinal = (_AS_SENT, None) if device is None else _parse(device)
-    if where == _ON_HOST:
-        return OutputDevice(where)
+    location, ordinal = (_AS_SENT, None) if device is None else _parse(device)
+    if location == _ON_HOST:
+        return OutputDevice(location)
     current = _current_devices_and_streams(ordinal)
     if ordinal is None:
         ordinal = next(iter(current.values()), (0,))[0]
-    return OutputDevice(where, ordinal, current)
+    return OutputDevice(location, ordinal, current)
 
 
 def current_streams(used: Iterable[tuple[int, int]]) -> list[OnDevice]:

@@ -20,7 +20,7 @@ each_setup_failure = pytest.mark.parametrize(
         (("fail", "start"), "injected failure in start"),
         (
             ("fail", "register"),
-            "it cannot register its staging arena: injected failure in register",
+            "it cannot register its bounce buffers: injected failure in register",
         ),
         (("fail", "connect"), "it cannot connect to the peer: injected failure in connect"),
         (("fail", "attach"), "its first read failed: injected failure in attach"),

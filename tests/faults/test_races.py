@@ -191,7 +191,7 @@ class Races:
 
 def long_delivery_on_drop():
     """Extends the two seconds that a dropped endpoint has to deliver, for a busy machine."""
-    return mock.patch("tensorxfer.endpoint._PARTING_SECONDS", remote.HANG_TIMEOUT)
+    return mock.patch("tensorxfer.endpoint._IMPLICIT_CLOSE_SECONDS", remote.HANG_TIMEOUT)
 
 
 def succeeds(call, *failures):

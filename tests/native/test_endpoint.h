@@ -192,7 +192,7 @@ class TestEndpoint {
     transfer->tag = std::move(tag);
     transfer->payload = payload;
     transfer->detached = true;
-    transfer->where = OutputLocation::kHost;
+    transfer->output_location = OutputLocation::kHost;
     if (kind != TransferKind::kFetch && transfer->has_into()) {
       transfer->message.describe(payload, transfer->tag);
     }

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 import tensorxfer as tx
+from tensorxfer import system
 from tests.support.remote import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def python_in(page):
@@ -40,13 +41,23 @@ def test_a_second_model_gives_the_same_output():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_the_reference_names_everything_public():
     with tx.Endpoint() as ep:
         names = {*tx.__all__, *dir(tx.Endpoint), *dir(tx.Transfer), *dir(tx.Ticket), *ep.stats()}
+    names.update(system.__all__)
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
     assert {name for name in names - words if not name.startswith("_")} == set()
 

@@ -113,7 +113,7 @@ inline void check_result(const IncomingMessage& message) {
 //   VALUE      the receive's `into`
 //   the rest   the encoded head
 inline void fuzz_head(Input in) try {
-  const auto where = OutputLocation(in.number() % 3);
+  const auto output_location = OutputLocation(in.number() % 3);
   Value into = in.value();
   const std::string_view head = in.rest();
   IncomingMessage message{std::string(head)};
@@ -128,7 +128,7 @@ inline void fuzz_head(Input in) try {
   }
   check(canonical_key(manifest, 0).size() <= head.size(), "a key is longer than its whole head");
 
-  message.bind(into.payload.manifest.nodes.empty() ? nullptr : &into.payload, where);
+  message.bind(into.payload.manifest.nodes.empty() ? nullptr : &into.payload, output_location);
   if (message.binding.needs_outputs()) return void(message.binding.output_specs());
   message.choose_destinations(true);
   for (const IncomingMessage::Offered& offered : message.offered()) {
