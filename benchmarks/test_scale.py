@@ -14,7 +14,7 @@ from benchmarks import rounds
 from benchmarks.libraries import BACKEND_PEERS, connected_pair
 from benchmarks.report import POLL_COSTS, duration
 from benchmarks.test_costs import ROUTES
-from tests.support.traffic import resident_bytes
+from tests.support.processes import resident_bytes
 
 PEERS, POLLED_PEERS, BATCH = 256, 250, 1000
 
