@@ -14,8 +14,12 @@ INSTALL := $(BIN)/pip install -q --no-compile
 bench: build  ## A size sweep between two processes; ARGS goes to tensorxfer-bench
 	$(BIN)/tensorxfer-bench $(ARGS)
 
-test: build .venv/dev  ## ARGS goes to pytest
-	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+PYTEST = $(BIN)/python -m pytest -n 3 --dist loadfile
+test: build .venv/dev  ## One case of each test that is not slow; ARGS goes to pytest
+	$(PYTEST) --sample=quick $(ARGS)
+
+test-all: build .venv/dev  ## Every test on every route; ARGS goes to pytest
+	$(PYTEST) $(ARGS)
 
 # It installs nothing, and uses the packages of $(PYTHON): a GPU machine has its own, and may be offline.
 # The session timeout makes a slow machine report what it has run, and fail, within 8 minutes.

@@ -22,7 +22,10 @@ THEIR_HEADERS = [NANOBIND / "include", NANOBIND / "ext/robin_map/include", numpy
 
 
 def ucx_headers():
-    """The libucx wheel's or conda's. The system's need no flag; with none, there is no driver."""
+    """Those of the libucx wheel or of conda. The system's need no flag.
+
+    Without any, the package is built with no ucx backend.
+    """
     wheel = importlib.util.find_spec("libucx")
     roots = [*(wheel.submodule_search_locations if wheel else []), sys.prefix]
     folders = [Path(root, "include") for root in roots if root != "/usr"]

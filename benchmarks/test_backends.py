@@ -17,8 +17,8 @@ from benchmarks.libraries import BACKEND_PEERS, PASSES, UCX_TUNING, connected_pa
 from benchmarks.report import BACKEND_COSTS, duration
 from benchmarks.test_costs import ROUTES, share_of_a_core
 from tensorxfer.bench.workloads import Workload
-from tests.support.sandbox import forbid_direct_copy
 from tests.support.processes import eventually
+from tests.support.sandbox import forbid_direct_copy
 
 UCX, PORT = Path(libucx.__file__).parent, 13337
 PERFTEST_BYTES = 2**31  # in each of its runs

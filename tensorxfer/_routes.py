@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorxfer import _core
-from tensorxfer._system import nccl, rdma
+from tensorxfer._system import rdma
 from tensorxfer._values import gpu
 from tensorxfer.backends import _registry
 from tensorxfer.errors import BackendUnavailable, UnknownBackend
@@ -96,8 +96,9 @@ os.register_at_fork(after_in_child=_process_name.cache_clear)
 
 def require_backend(core: _core.Endpoint, names: Sequence[str]) -> None:
     """Raises unless one of these backends can start."""
-    # Starting UCX initialises CUDA, after which a forked child cannot use it. So unless the program
-    # has done that already, UCX is only loaded here, and starts when a peer needs it.
+    # Starting a library such as UCX initialises CUDA, after which a forked child cannot use it. So
+    # unless the program has done that already, the library is only loaded here, and starts when a
+    # peer needs it.
     avoid_cuda_init = not _core.cuda_started() and _core.cuda_installed()
     reasons = []
     for name in names:
@@ -117,11 +118,12 @@ def require_gpu_route(names: Sequence[str]) -> None:
     for name in names:
         try:
             _core.gpus()
-            if name == "nccl":
-                nccl.load()
-            return
+            reason = "" if name == "cuda_ipc" else _registry.why_not_loadable(name)
         except BackendUnavailable as error:
-            reasons.append(f"{name}: {error}.")
+            reason = str(error)
+        if not reason:
+            return
+        reasons.append(f"{name}: {reason}.")
     raise BackendUnavailable(" ".join(reasons))
 
 

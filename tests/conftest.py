@@ -24,25 +24,52 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--sample", action="store_true", help="deal each test's cases among the routes"
+        "--sample",
+        choices=SAMPLES,
+        help="quick: one case of each test that is not slow; "
+        "routes: each test on every route, and each of its cases on at least one",
     )
 
 
 def pytest_collection_modifyitems(config, items):
-    """In a sample, each test runs on every route, and each of its cases on at least one."""
-    if not config.getoption("sample"):
+    if not (sample := SAMPLES.get(config.getoption("sample"))):
         return
-    tests, left_out = defaultdict(lambda: defaultdict(list)), set()
+    cases_by_test = defaultdict(list)
     for item in items:
-        if route := getattr(item, "callspec", None) and item.callspec.params.get("route"):
-            tests[item.nodeid.partition("[")[0]][route].append(item)
-    for name, by_route in tests.items():
-        for offset, cases in enumerate(by_route.values()):
-            random.Random(name).shuffle(cases)
-            stride = min(len(cases), len(by_route))
-            left_out.update(case for n, case in enumerate(cases, offset) if n % stride)
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+        cases_by_test[item.nodeid.partition("[")[0]].append(item)
+    kept = {case for test, cases in cases_by_test.items() for case in sample(test, cases)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def parameter(case, name):
+    return case.callspec.params.get(name) if hasattr(case, "callspec") else None
+
+
+def quick_sample(test, cases):
+    """The tests of one file prefer the same route, since they can then share their processes."""
+
+    def rank(case):
+        route = [parameter(case, name) for name in ("route", "backend", "actors")]
+        seeds = f"{case.path.name} {route}", case.nodeid
+        return [random.Random(seed).random() for seed in seeds]
+
+    return sorted((case for case in cases if not case.get_closest_marker("slow")), key=rank)[:1]
+
+
+def routes_sample(test, cases):
+    """Divides the test's cases among its routes."""
+    by_route = defaultdict(list)
+    for case in cases:
+        by_route[parameter(case, "route")].append(case)
+    yield from by_route.pop(None, [])
+    for offset, on_route in enumerate(by_route.values()):
+        random.Random(test).shuffle(on_route)
+        stride = min(len(on_route), len(by_route))
+        yield from (case for n, case in enumerate(on_route, offset) if n % stride == 0)
+
+
+SAMPLES = {"quick": quick_sample, "routes": routes_sample}
 
 
 def pytest_configure():
@@ -59,23 +86,23 @@ class Route(NamedTuple):
 
     @property
     def link(self):
-        """What carries the inline tensors."""
+        """The route of the inline tensors."""
         return "tcp" if self.backend == "tcp" else "shm"
 
-    def carrying(self, *sizes):
+    def bytes_by_route(self, *sizes):
         """The bytes by route, for tensors of these sizes."""
-        carried = Counter()
+        counts = Counter()
         for size in sizes:
-            carried[self.link if size <= 2**16 else self.backend] += size
-        return dict(carried)
+            counts[self.link if size <= 2**16 else self.backend] += size
+        return dict(counts)
 
 
+BACKENDS = ["ucx", "nixl"]
 ROUTES = {
     "shm": Route("shm"),
     "shm-ring": Route("shm", direct_copy=False),
     "tcp": Route("tcp"),
-    "ucx": Route("ucx"),
-    "nixl": Route("nixl"),
+    **{name: Route(name) for name in BACKENDS},
 }
 
 
@@ -91,8 +118,8 @@ def route(request):
 
 @pytest.fixture(scope="module")
 def _idle_processes():
-    """Importing torch takes seconds, so processes serve one test after another. They keep to one
-    file, or an outcome could depend on which files ran before: JAX, for one, cannot fork."""
+    """Importing torch takes seconds, so processes serve one test after another. Each file has its
+    own, or an outcome could depend on which files ran before: a process with JAX cannot fork."""
     idle = {True: [], False: []}
     yield idle
     for process in idle[True] + idle[False]:
@@ -101,7 +128,7 @@ def _idle_processes():
 
 @pytest.fixture
 def spawn(_idle_processes):
-    """Gives a process with no endpoint yet. Ask for a `fresh` one to change it for good."""
+    """Gives a process with no endpoint yet. Ask for a `fresh` one if the test changes it."""
     from tests.support.remote import Remote  # imports NumPy
 
     reusable, disposable = [], []

@@ -40,23 +40,23 @@ PeerPtr ConnectionManager::peer(std::string_view text) {
   return find_or_add(address.id ? Peer::Role::kMember : Peer::Role::kAlias, address);
 }
 
-PeerPtr ConnectionManager::owner(const Ticket& ticket) {
+PeerPtr ConnectionManager::publisher(const Ticket& ticket) {
   Address address = ticket.owner;
   address.secret = {};
-  return find_or_add(Peer::Role::kOwner, address);
+  return find_or_add(Peer::Role::kPublisher, address);
 }
 
-PeerPtr ConnectionManager::known_owner(std::string_view name) const {
+PeerPtr ConnectionManager::known_publisher(std::string_view name) const {
   for (const auto& [text, entry] : peers_) {
     const PeerPtr peer = entry.lock();
-    if (peer && peer->role == Peer::Role::kOwner && peer->history->name == name) return peer;
+    if (peer && peer->role == Peer::Role::kPublisher && peer->history->name == name) return peer;
   }
   return nullptr;
 }
 
 PeerPtr ConnectionManager::find_or_add(Peer::Role role, const Address& address) {
   // No address starts with a NUL, so no text that a caller passes finds an owner by accident.
-  auto& entry = peers_[role == Peer::Role::kOwner ? '\0' + address.text() : address.text()];
+  auto& entry = peers_[role == Peer::Role::kPublisher ? '\0' + address.text() : address.text()];
   PeerPtr peer = entry.lock();
   if (peer) return peer;
   peer = std::make_shared<Peer>(role, address);
@@ -103,7 +103,7 @@ void ConnectionManager::start(const TransferPtr& transfer) {
     return receiver_.receive(transfer);
   }
   if (peer->links.empty()) {
-    if (peer->role == Peer::Role::kOwner && !transfer->ticket.owner.id) {
+    if (peer->role == Peer::Role::kPublisher && !transfer->ticket.owner.id) {
       transfer->ticket = peer->ticket;
     }
     peer->waiting.emplace(transfer->id, transfer);
@@ -146,7 +146,7 @@ void ConnectionManager::withdraw(uint64_t publication) {
 void ConnectionManager::dial(const PeerPtr& peer) {
   if (std::exchange(peer->dialing, true)) return;
   peer->lost.reset();
-  if (peer->role != Peer::Role::kOwner) return connector_.dial(peer, nullptr);
+  if (peer->role != Peer::Role::kPublisher) return connector_.dial(peer, nullptr);
   const Ticket& ticket = peer->ticket = peer->waiting.begin()->second->ticket;
   peer->dial_address.secret = ticket.owner.secret;
   connector_.dial(peer, &ticket);
@@ -186,7 +186,8 @@ void ConnectionManager::on_unreachable(const PeerPtr& peer, const Error& cause) 
   Error error = error_about("Cannot reach", peer->history->name, cause);
   transfers_.note(peer->history.get(), Event::kWarning, error.what());
   // One bad ticket must not fail the good ones that wait for the same owner.
-  bool bad_ticket = peer->role == Peer::Role::kOwner && cause.code() == ErrorCode::kUnauthorized;
+  bool bad_ticket =
+      peer->role == Peer::Role::kPublisher && cause.code() == ErrorCode::kUnauthorized;
   std::erase_if(peer->waiting, [&](const auto& entry) {
     const TransferPtr& transfer = entry.second;
     if (bad_ticket && transfer->ticket.owner.secret != peer->dial_address.secret) return false;
@@ -326,7 +327,8 @@ void ConnectionManager::trim() {
 void ConnectionManager::stop_receiving(const Error& error) {
   for (auto next = links_.begin(); next != links_.end();) {
     Link& link = *(next++)->second;
-    if (!link.receive_state.peer || link.receive_state.peer->role != Peer::Role::kOwner) continue;
+    if (!link.receive_state.peer || link.receive_state.peer->role != Peer::Role::kPublisher)
+      continue;
     link.send_bye();
     drop(link, error);
   }

@@ -14,11 +14,12 @@ class ConnectionManager final : Connector::Listener {
 
   const Address& address() const { return connector_.address(); }
 
-  // Return the peer that an address names, or the owner of a ticket. The first throws kBadValue.
+  // Return the peer that an address names, or the publisher of a ticket. The first throws
+  // kBadValue.
   PeerPtr peer(std::string_view address);
-  PeerPtr owner(const Ticket& ticket);
-  // Returns the owner whose address without the secret is `name`, or null.
-  PeerPtr known_owner(std::string_view name) const;
+  PeerPtr publisher(const Ticket& ticket);
+  // Returns the publisher whose address without the secret is `name`, or null.
+  PeerPtr known_publisher(std::string_view name) const;
 
   void start(const TransferPtr& transfer);
   // The transfer's `cancellation` must be set.

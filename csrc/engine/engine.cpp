@@ -64,9 +64,9 @@ void Engine::start(const TransferPtr& transfer, std::optional<std::string_view> 
                 " unfinished transfers, which is the limit. Wait for some of them first.");
   }
   if (peer && transfer->kind == TransferKind::kConnect)
-    transfer->peer = connections_->known_owner(*peer);
+    transfer->peer = connections_->known_publisher(*peer);
   if (peer && !transfer->peer) transfer->peer = connections_->peer(*peer);
-  if (transfer->ticket.owner.id) transfer->peer = connections_->owner(transfer->ticket);
+  if (transfer->ticket.owner.id) transfer->peer = connections_->publisher(transfer->ticket);
   transfers_.open(*transfer);
   transfer->detached = detached;
   connections_->start(transfer);
@@ -96,7 +96,7 @@ std::shared_ptr<Outputs> Engine::wait(Transfer& transfer, Time deadline, Time& p
 void Engine::stop_waiting(Transfer& transfer) {
   Progress::Lock lock = progress_.lock();
   transfers_.unfollow(transfer);
-  transfer.wait_abandoned = true;
+  transfer.collection_in_doubt = true;
 }
 
 void Engine::delegate(std::shared_ptr<Outputs> outputs) {
@@ -288,7 +288,7 @@ void Engine::stop_unused_transports(Time deadline) {
 
 bool Engine::waits_for_backend(const Transfer& transfer) {
   Progress::Lock lock = progress_.lock();
-  return !transfer.done && transfer.match && transfer.match->read;
+  return !transfer.done && transfer.match && transfer.match->task;
 }
 
 bool Engine::is_placing(const Transfer& transfer) {

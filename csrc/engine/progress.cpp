@@ -8,7 +8,7 @@ namespace {
 // This is well over the time that it takes to wake a thread. Otherwise two peers that have both
 // gone to sleep would never get back to spinning.
 constexpr Duration kLongestSpin = 500us;
-constexpr unsigned kRarestSpin = 256;  // one wait in this many
+constexpr unsigned kRarestSpin = 256;  // at least every nth wait spins
 constexpr unsigned kYieldingSpins = 256;
 // How long the progress thread leaves the polling to a caller that has just returned.
 constexpr Duration kParkTime = 2ms;
@@ -74,7 +74,8 @@ void Progress::wait(Lock& lock, const std::atomic<bool>& done, Time deadline, bo
       break;
     }
   }
-  // A spin that yielded past its end gave the core away for longer than a sleep would have.
+  // A spin that overran its time while yielding counts as failed, since a sleep would have been
+  // quicker.
   if (slept || spun) spin_policy_.learn(!slept && now < spin_until);
   --callers_;
   parked_until_ = now + kParkTime;

@@ -8,7 +8,7 @@
 // The progress thread polls when no caller does. After each call it stays parked for a moment, so
 // that a run of quick calls wakes no thread and makes no system call.
 //
-// Every method is called under that lock, except lock() and interrupt().
+// Every method is called under that lock, except start(), lock() and interrupt().
 #pragma once
 
 #include <condition_variable>
@@ -35,7 +35,7 @@ class SpinPolicy {
   void learn(bool spinning_sufficed);
 
  private:
-  unsigned interval_ = 1;        // one wait in this many spins
+  unsigned interval_ = 1;        // every nth wait spins
   unsigned waits_ = 0;           // since the last one that spun
   unsigned yielding_spins_ = 0;  // how many more spins yield
 };

@@ -64,7 +64,7 @@ class RegistrationCounters {
 
   std::atomic<uint64_t> hits = 0, misses = 0, evictions = 0;
   std::atomic<uint64_t> registered_bytes = 0, bounce_bytes = 0;
-  std::array<std::atomic<uint64_t>, kStagingNames.size()> staged_bytes{};  // indexed by Staging
+  std::array<std::atomic<uint64_t>, kStagingNames.size()> staged_bytes{};  // by reason
 
  private:
   mutable std::mutex mutex_;

@@ -10,18 +10,18 @@ namespace tx {
 
 struct Counters {
   struct ByRoute {
-    static constexpr size_t kMostBackends = 64;  // peers choose these names, so they are bounded
+    static constexpr size_t kMaxTransports = 64;  // peers choose these names, so they are bounded
 
     void add(const BytesByRoute& bytes_by_route) {
       links[size_t(bytes_by_route.route)] += bytes_by_route.link_bytes;
-      for (const auto& [backend, bytes] : bytes_by_route.backends) {
-        if (backends.size() < kMostBackends || backends.contains(backend))
-          backends[backend] += bytes;
+      for (const auto& [transport, bytes] : bytes_by_route.transports) {
+        if (transports.size() < kMaxTransports || transports.contains(transport))
+          transports[transport] += bytes;
       }
     }
 
     std::array<uint64_t, kLinkRouteNames.size()> links{};
-    std::map<std::string, uint64_t> backends;
+    std::map<std::string, uint64_t> transports;
   };
 
   uint64_t messages_sent = 0, messages_received = 0, fetches = 0, fetches_served = 0, failures = 0;

@@ -78,7 +78,7 @@ void OwnerEnd::close() {
 
 void OwnerEnd::reclaim() {
   reclaimed = true;
-  fail("the read kept others waiting for a staging buffer, and no more can be made");
+  fail("the read kept others waiting for a bounce buffer, and no more can be made");
   exporter_->wake_leases_on(*this);
 }
 
@@ -120,7 +120,9 @@ TransportSpec Exporter::check(const OpenRequest& request) const {
     }
     // A CUDA IPC handle exposes a whole allocation, whereas a ticket permits only one fetch.
     if (restricted && link->properties.route != LinkRoute::kShm) {
-      throw refusal("\"auto\" serves tickets with it only beside shm; name it");
+      throw refusal(
+          "under \"auto\", the owner serves tickets with it only over an shm link; "
+          "name it in the owner's backend setting");
     }
     return {route, false, request.device};
   }

@@ -64,7 +64,8 @@ void IncomingMessage::bind(Payload* into, OutputLocation output_location) {
 
 void IncomingMessage::choose_destinations(bool allow_in_place) {
   clear_destinations();
-  // Only the bytes can show whether a conflict is an error, and a Mismatch must write nothing.
+  // Two tensors for one target are allowed only if they are equal, and a Mismatch must write
+  // nothing. So a message with conflicts is received into blocks, and compared there.
   if (allow_in_place && binding.conflicts().empty()) {
     in_place_ = binding.into() != nullptr;
     binding.for_each_target([&](const Binding::Target& target) {

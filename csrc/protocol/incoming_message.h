@@ -59,7 +59,8 @@ class IncomingMessage {
   // Step 2. Throws kLimitExceeded.
   void choose_destinations(bool allow_in_place);
   void clear_destinations();
-  // Whether the bytes go straight to the receive's own memory: `into`, or new GPU tensors.
+  // Whether bytes may go straight to the receive's own memory: `into`, or new GPU tensors. If so,
+  // the message has to start again for another receive.
   bool is_in_place() const { return in_place_; }
   bool destinations_intact() const;
 

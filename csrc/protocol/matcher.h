@@ -10,7 +10,7 @@
 #include <map>
 #include <tuple>
 
-#include "protocol/incoming.h"
+#include "protocol/receiver_state.h"
 
 namespace tx {
 

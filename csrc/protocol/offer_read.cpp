@@ -1,4 +1,4 @@
-// Implements read_offer() of protocol/reads.h: reads an offer's tensors over transports.
+// Implements read_offer() of protocol/receiver_tasks.h: reads an offer's tensors over transports.
 //
 // The tensors are grouped by their Path, and the groups are read one at a time, each under a lease
 // of its own. If no route works for a group, it joins the group of the next path: a pair of GPUs
@@ -6,7 +6,7 @@
 //
 // No I/O, clock or thread. Used under the engine's lock.
 #include "protocol/chunk_reader.h"
-#include "protocol/reads.h"
+#include "protocol/receiver_tasks.h"
 #include "protocol/route_selector.h"
 
 namespace tx {
@@ -157,9 +157,9 @@ class OfferRead final : public StoppableTask {
   }
 
   void count_bytes(const std::string& route, const Group& group) {
-    BytesByBackend& bytes_by_backend = outcome_.bytes_by_backend;
-    auto entry = std::ranges::find(bytes_by_backend, route, &BytesByBackend::value_type::first);
-    if (entry == bytes_by_backend.end()) entry = bytes_by_backend.emplace(entry, route, 0);
+    BytesByTransport& bytes_by_transport = outcome_.bytes_by_transport;
+    auto entry = std::ranges::find(bytes_by_transport, route, &BytesByTransport::value_type::first);
+    if (entry == bytes_by_transport.end()) entry = bytes_by_transport.emplace(entry, route, 0);
     for (uint32_t i : group) entry->second += tensors_[i].destination->view.size;
   }
 

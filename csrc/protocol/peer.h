@@ -17,9 +17,9 @@ using TransferPtr = std::shared_ptr<Transfer>;
 
 struct Peer {
   enum class Role {
-    kMember,  // named by its address, so messages may go both ways
-    kOwner,   // named by a ticket, so this endpoint may only fetch from it
-    kAlias,   // named as "host:port", so it stands for the member that answers there
+    kMember,     // named by its address, so messages may go both ways
+    kPublisher,  // named by a ticket, so this endpoint may only fetch from it
+    kAlias,      // named as "host:port", so it stands for the member that answers there
   };
 
   Peer(Role role, Address address)
@@ -31,7 +31,7 @@ struct Peer {
   Address dial_address;
   const std::string text;
   PeerHistoryPtr history;
-  Ticket ticket;                 // for an owner: the ticket that it was last dialled with
+  Ticket ticket;                 // for a publisher: the ticket that it was last dialled with
   std::shared_ptr<Peer> member;  // for an alias: the member that last answered
 
   // Messages are sent on the first link. There are two if both sides dialled at once.

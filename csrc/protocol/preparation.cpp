@@ -1,8 +1,8 @@
-// Implements prepare_destination() of protocol/reads.h: has a receive's new GPU tensors allocated,
-// and then waits for the fences of `into` and of those tensors.
+// Implements prepare_destination() of protocol/receiver_tasks.h: has a receive's new GPU tensors
+// allocated, and then waits for the fences of `into` and of those tensors.
 //
 // No I/O, clock or thread. Used under the engine's lock.
-#include "protocol/reads.h"
+#include "protocol/receiver_tasks.h"
 
 namespace tx {
 namespace {

@@ -158,7 +158,7 @@ void Receiver::on_head(ReceiveState& link, const Frame& frame, std::string& body
     link.partial_id = frame.id;
     if (frame.flags & kMore) return;
   }
-  const bool fetched = link.peer->role == Peer::Role::kOwner;
+  const bool fetched = link.peer->role == Peer::Role::kPublisher;
   if (!fetched) {
     // Messages that are still unread on a link that the sender has replaced would be out of order.
     require(frame.arg >= link.peer->epoch, "a message on a link that it has replaced");

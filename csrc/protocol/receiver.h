@@ -7,7 +7,7 @@
 //   Offered   it waits for a receive, or until      Reading, on a backend or with a GPU at an end;
 //             the budget says to pull it early      else Copying, if the direct copy applies;
 //                                                   else Pulling
-//   Reading   transports read tensors (reads.h)     Copying or Pulling
+//   Reading   transports read tensors               Copying or Pulling
 //   Copying   the direct copy reads tensors         Pulling
 //   Pulling   Data brings the rest, if any          Arrived, at Commit
 //   Arrived   it waits for a receive                Placing, or the end if nothing is left to copy
@@ -20,9 +20,9 @@
 // the receive pool meanwhile.
 //
 // When a receive fails or is cancelled, its message is requeued for the next receive. It starts
-// again from Offered if it was being written in place. When a message is withdrawn, its receive is
-// requeued instead. Neither happens while a copy or a transport may still write, so every such
-// event goes through advance(), which stops the writer first.
+// again from Offered if it was being written in place. When a message is withdrawn, its receive
+// waits for the next message. Neither happens while a copy or a transport may still write, so every
+// such event goes through advance(), which stops the writer first.
 //
 // receiver_put_back.cpp undoes a delivery whose receive has not been collected. Later messages of
 // the lane may have been delivered by then. So each receive is checked as it is collected, and is
@@ -137,7 +137,7 @@ class Receiver {
 
   void start_job(const IncomingPtr& message, Stage stage, std::shared_ptr<Job> job);
   void on_job_ended(const IncomingPtr& message);
-  OnRead on_task_ended(const IncomingPtr& message);
+  OnRead task_callback(const IncomingPtr& message);
 
   void requeue(const IncomingPtr& message, Error error);
   void fail(const IncomingPtr& message, const Error& error);
@@ -167,7 +167,7 @@ class Receiver {
   std::list<Incoming*> moving_;  // the messages that are Reading, Copying or Pulling
   Time next_report_;
   std::list<IncomingPtr> with_jobs_;
-  size_t reading_ = 0;  // messages that have a `read` task
+  size_t reading_ = 0;  // messages that have a `task`
   size_t pulling_ = 0;
   size_t matched_offers_ = 0;
 

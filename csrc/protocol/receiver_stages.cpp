@@ -9,7 +9,7 @@ namespace {
 // Asks the copy or the transport that is writing the message to stop. False if none is.
 bool stop_writer(Incoming& message) {
   if (message.job) return message.job->stop(), true;
-  if (message.read) return message.read->stop(), true;
+  if (message.task) return message.task->stop(), true;
   return false;
 }
 
@@ -91,7 +91,7 @@ bool Receiver::prepare(const IncomingPtr& message) {
 // then be put back only if it has a copy of its own.
 bool Receiver::needs_backup(const Incoming& message) const {
   const Transfer& receive = *message.receive;
-  return receive.wait_abandoned && !receive.awaited && !transfers_.has_caller(receive) &&
+  return receive.collection_in_doubt && !receive.awaited && !transfers_.has_caller(receive) &&
          !message.fetched && !message.from_gpu && budget_.fits(message);
 }
 
@@ -120,7 +120,7 @@ void Receiver::accept_offer(const IncomingPtr& message, bool allow_in_place) {
   budget_.charge(*message, !message->is_in_place());
   if (message->is_in_place()) message->receive->wrote = true;
 
-  message->bytes_by_backend.clear();
+  message->bytes_by_transport.clear();
   message->read_bytes = message->reported = 0;
   const bool needs_transport = message->link->reads_by_backend || message->needs_lease();
   needs_transport ? start_reading(message) : start_copying(message);
@@ -132,7 +132,7 @@ void Receiver::start_reading(const IncomingPtr& message) {
   ReceiveState& link = *message->link;
   pause_if_eager(*message);
   if (!link.importer) link.add_importer();
-  message->read = read_offer(link.importer, message->id, *message, on_task_ended(message));
+  message->task = read_offer(link.importer, message->id, *message, task_callback(message));
   ++reading_;
   set_stage(*message, Stage::kReading);
 }
@@ -142,7 +142,7 @@ void Receiver::on_read_ended(const IncomingPtr& message, ReadOutcome outcome) {
   if (is_cancelled(*message)) {
     advance(message);
   } else if (!error) {
-    message->bytes_by_backend = std::move(outcome.bytes_by_backend);
+    message->bytes_by_transport = std::move(outcome.bytes_by_transport);
     message->note_read(outcome.all);
     start_copying(message);
   } else if (outcome.destination_failed && message->is_in_place()) {
@@ -197,7 +197,7 @@ void Receiver::on_commit(const IncomingPtr& message) {
   if (message->cursor.abandoned() || !message->destinations_intact()) {
     return requeue(message, into_moved());
   }
-  message->link->framer.post(FrameType::kAck, message->id, 0, encode(message->bytes_by_backend));
+  message->link->framer.post(FrameType::kAck, message->id, 0, encode(message->bytes_by_transport));
   end_offer(*message);
   set_stage(*message, Stage::kArrived);
   advance(message);
@@ -216,7 +216,7 @@ void Receiver::start_placing(const IncomingPtr& message) {
 void Receiver::start_uploads(const IncomingPtr& message) {
   Uploads uploads = message->take_uploads();
   if (uploads.to.empty()) return finish(message);
-  message->read = upload(transports_, std::move(uploads), on_task_ended(message));
+  message->task = upload(transports_, std::move(uploads), task_callback(message));
   ++reading_;
   set_stage(*message, Stage::kPlacing);
 }
@@ -248,9 +248,9 @@ void Receiver::on_job_ended(const IncomingPtr& message) {
   }
 }
 
-OnRead Receiver::on_task_ended(const IncomingPtr& message) {
+OnRead Receiver::task_callback(const IncomingPtr& message) {
   return [this, message](ReadOutcome outcome) {
-    message->read_bytes = std::exchange(message->read, nullptr)->moved();
+    message->read_bytes = std::exchange(message->task, nullptr)->moved();
     --reading_;
     if (message->failure) {
       advance(message);
@@ -330,7 +330,7 @@ void Receiver::finish_receive(const IncomingPtr& message) {
   receive->arrival = message->arrival;
   if (message->put_back) message->delivered_to = receive;
   transfers_.succeed(*receive,
-                     BytesByRoute::of(message->route, message->size, message->bytes_by_backend),
+                     BytesByRoute::of(message->route, message->size, message->bytes_by_transport),
                      message->put_back);
 }
 

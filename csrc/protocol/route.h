@@ -15,39 +15,40 @@ enum class LinkRoute : uint8_t { kShm, kTcp };
 
 constexpr std::array kLinkRouteNames = {"shm", "tcp"};
 
-// How many of a message's bytes each backend has carried.
-using BytesByBackend = std::vector<std::pair<std::string, uint64_t>>;
+// How many of a message's bytes each transport has carried.
+using BytesByTransport = std::vector<std::pair<std::string, uint64_t>>;
 
 // The body of an Ack.
-inline std::string encode(const BytesByBackend& bytes_by_backend) {
+inline std::string encode(const BytesByTransport& bytes_by_transport) {
   std::string encoded;
-  for (const auto& [backend, bytes] : bytes_by_backend) Writer(encoded).text(backend).put(bytes);
+  for (const auto& [transport, bytes] : bytes_by_transport)
+    Writer(encoded).text(transport).put(bytes);
   return encoded;
 }
 
-inline BytesByBackend decode_bytes_by_backend(std::string_view encoded, uint64_t offered) {
+inline BytesByTransport decode_bytes_by_transport(std::string_view encoded, uint64_t offered) {
   constexpr size_t kLongest = 1 * KiB;
   require(encoded.size() <= kLongest, "an acknowledgement is too long");
-  BytesByBackend bytes_by_backend;
+  BytesByTransport bytes_by_transport;
   for (Reader in(encoded); !in.rest().empty();) {
-    const std::string_view backend = in.text();
+    const std::string_view transport = in.text();
     const auto bytes = in.get<uint64_t>();
     require(bytes <= offered, "more was carried than offered");
     offered -= bytes;
-    bytes_by_backend.emplace_back(backend, bytes);
+    bytes_by_transport.emplace_back(transport, bytes);
   }
-  return bytes_by_backend;
+  return bytes_by_transport;
 }
 
-// The bytes of a message by route. The link carried all that the backends did not.
+// The bytes of a message by route. The link carried all that the transports did not.
 struct BytesByRoute {
   LinkRoute route{};
   uint64_t link_bytes = 0;
-  BytesByBackend backends = {};
+  BytesByTransport transports = {};
 
-  static BytesByRoute of(LinkRoute route, uint64_t size, BytesByBackend backends) {
-    for (const auto& [backend, bytes] : backends) size -= bytes;
-    return {route, size, std::move(backends)};
+  static BytesByRoute of(LinkRoute route, uint64_t size, BytesByTransport transports) {
+    for (const auto& [transport, bytes] : transports) size -= bytes;
+    return {route, size, std::move(transports)};
   }
 };
 

@@ -1,7 +1,8 @@
-// Implements explain_routes() of protocol/reads.h, which reports the routes that a link would use.
+// Implements explain_routes() of protocol/receiver_tasks.h, which reports the routes that a link
+// would use.
 //
 // No I/O, clock or thread. Used under the engine's lock.
-#include "protocol/reads.h"
+#include "protocol/receiver_tasks.h"
 #include "protocol/route_selector.h"
 
 namespace tx {

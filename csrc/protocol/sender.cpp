@@ -132,7 +132,8 @@ void Sender::handle(const Frame& frame, std::string_view body) {
     note_progress(*outgoing, outgoing->most_reported, frame.arg);
   } else if (frame.type == FrameType::kAck) {
     require(outgoing->stage == Stage::kCommitted, "an early acknowledgement");
-    outgoing->bytes_by_backend = decode_bytes_by_backend(body, outgoing->message.offered_size());
+    outgoing->bytes_by_transport =
+        decode_bytes_by_transport(body, outgoing->message.offered_size());
     if (outgoing->transfer) transfers_.note_sent(*outgoing->transfer);
     end(outgoing);
   } else {
@@ -403,7 +404,7 @@ void Sender::end(OutgoingPtr outgoing, std::optional<Error> error) {
   mark_dirty();
 
   const auto bytes_by_route =
-      BytesByRoute::of(route_, outgoing->message.size, std::move(outgoing->bytes_by_backend));
+      BytesByRoute::of(route_, outgoing->message.size, std::move(outgoing->bytes_by_transport));
   if (outgoing->transfer) {
     error ? transfers_.fail(*outgoing->transfer, *error)
           : transfers_.succeed(*outgoing->transfer, bytes_by_route);

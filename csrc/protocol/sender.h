@@ -30,7 +30,7 @@ struct Publications {
   Secret key_of(uint64_t publication) const { return derive(master_key, bytes_of(publication)); }
 
   const Secret master_key = random_secret();
-  Withdrawal why_gone() const { return closed ? Withdrawal::kClosed : Withdrawal::kReleased; }
+  Withdrawal why_gone() const { return closed ? Withdrawal::kClosed : Withdrawal::kUnpublished; }
 
   uint64_t last_id = 0;
   bool closed = false;  // the endpoint has closed
@@ -88,7 +88,7 @@ class Sender {
     bool zero_copy = false;
     RequestPtr push = {};  // set if this is a push and not a message
     uint64_t attempt = 0;
-    BytesByBackend bytes_by_backend = {};
+    BytesByTransport bytes_by_transport = {};
     // The high-water marks of its offered bytes: those written in one attempt, and those that the
     // receiver has reported.
     uint64_t most_written = 0, most_reported = 0;

@@ -1,7 +1,8 @@
 // One send, receive, fetch or connect.
 //
 // Used under the engine's lock. Once `done` is set, the engine's threads change nothing, and any
-// thread may read the transfer. Only its caller can then undo a receive: see Receiver::put_back().
+// thread may read the transfer. Until a receive is collected, a Python thread can still undo
+// it: see Receiver::put_back() and Receiver::match_again().
 #pragma once
 
 #include <atomic>
@@ -51,7 +52,7 @@ struct TransferState {
 
   bool detached = false;  // the call that started it has returned, so its end must be reported
   bool awaited = false;   // an event loop awaits it, so its end must be reported at once
-  bool wait_abandoned = false;  // a wait for it was given up, so it may never be collected
+  bool collection_in_doubt = false;  // a wait for it was given up, so it may never be collected
 
   std::optional<Error> error;
   BytesByRoute bytes_by_route;

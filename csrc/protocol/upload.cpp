@@ -1,4 +1,5 @@
-// Implements upload() of protocol/reads.h: copies tensors from this process's host memory to GPUs.
+// Implements upload() of protocol/receiver_tasks.h: copies tensors from this process's host memory
+// to GPUs.
 //
 // It runs a ChunkReader over a connection whose reads are local copies, and so reuses the staging
 // through pinned bounce buffers that remote reads have.
@@ -7,7 +8,7 @@
 #include "base/job_request.h"
 #include "memory/local_copy.h"
 #include "protocol/chunk_reader.h"
-#include "protocol/reads.h"
+#include "protocol/receiver_tasks.h"
 
 namespace tx {
 namespace {

@@ -47,7 +47,7 @@ enum class FrameType : uint16_t {
   kStarved,   //
   kFetch,     // offer   publication  proof of the ticket's key, and a request: see selection.h
   kPull,      // offer   attempt      a bit for each tensor
-  kAck,       // offer                what each backend carried
+  kAck,       // offer                what each transport carried
   kPause,     // offer
   kDecline,   // offer   code or 0    if a backend failed, why
   kCredit,    // renew   bytes        (if `renew` is 1, every earlier Want is void)
@@ -94,7 +94,7 @@ struct Frame {
 // Why an offer is withdrawn, or a fetch is refused.
 enum class Withdrawal : uint64_t {
   kCancelled,
-  kReleased,
+  kUnpublished,
   kWrongKey,
   kMoved,
   kOverloaded,

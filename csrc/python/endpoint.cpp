@@ -74,7 +74,7 @@ void set_output_device(Operation& receive, nb::handle output_device) {
 nb::dict to_dict(const Counters::ByRoute& bytes) {
   nb::dict named;
   for (size_t i = 0; i < bytes.links.size(); ++i) named[kLinkRouteNames[i]] = bytes.links[i];
-  for (const auto& [backend, count] : bytes.backends) named[to_str(backend)] = count;
+  for (const auto& [name, count] : bytes.transports) named[to_str(name)] = count;
   return named;
 }
 

@@ -50,7 +50,7 @@ nb::object to_exception(const Error& error) {
 }
 
 Operation::~Operation() {
-  set_wait_abandoned(false);
+  set_collection_in_doubt(false);
   const MayRunPython allowed;
   shared_references_.reset();
   if (!transfer->done && transfer->id != 0) return;  // it belongs to a fork's parent
@@ -63,18 +63,18 @@ Operation::~Operation() {
 
 void Operation::start(std::optional<std::string_view> peer, bool detached) {
   Engine& engine = session_->usable();
-  if (!session_->wait_abandoned.empty()) take_over_targets();
+  if (!session_->collection_in_doubt.empty()) take_over_targets();
   engine.start(transfer, peer, detached);
 }
 
-// Abandons the receives in Session::wait_abandoned that share a tensor with this transfer's `into`,
-// and makes this transfer wait for them to end before it writes. This is needed because `t =
-// irecv(into=x)` in a loop starts the next receive before it drops the previous one.
+// Abandons the receives in Session::collection_in_doubt that share a tensor with this transfer's
+// `into`, and makes this transfer wait for them to end before it writes. This is needed because `t
+// = irecv(into=x)` in a loop starts the next receive before it drops the previous one.
 void Operation::take_over_targets() {
   std::vector<OperationPtr> earlier;
   for (const References::Target& target : references.targets) {
-    for (auto next = session_->wait_abandoned.lower_bound({target.data, nullptr});
-         next != session_->wait_abandoned.end() && next->first == target.data; ++next) {
+    for (auto next = session_->collection_in_doubt.lower_bound({target.data, nullptr});
+         next != session_->collection_in_doubt.end() && next->first == target.data; ++next) {
       if (!std::ranges::count(earlier, next->second, &OperationPtr::get)) {
         earlier.push_back(next->second->shared_from_this());
       }
@@ -88,11 +88,14 @@ void Operation::take_over_targets() {
   }
 }
 
-void Operation::set_wait_abandoned(bool wait_abandoned) {
-  if (!is_receive() || std::exchange(wait_abandoned_, wait_abandoned) == wait_abandoned) return;
+void Operation::set_collection_in_doubt(bool collection_in_doubt) {
+  if (!is_receive() ||
+      std::exchange(collection_in_doubt_, collection_in_doubt) == collection_in_doubt)
+    return;
   for (const References::Target& target : references.targets) {
-    if (!wait_abandoned) session_->wait_abandoned.erase({target.data, this});
-    if (wait_abandoned && target.data) session_->wait_abandoned.emplace(target.data, this);
+    if (!collection_in_doubt) session_->collection_in_doubt.erase({target.data, this});
+    if (collection_in_doubt && target.data)
+      session_->collection_in_doubt.emplace(target.data, this);
   }
 }
 
@@ -149,7 +152,7 @@ bool Operation::wait_until(Deadline& deadline) {
     ~StopsWaiting() {
       if (self.transfer->done || self.session_->engine->inherited()) return;
       self.session_->engine->stop_waiting(*self.transfer);
-      error_of([&] { self.set_wait_abandoned(true); });
+      error_of([&] { self.set_collection_in_doubt(true); });
     }
     Operation& self;
   } at_return{*this};
@@ -239,7 +242,7 @@ void Operation::abandon() {
   if (!is_receive() || claim_ != Claim::kOpen) return;
   claim_ = Claim::kAbandoned;
   register_unsettled();
-  if (!transfer->done) set_wait_abandoned(true);
+  if (!transfer->done) set_collection_in_doubt(true);
   finish_local_copy();  // the next receive must find the message
   settle();
 }
@@ -319,7 +322,7 @@ void Operation::raise_with_self(const Error& error, nb::handle cause) {
 std::optional<std::string> Operation::peer() const {
   PeerPtr peer = transfer->done ? transfer->peer : session_->usable().peer_of(*transfer);
   if (!peer) return std::nullopt;
-  return peer->role == Peer::Role::kOwner ? peer->address.redacted() : peer->text;
+  return peer->role == Peer::Role::kPublisher ? peer->address.redacted() : peer->text;
 }
 
 nb::typed<nb::dict, nb::str, nb::int_> Operation::routes() const {

@@ -6,8 +6,8 @@
 // receive. A message that was put back may also be taken away again from the receive that has
 // matched it. So Transfer::done is final only once the outcome has been collected.
 //
-// operation.cpp has starting, waiting and cancelling, and collection.cpp has what follows the end.
-// Used under the GIL.
+// operation.cpp has starting, waiting and cancelling, and operation_result.cpp has what follows the
+// end. Used under the GIL.
 #pragma once
 
 #include <set>
@@ -38,7 +38,7 @@ struct Session {
   std::unordered_map<uint64_t, OperationPtr> unsettled;
   // The receives that still hold `into` but may never be collected, because they were abandoned or
   // a wait for them ended early. There is an entry for the address of each tensor of `into`.
-  std::set<std::pair<const void*, Operation*>> wait_abandoned;
+  std::set<std::pair<const void*, Operation*>> collection_in_doubt;
 };
 
 // Makes the Python exception for an Error.
@@ -58,15 +58,15 @@ class Operation : public std::enable_shared_from_this<Operation> {
 
   nb::object wait(nb::handle timeout);
   bool done();
-  // For `await`: as done(), but counts as a wait in drop().
+  // For `await`: like done(), but a later drop() then cancels the receive even if it has `into`.
   bool poll();
   // For `await`: has `wake` called once, on any thread, when poll() may have become true.
   void add_done_callback(nb::object wake);
   void cancel();
   // Cancels the transfer. A receive that has not been collected also puts its message back.
   void abandon();
-  // Called when nobody can collect the outcome any more. A receive is abandoned, unless it has
-  // `into` and was never waited for. That receive, or a fetch, goes on.
+  // Called when nobody can collect the outcome any more. It cancels a receive and puts its message
+  // back. A fetch keeps running, and so does a receive with `into` that was never waited for.
   void drop() noexcept;
 
   // Runs the done callbacks. If the transfer has ended, it first tells autograd of any write, and
@@ -90,7 +90,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
     kOpen,       // the message may yet be collected
     kAbandoned,  // the message is put back, if one arrives
     kForgotten,  // the message fills `into`, but nobody will collect it
-    kSettled,    // the message has been collected or put back
+    kResolved,   // the message has been collected or put back
   };
 
   static Error was_cancelled() {
@@ -99,7 +99,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   bool is_receive() const { return transfer->kind == TransferKind::kReceive; }
   void start(std::optional<std::string_view> peer, bool detached);
   void take_over_targets();
-  void set_wait_abandoned(bool wait_abandoned);
+  void set_collection_in_doubt(bool collection_in_doubt);
   void register_unsettled();
   OperationPtr unregister();
   bool wait_until(Deadline& deadline);
@@ -133,7 +133,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   Claim claim_ = Claim::kOpen;
   bool registered_ = false;
   bool waited_ = false;
-  bool wait_abandoned_ = false;
+  bool collection_in_doubt_ = false;
   bool wrote_ = false;
   std::optional<Error> into_error_;  // why `into` lacks the bytes that were written
   nb::object result_;

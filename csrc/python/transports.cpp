@@ -131,7 +131,9 @@ void bind_direct_use(nb::module_& module, nb::class_<StartedTransport>& transpor
           "poll",
           [](Batch& self) {
             while (!self.request->done() && self.request->progress(self.copier)) continue;
-            return self.request->done();
+            if (!self.request->done()) return false;
+            if (const std::optional<Error>& error = self.request->error()) throw *error;
+            return true;
           },
           Unlocked());
   nb::class_<Connection>(module, "Connection")

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import enum
+import fcntl
 import importlib.util
 import os
 import re
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorxfer import _core
 from tensorxfer._system import rdma
-from tensorxfer.errors import BackendUnavailable
+from tensorxfer.errors import BackendUnavailable, TransferError
 
 _ONLY_RDMA = "^tcp,sm,cuda_ipc"  # as a value of UCX_TLS
 _SONAME = "libucp.so.0"
@@ -205,6 +206,36 @@ def _rdma_settings() -> dict[str, str]:
         # At the default, 7, Soft-RoCE retries a dead peer for ever.
         settings["RC_RETRY_COUNT"] = "6"
     return settings
+
+
+def start(attempt: Callable[[], tuple[_core.Transport, str]]) -> tuple[_core.Transport, str]:
+    """Starts a transport that runs on UCX. Also returns why it may have opened no RDMA device.
+
+    When an accept fails, as for lack of descriptors, UCX closes the listening socket but keeps its
+    handler, and any later start that gets the same descriptor number fails. So this opens /dev/null
+    at that number, leaves it open, and tries again.
+    """
+    _core.check_ucx_not_inherited()
+    occupied = set()
+    while True:
+        try:
+            transport, why_not_rdma = attempt()
+            return transport, why_not_rdma or rdma.obstacle() or _none_was_opened()
+        except TransferError as error:
+            stale = re.search(r"uses id (\d+), new async handler", str(error))
+            if not stale or (number := int(stale[1])) in occupied:
+                raise
+        occupied.add(number)
+        if (filler := os.open(os.devnull, os.O_RDONLY)) != number:
+            fcntl.fcntl(filler, fcntl.F_DUPFD_CLOEXEC, number)  # dup2 could close one in use
+            os.close(filler)
+
+
+def _none_was_opened() -> str:
+    return (
+        f"it opened none of {', '.join(rdma.devices())}; its libibverbs may have no provider for "
+        "them, or UCX_TLS or UCX_NET_DEVICES rule them out"
+    )
 
 
 def _rule_out_emulation(library: Path, has_rdma: bool, settings: dict[str, str]) -> ReadMethod:

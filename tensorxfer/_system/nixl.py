@@ -38,7 +38,11 @@ def load() -> tuple[str, _core.Nixl]:
 
 
 def start(host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
-    """Also returns the reason, if it is known, that its UCX can use no RDMA device."""
+    """Also returns why it can use no RDMA device, in case it has opened none."""
+    return libucp.start(lambda: _attempt(host, rdma_only))
+
+
+def _attempt(host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
     package, nixl = load()
     plugin = os.environ.get("TENSORXFER_NIXL_PLUGIN", "").strip().upper() or "UCX"
     _load_plugin(package, nixl, plugin)

@@ -19,7 +19,11 @@ def load() -> Path:
 
 
 def start(host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
-    """Also returns the reason, if it is known, that this UCX can use no RDMA device."""
+    """Also returns why it can use no RDMA device, in case it has opened none."""
+    return libucp.start(lambda: _attempt(host, rdma_only))
+
+
+def _attempt(host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
     library = load()
     setup = libucp.prepare(library, host, rdma_only)
     transport = _core.start_ucx(str(library), setup.settings, setup.workers, setup.read_methods)

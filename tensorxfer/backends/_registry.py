@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import fcntl
 import importlib
-import os
-import re
 from typing import TYPE_CHECKING, Any
 
 from tensorxfer import _core
-from tensorxfer._system import limits, nccl, rdma, settings
+from tensorxfer._system import limits, rdma, settings
 from tensorxfer.backends.interface import Backend
-from tensorxfer.errors import BackendUnavailable, TransferError
+from tensorxfer.errors import BackendUnavailable
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -31,8 +28,9 @@ def names() -> list[str]:
 def start_transport(name: str, host: str, rdma_only: bool, device: int) -> _core.Transport:
     """The core calls this on its backend thread. It sets `rdma_only` only for built-in names."""
     try:
-        if name == "nccl":
-            return nccl.start(device)
+        if name in GPU_ROUTES:
+            started: _core.Transport = _module_of(name).start(device)
+            return started
         _core.set_cache_limit(_cache_limit())
         before = rdma.opened()
         if name in BUILT_IN:
@@ -42,19 +40,17 @@ def start_transport(name: str, host: str, rdma_only: bool, device: int) -> _core
             reaches_gpus = type(backend).register_cuda is not Backend.register_cuda
             transport, why_not_rdma = _core.adapt_backend(backend, reaches_gpus), ""
         devices = sorted(rdma.opened() - before)
-        if name in BUILT_IN:
-            why_not_rdma = "" if devices else why_not_rdma or _why_none_was_opened()
         if rdma_only and not devices:
             transport.close()
             raise BackendUnavailable(why_not_rdma)
-        transport.describe(", ".join(devices), len(devices), why_not_rdma)
+        transport.describe(", ".join(devices), len(devices), "" if devices else why_not_rdma)
         return transport
     except Exception as error:
         raise BackendUnavailable(limits.reason(error)) from None
 
 
 def why_not_loadable(name: str) -> str:
-    """Loads a built-in backend's library, starting no thread and no CUDA. "" means success."""
+    """Loads a built-in route's library, starting no thread and no CUDA. "" means success."""
     try:
         _module_of(name).load()
     except Exception as error:
@@ -71,37 +67,13 @@ def start_third_party(name: str, host: str) -> Backend:
 
 
 def start_built_in(name: str, host: str, rdma_only: bool) -> tuple[_core.Transport, str]:
-    """Starts ucx or nixl. Also returns why it can use no RDMA device, if that is known.
-
-    When an accept fails, as for lack of descriptors, UCX closes the listening socket but keeps its
-    handler, and any later start that gets the same descriptor number fails. So this opens /dev/null
-    at that number, leaves it open, and tries again.
-    """
-    _core.check_ucx_not_inherited()
-    occupied = set()
-    while True:
-        try:
-            started: tuple[_core.Transport, str] = _module_of(name).start(host, rdma_only)
-            return started
-        except TransferError as error:
-            stale = re.search(r"uses id (\d+), new async handler", str(error))
-            if not stale or (number := int(stale[1])) in occupied:
-                raise
-        occupied.add(number)
-        if (filler := os.open(os.devnull, os.O_RDONLY)) != number:
-            fcntl.fcntl(filler, fcntl.F_DUPFD_CLOEXEC, number)  # dup2 could close one in use
-            os.close(filler)
+    """Also returns why it can use no RDMA device, in case it has opened none."""
+    started: tuple[_core.Transport, str] = _module_of(name).start(host, rdma_only)
+    return started
 
 
 def _module_of(name: str) -> Any:
     return importlib.import_module(f"tensorxfer._system.{name}")
-
-
-def _why_none_was_opened() -> str:
-    return rdma.obstacle() or (
-        f"it opened none of {', '.join(rdma.devices())}; its libibverbs may have no provider for "
-        "them, or UCX_TLS or UCX_NET_DEVICES rule them out"
-    )
 
 
 def _cache_limit() -> int:

@@ -204,9 +204,9 @@ def test_stats_count_what_happened_as_plain_json(a, b, route):
     assert recv(b) == 1
     b.ep.fetch(a.ep.publish(numbered(3, LARGE)))
     nothing = {"shm": 0, "tcp": 0}
-    sent = nothing | route.carrying(SMALL, LARGE, LARGE)
+    sent = nothing | route.bytes_by_route(SMALL, LARGE, LARGE)
     await_stats(a, messages_sent=2, fetches_served=1, publications=1, bytes_sent=sent, failures=0)
-    received = nothing | route.carrying(SMALL, LARGE)
+    received = nothing | route.bytes_by_route(SMALL, LARGE)
     await_stats(b, messages_received=1, fetches=1, queued_messages=1, bytes_received=received)
     stats = b.ep.stats()
     assert json.loads(json.dumps(stats)) == stats

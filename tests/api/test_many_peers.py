@@ -37,6 +37,7 @@ def many_endpoints(spawn, route):
     return process, process.keep(open_all)
 
 
+@pytest.mark.slow
 @each_link
 def test_idle_peers_cost_no_thread_and_little_memory(peer, many_endpoints):
     hub, (process, endpoints) = peer(fresh=True, inline_bytes=MiB), many_endpoints

@@ -280,6 +280,7 @@ def test_a_receive_that_outlives_its_endpoint_keeps_its_message(a, b):
     assert number_of(receive.wait()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [ROUTES["shm"]], ids=["shm"])
 def test_a_lazy_conjugate_is_applied_once_to_a_message_that_is_put_back(a, b):
     def make():

@@ -108,6 +108,7 @@ def test_a_malformed_handshake_is_refused(spawn):
     assert recv(b) == 1
 
 
+@pytest.mark.slow
 def test_silent_connections_block_nobody_and_are_closed(spawn):
     slow = spawn().open("tcp")
     with tx.Endpoint("tcp") as a, tx.Endpoint("tcp") as b, contextlib.ExitStack() as stack:

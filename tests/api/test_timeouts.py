@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import tensorxfer as tx
+from tests.conftest import BACKENDS
 from tests.support.hosts import Network
 from tests.support.messaging import connect
 from tests.support.tensors import HUGE, LARGE, SMALL, KiB, number_of, numbered
@@ -33,7 +34,8 @@ def slow_pair(network, backend, **options):
         yield a, b
 
 
-@pytest.mark.parametrize("backend", ["tcp", "ucx", "nixl"])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["tcp", *BACKENDS])
 def test_a_slow_message_and_the_one_behind_it_outlast_the_timeout(network, backend):
     def send_both(ep):
         first = ep.isend(numbered(1, SLOW_BYTES), b.address)
@@ -50,6 +52,7 @@ def test_a_slow_message_and_the_one_behind_it_outlast_the_timeout(network, backe
         a.result()
 
 
+@pytest.mark.slow
 def test_a_slow_inline_message_and_a_close_outlast_the_timeout(network):
     with slow_pair(network, "tcp", inline_bytes=HUGE) as (a, b):
         a.start(lambda ep: (ep.isend(numbered(1, SLOW_BYTES), b.address), ep.close())[1])
@@ -57,6 +60,7 @@ def test_a_slow_inline_message_and_a_close_outlast_the_timeout(network):
         a.result()
 
 
+@pytest.mark.slow
 def test_a_slow_fetch_outlasts_the_endpoints_timeout_and_not_its_own(network):
     def fetch(ep):
         transfer = ep.ifetch(ticket)

@@ -75,8 +75,11 @@ def test_a_transfer_ends_unattended_and_keeps_its_result(a, b, route, size):
     assert sent.wait() is None
     assert number_of(receive.wait()) == 1
     assert b.run(lambda _: receive.wait() is receive.wait())
-    assert a.run(lambda _: (sent.peer, sent.routes)) == (b.address, route.carrying(size))
-    assert b.run(lambda _: (receive.peer, receive.routes)) == (a.address, route.carrying(size))
+    assert a.run(lambda _: (sent.peer, sent.routes)) == (b.address, route.bytes_by_route(size))
+    assert b.run(lambda _: (receive.peer, receive.routes)) == (
+        a.address,
+        route.bytes_by_route(size),
+    )
 
 
 def test_a_receive_cancelled_before_it_matches_consumes_nothing(a, b):

@@ -77,6 +77,7 @@ def test_a_backend_is_not_blamed_for_the_death_of_the_owner(host):
         receive.wait()
 
 
+@pytest.mark.slow
 def test_a_backend_is_not_blamed_for_an_owner_that_is_stopped_during_its_trial(host):
     owner, reader, receive = stop_the_owner_during_the_trial(host)
     with pytest.raises(tx.TransferTimeout):

@@ -6,12 +6,13 @@ import time
 import pytest
 
 import tensorxfer as tx
+from tests.conftest import BACKENDS
 from tests.support.hosts import Network
 from tests.support.messaging import await_stats, isend, recv, send
 from tests.support.processes import eventually
 from tests.support.tensors import HUGE, LARGE, SMALL, KiB, is_marked, marked, number_of, numbered
 
-each_backend = pytest.mark.parametrize("backend", ["tcp", "ucx", "nixl"])
+each_backend = pytest.mark.parametrize("backend", ["tcp", *BACKENDS])
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,7 @@ def test_a_silent_partition_is_noticed_and_heals(network, backend):
         exchange(a, bystander)
 
 
+@pytest.mark.slow
 def test_a_partition_is_noticed_by_an_idle_connection_and_by_a_new_one(network):
     a, b, _ = connected(network, "tcp", partition_timeout=2)
     with network.partition(b):
@@ -114,6 +116,7 @@ def test_a_partition_that_heals_in_time_does_no_harm(network):
     sent.wait()
 
 
+@pytest.mark.slow
 def test_a_stopped_peer_is_not_taken_for_a_partition(network):
     a, b, _ = connected(network, "tcp", partition_timeout=1, inline_bytes=HUGE)
     b.pause()

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tensorxfer as tx
+from tests.conftest import BACKENDS
 from tests.support import sandbox
 from tests.support.limits import (
     DESCRIPTORS,
@@ -27,11 +28,11 @@ from tests.support.processes import descriptors, eventually, listening_on
 from tests.support.remote import Remote
 from tests.support.tensors import HUGE, LARGE, SMALL, KiB, MiB, marked, number_of, numbered
 
-each_backend = pytest.mark.parametrize("backend", ["shm", "tcp", "ucx", "nixl"])
+each_backend = pytest.mark.parametrize("backend", ["shm", "tcp", *BACKENDS])
 # UCX maps a peer's queues when it first writes to them, and stalls if it has no address space left.
 LIMITS_ON_OPEN_ENDPOINTS = [
     pytest.param(backend, limit, id=f"{backend}-{name}")
-    for backend in ("shm", "tcp", "ucx", "nixl")
+    for backend in ("shm", "tcp", *BACKENDS)
     for name, limit in {"threads": THREADS, "descriptors": DESCRIPTORS, "memory": MEMORY}.items()
     if limit is not MEMORY or backend in ("shm", "tcp")
 ]

@@ -137,6 +137,7 @@ def around_a_busy_minute(environment):
         yield sides
 
 
+@pytest.mark.slow
 def test_a_peer_that_holds_the_gil_for_a_minute_is_not_declared_dead(around_a_busy_minute):
     def finish(_, endpoints, transfers):
         values = [describe(transfer.wait(60)) for transfer in transfers]

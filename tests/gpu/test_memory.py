@@ -50,6 +50,7 @@ def stream_fresh_tensors(a, b, count, size, *, at_once=1, between=lambda: None):
     a.result()
 
 
+@pytest.mark.slow
 @pytest.mark.whole_gpu
 @on_routes("auto")
 def test_a_thousand_sends_of_fresh_tensors_leave_memory_flat(a, b):

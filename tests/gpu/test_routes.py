@@ -130,6 +130,7 @@ def test_transfers_cross_in_both_directions_at_once(a, b):
     assert (a.result()[0], b.result()[0]) == ([20, 21, 22, 23], [10, 11, 12, 13])
 
 
+@pytest.mark.slow
 @on_stand_in
 @on_routes("nccl")
 @pytest.mark.parametrize("connected", [0, 1, 2])

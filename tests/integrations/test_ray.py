@@ -19,7 +19,7 @@ import pytest
 
 import tensorxfer as tx
 from tensorxfer.integrations import ray as tx_ray
-from tests.conftest import unavailable
+from tests.conftest import BACKENDS, unavailable
 from tests.support import cluster
 from tests.support.cuda import arrays, build
 from tests.support.messaging import secret_of
@@ -67,7 +67,7 @@ def on_auto_alone(test):
 
 def pytest_generate_tests(metafunc):
     if "actors" in metafunc.fixturenames:
-        backends = getattr(metafunc.function, "backends", ["auto", "ucx", "nixl"])
+        backends = getattr(metafunc.function, "backends", ["auto", *BACKENDS])
         metafunc.parametrize("actors", backends, indirect=True, scope="module")
 
 
@@ -127,6 +127,7 @@ def test_put_works_on_the_driver_and_in_an_actor(actors, size):
     assert run(actors.b, lambda refs: list(map(number_of, ray.get(refs))), refs) == [0, 1, 2]
 
 
+@pytest.mark.slow
 @on_auto_alone
 @in_driver
 def test_a_task_that_has_never_heard_of_the_transport_can_get_a_borrowed_ref(actors):
@@ -138,6 +139,7 @@ def test_a_task_that_has_never_heard_of_the_transport_can_get_a_borrowed_ref(act
     assert ray.get(last_elements.remote(refs)) == [SMALL, LARGE]
 
 
+@pytest.mark.slow
 @on_auto_alone
 @in_driver
 def test_a_task_puts_with_the_options_that_it_was_submitted_with(actors):
@@ -165,6 +167,7 @@ def test_a_task_puts_with_the_options_that_it_was_submitted_with(actors):
     assert ray.get(store_through.remote(actors.a)) == 2
 
 
+@pytest.mark.slow
 @on_auto_alone
 @in_driver
 def test_a_plain_actor_puts_with_the_options_that_it_was_created_with(actors):
@@ -201,6 +204,7 @@ def test_inline_bytes_may_be_text(actors):
             assert run(actors.b, number_of, ref) == 1
 
 
+@pytest.mark.slow
 @on_auto_alone
 @in_driver
 def test_an_async_actor_sends_and_receives(actors):
@@ -227,6 +231,7 @@ def test_target_buffers_are_filled_in_place(actors, size):
     assert torch.equal(ray.get(ref)[0], targets[0])
 
 
+@pytest.mark.slow
 @in_driver
 def test_two_nodes_use_their_own_addresses_and_their_backend(actors):
     route = os.environ["TENSORXFER_BACKEND"].replace("auto", "tcp")
@@ -301,6 +306,7 @@ def test_what_cannot_be_sent_fails_its_task_and_says_why(actors):
             run(actors.b, len, actors.a.make.remote(make))
 
 
+@pytest.mark.slow
 @on_auto_alone
 def test_host_and_cuda_tensors_travel_together(actors):
     try:
@@ -357,6 +363,7 @@ def test_memory_is_released_when_the_ref_goes(actors, size):
     assert eventually(lambda: run(actors.a, is_released) and is_released(), HANG_TIMEOUT)
 
 
+@pytest.mark.slow
 @in_driver
 def test_500_steps_leave_nothing_behind(actors):
     def footprints_after(steps):
@@ -378,6 +385,7 @@ def test_500_steps_leave_nothing_behind(actors):
 # Actors that have not started
 
 
+@pytest.mark.slow
 @on_auto_alone
 @in_driver
 def test_calls_to_an_actor_that_awaits_a_cpu_return_and_their_deadlines_start_with_it(actors):
@@ -509,6 +517,7 @@ def test_a_sender_killed_in_a_transfer_is_an_error_and_the_receiver_lives(actors
     assert run(actors.b, os.getpid) == receiver
 
 
+@pytest.mark.slow
 @on_auto_alone
 @in_driver
 def test_restarted_actors_work_again_with_their_options(actors):
@@ -588,6 +597,7 @@ def test_a_task_inherits_every_option_but_the_port(actors):
     assert inherited == own
 
 
+@pytest.mark.slow
 @on_auto_alone
 @in_driver
 def test_a_worker_that_does_not_use_the_transport_needs_no_tensorxfer(actors, tmp_path):
@@ -646,6 +656,7 @@ def output_of(actors, *arguments):
     return script.stdout
 
 
+@pytest.mark.slow
 @on_auto_alone
 def test_the_reward_rises_in_the_grpo_example(actors):
     output = output_of(actors, "examples/grpo.py")
@@ -654,6 +665,7 @@ def test_the_reward_rises_in_the_grpo_example(actors):
     assert last > 0.8
 
 
+@pytest.mark.slow
 @on_auto_alone
 def test_the_code_in_docs_ray_md_runs(actors):
     # Its fences say "py", so that test_docs.py does not start a cluster of its own for them.

@@ -72,6 +72,7 @@ def test_the_views_of_a_refused_storage_try_it_once(a, b):
     assert a.controls.count("register") == before + 1
 
 
+@pytest.mark.slow
 def test_a_reader_that_holds_the_only_bounce_buffer_loses_it_and_reads_again(host, a, b):
     other = host().open("scripted")
     publish(a, b, 0), publish(a, other, 0)

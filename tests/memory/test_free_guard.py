@@ -152,6 +152,7 @@ def deleter_after_use(_):
     return "torch's" if deleter == layout.plain_deleter else "tensorxfer's"
 
 
+@pytest.mark.slow
 def test_a_setting_turns_the_deleter_exchange_off(spawn):
     assert deleter_after_use(None) == "tensorxfer's"
     process = spawn(env={"TENSORXFER_TORCH_DELETER_EXCHANGE": "Off"})
@@ -168,6 +169,7 @@ def test_a_wrong_guess_at_a_pointer_is_no_crash(address):
     assert len(os.listdir("/proc/self/fd")) == before
 
 
+@pytest.mark.slow
 def test_a_torch_with_an_unknown_layout_works_through_its_public_api(spawn):
     def use(_):
         torch.Tensor._cdata = property(lambda tensor: 8)

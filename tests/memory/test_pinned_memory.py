@@ -175,6 +175,7 @@ def train_with_nixl_alone(_, overlap):
     return failure, "\n".join(lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", ["bytes", "pages"])  # rounded pages hide the failure
 @pytest.mark.parametrize("options", [{}, {"inline_bytes": 0}], ids=["default", "nothing inline"])
 @on_either_backend

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import tensorxfer as tx
+from tests.conftest import BACKENDS
 from tests.support import remote
 from tests.support.messaging import await_stats
 from tests.support.processes import eventually
@@ -40,7 +41,7 @@ from tests.support.values import allocated
 MAP_FIXED = 0x10
 
 
-@pytest.fixture(params=["ucx", "nixl"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
 

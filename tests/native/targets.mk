@@ -42,7 +42,7 @@ UNIT = printf '\#include "%s"\n' $(sort $(wildcard $</*.cpp))
 # Redirects these system calls to fake_syscalls.cpp.
 WRAP_SYSCALLS := $(patsubst %,-Xlinker --wrap=%,getrandom process_vm_readv sched_getaffinity)
 CORE := $(patsubst %,$(OUT)/%.o,base memory protocol)
-FAKES := $(OUT)/fabric.o $(OUT)/fake_syscalls.o
+FAKES := $(OUT)/fake_fabric.o $(OUT)/fake_syscalls.o
 
 $(OUT)/fuzz $(OUT)/simulation: $(OUT)/%: $(CORE) $(FAKES) $(OUT)/%.o
 	$(CLANG) $(SANITIZE) $(if $(filter fuzz,$*),-fsanitize=fuzzer) $(WRAP_SYSCALLS) $^ -o $@

@@ -5,7 +5,7 @@
 // Channel and sets the time. Single-threaded.
 #pragma once
 
-#include "fabric.h"
+#include "fake_fabric.h"
 #include "protocol/link.h"
 
 namespace tx::test {
@@ -143,7 +143,7 @@ class TestEndpoint {
     while (!publications.live.empty()) release(publications.live.begin()->first);
     for (auto next = links.begin(); next != links.end();) {
       Link& link = *(next++)->second;
-      if (link.receive_state.peer && link.receive_state.peer->role == Peer::Role::kOwner)
+      if (link.receive_state.peer && link.receive_state.peer->role == Peer::Role::kPublisher)
         drop(link, closed());
     }
     receiver.shut(closed());

@@ -13,7 +13,7 @@ import time
 import pytest
 
 from tensorxfer.bench._sizes import parse_size
-from tests.conftest import unavailable
+from tests.conftest import BACKENDS, unavailable
 from tests.support import bench, two_hosts
 from tests.support.bench import (
     NO_GPU,
@@ -73,6 +73,7 @@ def entering(host):
     return command
 
 
+@pytest.mark.slow
 def test_no_arguments_sweep_with_numpy_alone(start):
     unhurried = "import time; time.monotonic = lambda: 0.0"
     out, err = finish(start(prelude=f"{NUMPY_ALONE}\n{unhurried}"))
@@ -114,7 +115,7 @@ def test_json_holds_what_the_flags_asked_for(start, backend):
     assert set(FIELDS_OF_VERSION_1.split()) <= fields
 
 
-@pytest.mark.parametrize("backend", ["ucx", "nixl"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_route_is_the_one_that_moved_the_bytes(start, backend):
     found = results(start(f"-b 1k -e 1M -f 1024 {ONCE} --backend {backend} --json -"))
     assert [(row["route"], row["wrong_bytes"]) for row in found] == [("shm", 0), (backend, 0)]
@@ -131,6 +132,7 @@ def test_the_first_round_is_shown_apart(start, warm_up, timed):
     assert [row[name] > 1e9 for name in ("cold_us", "p50_us", "p99_us")] == [True, False, timed]
 
 
+@pytest.mark.slow
 def test_workloads_with_torch_and_a_plot(start, tmp_path):
     flags = f"--workload tiny,batch mid --library torch {ONCE} --json - --plot out.png"
     found = [(row["name"], row["tensors"], row["into"]) for row in results(start(flags))]
@@ -138,6 +140,7 @@ def test_workloads_with_torch_and_a_plot(start, tmp_path):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_plot_of_a_sweep(start, tmp_path):
     finish(start(f"-e 1k {ONCE} --plot out.svg"))
     assert "tensor size" in (tmp_path / "out.svg").read_text()
@@ -284,7 +287,7 @@ def test_the_listener_prints_the_command_for_the_other_side(start):
     finish(listener)
 
 
-@pytest.mark.parametrize("backend", ["ucx", "nixl"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_named_backend_between_two_hosts(start, hosts, backend):
     left, right = map(entering, hosts)
     only_tcp = {"UCX_TLS": "tcp"}  # the two share a kernel, and UCX would notice

@@ -34,6 +34,7 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path):
         assert shown.partition(", with")[0] in output
 
 
+@pytest.mark.slow
 def test_a_second_model_gives_the_same_output():
     lines = output_of(ROOT / "examples/state_dict.py").splitlines()
     assert (lines[0], lines[-1]) == ("same output before: False", "same output after: True")
@@ -52,6 +53,15 @@ def test_links_lead_somewhere(page):
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_example_transport_compiles():
+    [source] = re.findall(
+        r"^```cpp\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text(), re.M | re.S
+    )
+    command = ["g++", "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'csrc'}", "-xc++", "-"]
+    run = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert run.returncode == 0, run.stderr
 
 
 def test_the_reference_names_everything_public():

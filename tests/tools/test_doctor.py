@@ -2,7 +2,10 @@
 
 import re
 
+import pytest
+
 from tensorxfer._system import rdma
+from tests.conftest import BACKENDS
 from tests.support import bench
 from tests.support.bench import NO_GPU, finish
 from tests.support.remote import ROOT
@@ -21,7 +24,7 @@ except OSError as error:
 
 def test_doctor(start):
     out, _ = finish(start("doctor", env=NO_GPU))
-    assert re.findall(r"(?m)^(\w+) +works$", out) == ["shm", "tcp", "ucx", "nixl"]
+    assert re.findall(r"(?m)^(\w+) +works$", out) == ["shm", "tcp", *BACKENDS]
     assert "shm direct copy" in out
     assert re.search(r"(?s)GPU routes +not tried\n  why: +there is no GPU.*remedy:", out)
     assert len(re.findall(r"works\n  UCX: +/\S+/libucp\S+\n\w+ over RDMA", out)) == 2
@@ -39,6 +42,7 @@ def test_doctor_says_what_is_not_installed(start):
     assert "nixl does not work why: the package is not installed. Install" in out
 
 
+@pytest.mark.slow
 def test_doctor_tries_other_packages_backends(start, tmp_path):
     (record := tmp_path / "pigeons-1.dist-info").mkdir()
     (record / "METADATA").write_text("Name: pigeons\nVersion: 1\n")
@@ -50,6 +54,7 @@ def test_doctor_tries_other_packages_backends(start, tmp_path):
     assert "homing works stray does not work why: No module named 'loft'" in out
 
 
+@pytest.mark.slow
 def test_doctor_explains_a_forbidden_direct_copy(start):
     out = " ".join(finish(start("doctor", prelude=NO_DIRECT_COPY))[0].split())
     assert "shm works shm direct copy does not work why:" in out

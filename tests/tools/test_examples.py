@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.remote import ROOT
 
 
@@ -28,6 +30,7 @@ def test_each_request_in_an_event_loop_gets_its_own_answer():
     assert lines_of("event_loop.py") == ["answers: 0 1 2 3 4 5 6 7"]
 
 
+@pytest.mark.slow
 def test_ranks_of_a_torch_distributed_job_reach_each_other():
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port=29732"
     lines = lines_of(*torchrun, "torch_distributed.py", GLOO_SOCKET_IFNAME="lo")

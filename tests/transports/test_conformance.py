@@ -27,6 +27,7 @@ def python(*args, **options):
     return run.stdout
 
 
+@pytest.mark.slow
 def test_the_example_installs_and_passes(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "examples/backend", source)

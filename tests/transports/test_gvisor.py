@@ -102,6 +102,7 @@ def test_a_probe_passes_after_the_peer_has_finished_its_handshake(mocked, spawn,
     assert late.ep.stats()["direct_copy_bytes"] == LARGE
 
 
+@pytest.mark.slow
 def test_a_partition_is_noticed_by_busy_idle_and_new_connections(preload):
     with mock.patch.dict(os.environ, preload):
         network = Network(3)
@@ -158,6 +159,7 @@ def checker(mocked):
     return process.open("tcp", partition_timeout=1, inline_bytes=HUGE)
 
 
+@pytest.mark.slow
 def test_a_stopped_peer_with_a_full_backlog_is_not_taken_for_a_partition(checker, spawn):
     stopped = spawn().open("tcp")
     connect(checker, stopped)

@@ -262,6 +262,7 @@ def test_readers_that_die_in_mid_read_cannot_crash_the_owner(over_tcp):
         assert owner.run(loop_back)
 
 
+@pytest.mark.slow
 def test_a_reader_that_closes_in_mid_read_and_stalls_cannot_crash_the_owner(over_tcp):
     def close_and_stall(ep):
         start_reading(ep, ticket)
@@ -282,6 +283,7 @@ def test_a_reader_that_closes_in_mid_read_and_stalls_cannot_crash_the_owner(over
     assert owner.exit() == 0
 
 
+@pytest.mark.slow
 @each_backend
 def test_it_reads_where_it_can_and_else_pushes(spawn, backend):
     def loopback_bytes():

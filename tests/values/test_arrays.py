@@ -181,6 +181,7 @@ def test_small_tensors_past_what_one_message_inlines(a, b, sizes):
     deliver_all(a, b, [Array("numpy", "uint8", (n,), seed=i) for i, n in enumerate(sizes)])
 
 
+@pytest.mark.slow
 def test_over_four_gibibytes(peer):
     count, chunk = GiB + 1021, MiB
     a, b = peer(timeout=100), peer(timeout=100)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.values import counting, noise
 
 
@@ -22,6 +24,7 @@ print(*sorted({"torch", "jax", "tensordict", "ml_dtypes"} & set(sys.modules)))
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
 
 
+@pytest.mark.slow
 def test_a_receiver_imports_a_library_when_its_first_array_arrives(spawn):
     a, b = spawn().open(), spawn(fresh=True).open()
     a.run(lambda ep: ep.send([noise("numpy", 3, dtype="bfloat16"), counting(3)], b.address))

@@ -163,6 +163,7 @@ def test_inference_tensors(a, b, count):
     b.run(receive)
 
 
+@pytest.mark.slow
 def test_a_torch_with_no_exchange_table(spawn):
     def remove_table(_):
         del torch.Tensor.__dlpack_c_exchange_api__

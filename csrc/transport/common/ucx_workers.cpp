@@ -37,7 +37,7 @@ using TransportRef = std::shared_ptr<WorkerTransport>;
 // is complete once it has been posted and tested. Other slices stay in `in_flight_`.
 class ReadJob final : public Job {
  public:
-  ReadJob(TransportRef transport, std::shared_ptr<Peer> peer, std::vector<Read> reads,
+  ReadJob(TransportRef transport, std::shared_ptr<PeerEndpoints> peer, std::vector<Read> reads,
           bool by_device)
       : transport_(std::move(transport)), peer_(std::move(peer)), reads_(std::move(reads)) {
     std::vector<size_t> sizes;
@@ -111,7 +111,7 @@ class ReadJob final : public Job {
   }
 
   TransportRef transport_;
-  std::shared_ptr<Peer> peer_;
+  std::shared_ptr<PeerEndpoints> peer_;
   const std::vector<Read> reads_;
   std::mutex mutex_;
   std::list<InFlight> in_flight_;
@@ -139,7 +139,7 @@ class ReadRequest final : public JobRequest {
 
 class PushSend final : public Request {
  public:
-  PushSend(std::function<Peer&()> peer, uint64_t batch, std::vector<Span> spans)
+  PushSend(std::function<PeerEndpoints&()> peer, uint64_t batch, std::vector<Span> spans)
       : peer_(std::move(peer)), spans_(std::move(spans)), next_{batch, 0, 0} {}
 
   bool is_polled() const override { return true; }
@@ -161,7 +161,7 @@ class PushSend final : public Request {
   }
 
  private:
-  const std::function<Peer&()> peer_;
+  const std::function<PeerEndpoints&()> peer_;
   const std::vector<Span> spans_;
   PushHeader next_;
   std::atomic<bool> cancelled_ = false;
@@ -237,8 +237,8 @@ class WorkerTransport::WorkerConnection final : public Connection {
     size_t size = 0;
     for (const Read& read : reads) size += read.size;
     auto request = std::make_shared<ReadRequest>(std::make_shared<ReadJob>(
-        state_->transport, std::shared_ptr<Peer>(state_, state_->peer.get()), std::move(reads),
-        by_device_));
+        state_->transport, std::shared_ptr<PeerEndpoints>(state_, state_->peer.get()),
+        std::move(reads), by_device_));
     if (by_device_) request->expected = device_time_for(size);
     return request;
   }
@@ -251,7 +251,7 @@ class WorkerTransport::WorkerConnection final : public Connection {
   }
 
   PostedPush send(uint64_t batch, std::vector<Span> spans, std::string reader) override {
-    auto peer = [state = state_, reader = std::move(reader)]() -> Peer& {
+    auto peer = [state = state_, reader = std::move(reader)]() -> PeerEndpoints& {
       return state->connect(reader);
     };
     return {std::make_shared<PushSend>(std::move(peer), batch, std::move(spans))};
@@ -266,7 +266,7 @@ class WorkerTransport::WorkerConnection final : public Connection {
 
  private:
   struct State {
-    Peer& connect(std::string_view address) {
+    PeerEndpoints& connect(std::string_view address) {
       std::lock_guard lock(mutex);
       if (closed) throw Error(ErrorCode::kOther, "the connection was closed");
       if (address.size() < 2) throw Error(ErrorCode::kOther, "the peer has sent no address");
@@ -276,7 +276,7 @@ class WorkerTransport::WorkerConnection final : public Connection {
 
     TransportRef transport;
     std::mutex mutex;
-    std::unique_ptr<Peer> peer;
+    std::unique_ptr<PeerEndpoints> peer;
     bool closed = false;
   };
 

@@ -41,9 +41,9 @@ class PostedReads {
 
 // A connection from all of this transport's workers to one peer. post() is called under the lock of
 // the worker that it names. The other methods take the locks that they need.
-class Peer {
+class PeerEndpoints {
  public:
-  virtual ~Peer() = default;
+  virtual ~PeerEndpoints() = default;
   virtual std::unique_ptr<RemoteKey> attach(std::string_view key) = 0;
   virtual std::unique_ptr<PostedReads> post(size_t worker, std::span<const Read> reads) = 0;
   // Sends a copy of the bytes as one message. A failure may be reported only by a later call.
@@ -56,8 +56,8 @@ class Peer {
 class WorkerTransport : public Transport, public std::enable_shared_from_this<WorkerTransport> {
  public:
   // Without an RDMA device a CPU core does the copying, so there may be two workers to share each
-  // batch. `read_methods` is a set of ReadMethod bits, to which kDevice is added if `device` is
-  // set.
+  // batch. `read_methods` is a set of ReadMethod bits, to which kDevice is added if `device_name`
+  // is set.
   WorkerTransport(size_t workers, uint8_t read_methods);
   ~WorkerTransport() override;
 
@@ -67,7 +67,7 @@ class WorkerTransport : public Transport, public std::enable_shared_from_this<Wo
   std::unique_ptr<Connection> accept(const Peering& peer) override;
   std::unique_ptr<Connection> connect(const Peering& peer, std::string_view address) override;
 
-  virtual std::unique_ptr<Peer> make_peer(std::string_view address) = 0;
+  virtual std::unique_ptr<PeerEndpoints> make_peer(std::string_view address) = 0;
   // Calls deliver() for each message that has arrived, and returns false if there were none. A
   // subclass with no thread of its own for that overrides this and sets `polls_for_pushes_`.
   virtual bool collect_pushes() { return false; }

@@ -141,7 +141,7 @@ class NixlTransport final : public ucx::WorkerTransport {
 
   std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size,
                                                 int device) override;
-  std::unique_ptr<ucx::Peer> make_peer(std::string_view address) override;
+  std::unique_ptr<ucx::PeerEndpoints> make_peer(std::string_view address) override;
   bool collect_pushes() override;
 
   // Runs a call that may be slow on each agent.
@@ -281,15 +281,15 @@ class NixlReads final : public ucx::PostedReads {
   std::list<XferRequest> requests_;
 };
 
-class NixlPeer final : public ucx::Peer {
+class NixlEndpoints final : public ucx::PeerEndpoints {
  public:
-  NixlPeer(TransportRef transport, std::string_view address)
+  NixlEndpoints(TransportRef transport, std::string_view address)
       : transport_(std::move(transport)),
         name_(Reader(address).take(kNameSize)),
         metadata_(address.substr(kNameSize)) {
     transport_->on_each_agent([&](Agent& agent) { ++agent.remotes[name_].users; });
   }
-  ~NixlPeer() override { close(); }
+  ~NixlEndpoints() override { close(); }
 
   std::unique_ptr<RemoteKey> attach(std::string_view bytes) override {
     Reader in(bytes);
@@ -386,9 +386,9 @@ std::unique_ptr<Registration> NixlTransport::register_memory(uintptr_t address, 
   return registration;
 }
 
-std::unique_ptr<ucx::Peer> NixlTransport::make_peer(std::string_view address) {
-  return std::make_unique<NixlPeer>(std::static_pointer_cast<NixlTransport>(shared_from_this()),
-                                    address);
+std::unique_ptr<ucx::PeerEndpoints> NixlTransport::make_peer(std::string_view address) {
+  return std::make_unique<NixlEndpoints>(
+      std::static_pointer_cast<NixlTransport>(shared_from_this()), address);
 }
 
 bool NixlTransport::collect_pushes() {

@@ -75,7 +75,7 @@ class UcxTransport final : public WorkerTransport {
 
   std::unique_ptr<Registration> register_memory(uintptr_t address, size_t size,
                                                 int device) override;
-  std::unique_ptr<Peer> make_peer(std::string_view address) override;
+  std::unique_ptr<PeerEndpoints> make_peer(std::string_view address) override;
 
   // Call this after giving a worker new work. The transport's thread sleeps on the events that were
   // armed when it last polled, and would not notice the work.
@@ -163,13 +163,13 @@ class Gets final : public PostedReads {
   ucs_status_t failure_ = UCS_OK;
 };
 
-class UcxPeer final : public Peer {
+class UcxEndpoints final : public PeerEndpoints {
  public:
-  UcxPeer(UcxTransportPtr transport, std::string_view address)
+  UcxEndpoints(UcxTransportPtr transport, std::string_view address)
       : transport_(std::move(transport)),
         address_(address),
         endpoints_(transport_->workers.size()) {}
-  ~UcxPeer() override { close(); }
+  ~UcxEndpoints() override { close(); }
 
   std::unique_ptr<RemoteKey> attach(std::string_view bytes) override {
     auto key = std::make_unique<Key>(transport_);
@@ -409,9 +409,9 @@ std::unique_ptr<Registration> UcxTransport::register_memory(uintptr_t address, s
   return memory;
 }
 
-std::unique_ptr<Peer> UcxTransport::make_peer(std::string_view address) {
-  return std::make_unique<UcxPeer>(std::static_pointer_cast<UcxTransport>(shared_from_this()),
-                                   address);
+std::unique_ptr<PeerEndpoints> UcxTransport::make_peer(std::string_view address) {
+  return std::make_unique<UcxEndpoints>(std::static_pointer_cast<UcxTransport>(shared_from_this()),
+                                        address);
 }
 
 }  // namespace

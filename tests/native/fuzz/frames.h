@@ -62,7 +62,7 @@ namespace tx::test {
 
 class Script {
  public:
-  enum class Role { kMember, kOwner, kReader };  // of the peer
+  enum class Role { kMember, kPublisher, kReader };  // of the peer
 
   explicit Script(Input in)
       : in_(in),
@@ -81,7 +81,7 @@ class Script {
     traits.mode = Connection::Mode((1 + bits / 8) % 5);
     traits.host = traits.mode == Connection::Mode::kRead ? Access::kDirect : Access::kRegistered;
     traits.chunk_size = bits & 64 ? 16 * KiB : SIZE_MAX;
-    const auto role = role_ == Role::kOwner ? Peer::Role::kOwner : Peer::Role::kMember;
+    const auto role = role_ == Role::kPublisher ? Peer::Role::kPublisher : Peer::Role::kMember;
     if (role_ != Role::kReader) peer_ = std::make_shared<Peer>(role, kDialer);
     endpoint_.connect(1, peer_, 1, {LinkRoute(bits & 1), bool(bits & 2), bool(bits & 4)},
                       std::make_unique<ScriptChannel>(*this));
@@ -187,7 +187,7 @@ class Script {
       track(letter == 's' ? endpoint_.send(peer_, tag, value->payload)
                           : endpoint_.receive(letter == 'n' ? peer_ : nullptr, tag, value->payload),
             value);
-    } else if (letter == 'f' && role_ == Role::kOwner) {
+    } else if (letter == 'f' && role_ == Role::kPublisher) {
       const auto into = next_value();
       track(endpoint_.fetch(peer_, {}, into->payload), into);
     } else if (letter == 'p') {

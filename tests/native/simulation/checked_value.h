@@ -8,7 +8,7 @@
 
 #include <sanitizer/allocator_interface.h>
 
-#include "fabric.h"
+#include "fake_fabric.h"
 #include "value.h"
 
 namespace tx::test {

@@ -57,7 +57,7 @@ Simulator::Simulator(uint64_t seed, OutcomeCounts& outcomes, bool tracing)
     // deterministic.
     auto peers = std::make_shared<std::vector<Peer>>();
     for (int i = 0; i < 2 * count; ++i) {
-      peers->emplace_back(i < count ? Peer::Role::kMember : Peer::Role::kOwner,
+      peers->emplace_back(i < count ? Peer::Role::kMember : Peer::Role::kPublisher,
                           Address{"node", uint16_t(i % count), {}});
     }
     for (int i = 0; i < 2 * count; ++i) {
@@ -270,7 +270,7 @@ void Simulator::post_receive(Node& node, int source, const std::string& tag, boo
   if (peer && !node.endpoint.receiver.has_message(tag, *peer)) ensure_link(node, peer);
   Call& call = new_call(node, source, with_into);
   on_started(call, node.endpoint.receive(peer, tag, with_into ? call.value->payload() : Payload{}));
-  call.transfer->wait_abandoned = put_back_odds_ && random_.one_in(2);
+  call.transfer->collection_in_doubt = put_back_odds_ && random_.one_in(2);
 }
 
 void Simulator::publish(Node& node) {
@@ -562,7 +562,7 @@ void Simulator::on_collected(Node& node, Call& call) {
   if (call.transfer->match) call.transfer->match->finish();
   const bool reusable = call.kind() == TransferKind::kSend && !error && !call.value->resized;
   if (call.value && !(reusable && random_.one_in(2))) call.value->drop_reference();
-  if (!call.transfer->bytes_by_route.backends.empty())
+  if (!call.transfer->bytes_by_route.transports.empty())
     ++outcomes_["transfers went through a transport"];
   ++outcomes_[std::string(kKindNames[size_t(call.kind())]) + (error ? " failed" : " succeeded")];
 }

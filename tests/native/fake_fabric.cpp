@@ -1,4 +1,4 @@
-#include "fabric.h"
+#include "fake_fabric.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

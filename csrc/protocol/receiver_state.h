@@ -8,7 +8,7 @@
 
 #include "base/clock.h"
 #include "protocol/framer.h"
-#include "protocol/reads.h"
+#include "protocol/receiver_tasks.h"
 #include "protocol/transfer.h"
 
 namespace tx {
@@ -23,7 +23,7 @@ struct Incoming : IncomingMessage {
   static bool is_moving(Stage stage) { return stage > Stage::kOffered && stage < Stage::kArrived; }
   // Returns how many of its offered bytes have arrived.
   uint64_t arrived() const {
-    if (stage == Stage::kReading) return read ? read->moved() : read_bytes;
+    if (stage == Stage::kReading) return task ? task->moved() : read_bytes;
     if (stage == Stage::kCopying) return read_bytes + (job ? job->bytes_copied() : 0);
     return stage == Stage::kOffered ? 0 : offered_size - cursor.remaining();
   }
@@ -45,14 +45,14 @@ struct Incoming : IncomingMessage {
   // The work that is under way for it.
   StoppableTaskPtr preparation;  // makes the receive's GPU tensors, and waits for its stream
   bool prepared = false;         // that task has succeeded
-  StoppableTaskPtr read;         // the transports' reads while Reading; the uploads while Placing
+  StoppableTaskPtr task;         // the transports' reads while Reading; the uploads while Placing
   std::shared_ptr<Job> job;      // the direct copy while Copying; the local copy while Placing
   Cursor cursor;                 // where Data goes while Pulling
   uint64_t attempt = 0;          // the number of the last Pull
   bool eager = false;            // Data of attempt 0 is coming, and is not accepted or paused yet
 
   // Its progress.
-  BytesByBackend bytes_by_backend;
+  BytesByTransport bytes_by_transport;
   uint64_t read_bytes = 0;                   // what transports have read in this attempt
   uint64_t reported = 0;                     // what the last Progress frame said
   std::list<Incoming*>::iterator moving_at;  // its entry in Receiver::moving_

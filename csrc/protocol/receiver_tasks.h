@@ -18,7 +18,7 @@ class StoppableTask : public Task {
 using StoppableTaskPtr = std::shared_ptr<StoppableTask>;
 
 struct ReadOutcome {
-  BytesByBackend bytes_by_backend = {};
+  BytesByTransport bytes_by_transport = {};
   // Whether every offered tensor was read. If not, those that involve no GPU are left for the link.
   bool all = false;
   std::optional<Error> error = {};

@@ -1,5 +1,6 @@
-// The methods of Operation that run after its transfer has ended: collecting the result, or putting
-// a receive's message back for another receive. operation.h explains both.
+// The methods of Operation that deal with its result and its references: collecting the result,
+// putting a receive's message back for another receive, and releasing the tensors. operation.h
+// explains these.
 //
 // Used under the GIL.
 #include "python/array.h"
@@ -16,7 +17,7 @@ namespace tx {
 bool Operation::collect() {
   if (!transfer->done) return false;
   if (claim_ == Claim::kAbandoned) put_back(was_cancelled());
-  if (claim_ == Claim::kSettled) return true;
+  if (claim_ == Claim::kResolved) return true;
   Engine& engine = *session_->engine;
   const bool is_live_receive = is_receive() && !engine.inherited();
   if (is_live_receive && claim_ == Claim::kOpen && engine.overtakes(*transfer) &&
@@ -28,7 +29,7 @@ bool Operation::collect() {
   mark_written();
   if (!transfer->error) check_targets();
   if (is_live_receive) engine.collect(*transfer);
-  claim_ = Claim::kSettled;
+  claim_ = Claim::kResolved;
   return true;
 }
 
@@ -72,7 +73,7 @@ bool Operation::put_back(Error why) {
   }
   mark_written();
   if (has_message) session_->engine->put_back(*transfer, std::move(why));
-  claim_ = Claim::kSettled;
+  claim_ = Claim::kResolved;
   return true;
 }
 
@@ -111,7 +112,7 @@ void Operation::run_done_callbacks() {
 void Operation::drop_references() {
   // Dropping a reference can run any Python code, so take them out first and drop them last.
   const OperationPtr alive = unregister();
-  set_wait_abandoned(false);
+  set_collection_in_doubt(false);
   transfer->payload.regions.clear();
   transfer->payload.fence.reset();
   if (transfer->match) transfer->match->finish();
