@@ -210,7 +210,7 @@ def test_a_forked_child_has_a_closed_endpoint_and_harms_nothing(spawn, b, route)
             sockets = [
                 name for name in set(descriptors()) - standard_streams if name.startswith("socket:")
             ]
-            if route.backend != route.link:  # UCX's own sockets stay, and it cannot start again
+            if route.backend in ("ucx", "nixl"):  # UCX keeps its sockets, and cannot start again
                 with pytest.raises(tx.BackendUnavailable, match="forked while UCX was running"):
                     tx.Endpoint(route.backend)
             else:
