@@ -65,7 +65,8 @@ stubs: build
 ptx: .venv/dev
 	$(BIN)/python csrc/transport/common/cuda/to_ptx.py >$(PTX)
 
-build: .venv/built
+build: .venv/built  ## setup.py compiles only what has changed
+	@$(BIN)/python setup.py -q build_ext --inplace
 
 # The wheel is built from the sdist. auditwheel tags it for the oldest glibc that it can run on.
 wheel: .venv/dev  ## A manylinux wheel in dist/, tested in a new environment; ARGS goes to .ci/check-wheel
@@ -83,12 +84,9 @@ clean:
 	$(INSTALL) -r $<
 	touch $@
 
-# pip runs only if the package's metadata may have changed. Both commands keep build/objects.
-.venv/built: .venv/base pyproject.toml setup.py $(NATIVE) $(PTX)
-	@echo "Compiling the native core."
-	$(if $(filter .venv/base pyproject.toml,$?), \
-	    $(BIN)/pip install -q --no-build-isolation -e ., \
-	    $(BIN)/python setup.py -q build_ext --inplace)
+.venv/built: .venv/base pyproject.toml
+	@echo "Compiling the native core, which takes about 2 minutes on 2 cores."
+	$(BIN)/pip install -q --no-build-isolation -e .
 	touch $@
 
 .venv/dev: requirements/dev.txt .venv/base

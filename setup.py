@@ -62,35 +62,44 @@ class BuildExtension(build_ext):
     def finalize_options(self):
         super().finalize_options()
         self.unity = not self.inplace
-        if self.inplace:
-            self.build_temp = "build/objects"  # pip's own folder is deleted after each build
+        if (
+            self.inplace
+        ):  # pip would delete its own folders, and other builds share the default ones
+            self.build_temp, self.build_lib = "build/objects", "build/inplace"
 
     def build_extension(self, extension):
         sources = self.unity_sources(extension.sources) if self.unity else extension.sources
         # nanobind's own source is not in the sdist, so it cannot be among the declared sources.
         sources = [str(NANOBIND / "src/nb_combined.cpp"), *sources]
-        command = [
-            *self.compiler.compiler_so_cxx,
-            *self.include_dirs,
-            *extension.extra_compile_args,
-        ]
-        flags_file = write_if_changed(Path(self.build_temp, "flags"), " ".join(command))
+        flags = self.compiler.compiler_so_cxx, self.include_dirs, extension.extra_compile_args
+        has_system_ucx = os.path.exists("/usr/include/ucp/api/ucp.h")
+        settings = self.record("compile", flags, has_system_ucx)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(partial(self.object_for, extension, flags_file), sources))
+            objects = list(pool.map(partial(self.object_for, extension, settings), sources))
+
+        flags = self.compiler.linker_so_cxx, extension.extra_link_args, extension.libraries
+        output = Path(self.get_ext_fullpath(extension.name))
+        if newer_group([self.record("link", flags, objects)], output):
+            output.unlink(missing_ok=True)
         link_only = copy.copy(extension)
         link_only.sources, link_only.extra_objects, link_only.depends = [], objects, objects
         super().build_extension(link_only)
 
-    def object_for(self, extension, flags_file, source):
+    def record(self, step, *settings):
+        """Returns a file that is as old as these settings of a step."""
+        return write_if_changed(Path(self.build_temp, f"{step}.settings"), repr(settings))
+
+    def object_for(self, extension, settings, source):
         (target,) = self.compiler.object_filenames([source], output_dir=self.build_temp)
-        rule = Path(target).with_suffix(".d")  # -MMD writes "target: source headers..." there
-        inputs = rule.read_text().replace("\\\n", "").split()[1:] if rule.exists() else [str(rule)]
-        if self.force or newer_group([flags_file, *inputs], target, missing="newer"):
+        rule = Path(target).with_suffix(".d")  # -MD writes "target: source headers..." there
+        inputs = rule.read_text().replace("\\\n", "").split()[1:] if rule.exists() else []
+        if self.force or not inputs or newer_group([settings, *inputs], target, missing="newer"):
             self.compiler.compile(
                 [source],
                 output_dir=self.build_temp,
                 include_dirs=extension.include_dirs,
-                extra_postargs=[*extension.extra_compile_args, "-MMD"],
+                debug=self.debug,
+                extra_postargs=[*extension.extra_compile_args, "-MD"],
             )
         return target
 

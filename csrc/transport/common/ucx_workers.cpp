@@ -205,7 +205,7 @@ class WorkerTransport::PushReceive final : public Request {
   size_t size_ = 0;
 };
 
-// Only the end that reads or pushes creates a Peer, and so a UCX endpoint.
+// Only the end that reads or pushes creates PeerEndpoints, and so a UCX endpoint.
 class WorkerTransport::WorkerConnection final : public Connection {
  public:
   explicit WorkerConnection(TransportRef transport) : state_(std::make_shared<State>()) {

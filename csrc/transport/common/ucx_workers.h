@@ -7,8 +7,8 @@
 // UCX's messages have none of these problems, so in that case the owner pushes each batch as
 // messages.
 //
-// A subclass implements register_memory(), make_peer(), Peer and PostedReads. Each worker is used
-// under its own lock. Otherwise the thread rules are those of transport/transport.h.
+// A subclass implements register_memory(), make_peer(), PeerEndpoints and PostedReads. Each worker
+// is used under its own lock. Otherwise the thread rules are those of transport/transport.h.
 #pragma once
 
 #include <deque>

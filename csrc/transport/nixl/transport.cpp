@@ -83,7 +83,7 @@ struct XferRequest {
 };
 
 // A local agent's state for one remote agent. NIXL has one connection to each remote agent, which
-// all the NixlPeers for that agent (`users`) share.
+// all the NixlEndpoints for that agent (`users`) share.
 struct RemoteAgent {
   size_t users = 0, requests = 0;
   bool connected = false, has_failed = false;
