@@ -62,9 +62,8 @@ class BuildExtension(build_ext):
     def finalize_options(self):
         super().finalize_options()
         self.unity = not self.inplace
-        if (
-            self.inplace
-        ):  # pip would delete its own folders, and other builds share the default ones
+        if self.inplace:
+            # pip would delete its own folders, and other builds share the default ones.
             self.build_temp, self.build_lib = "build/objects", "build/inplace"
 
     def build_extension(self, extension):
@@ -116,7 +115,6 @@ class BuildExtension(build_ext):
 core = Extension(
     "tensorxfer._core",
     sources=sorted(map(str, Path("csrc").rglob("*.cpp"))),
-    depends=sorted(str(path) for end in ("h", "inc") for path in Path("csrc").rglob(f"*.{end}")),
     include_dirs=["csrc"],
     language="c++",
     extra_compile_args=[
