@@ -24,6 +24,7 @@ BLOCK = re.compile(f"{BEGIN}.*?{END}", re.DOTALL)
 CROWDED = "More busy processes than cores: `tiny` on 2 cores"
 BACKEND_COSTS, POLL_COSTS, OTHER_COSTS = "Costs of the backends", "Idle peers", "Other costs"
 BACKLOG_COSTS = "Many unfinished transfers: CPU time at both ends"
+VALUES_AND_SERVERS = "Codecs and wildcards"
 
 LABELS = LIBRARIES | {"memcpy": "memcpy"}
 # Packed MPI has a row of ratios to itself, because its user packs the tensors by hand.
@@ -76,7 +77,7 @@ def tables(results):
 def _sections(results):
     """Every table by its title, in the page's order. A table with no results is empty."""
     sections = {title: _rounds(results, setting) for setting, title in SETTINGS.items()}
-    for title in BACKEND_COSTS, POLL_COSTS, BACKLOG_COSTS, CROWDED, OTHER_COSTS:
+    for title in BACKEND_COSTS, POLL_COSTS, BACKLOG_COSTS, VALUES_AND_SERVERS, CROWDED, OTHER_COSTS:
         costs = [["", "measured"], *results.costs[title]]
         sections[title] = _crowded(results) if title == CROWDED else costs
     return {title: _markdown(rows) if rows[1:] else "" for title, rows in sections.items()}

@@ -36,6 +36,16 @@ def at_the_budgets_edge(sender, receiver, count):
     del idle
 
 
+def any_tag_between_others(sender, receiver, count):
+    sources = [sender.address, receiver.address]
+    receives = [receiver.irecv(sources, tag=tx.ANY_TAG) for _ in range(count // 2)]
+    receives += [receiver.irecv(tag=tag) for tag in range(count // 2, count)]
+    for tag in range(count):
+        sender.isend(None, receiver.address, tag=tag)
+    for receive in receives:
+        receive.wait()
+
+
 def offered_at_once(sender, receiver, count):
     target = np.empty_like(OFFERED)
     sends = [sender.isend(OFFERED, receiver.address, tag=tag) for tag in range(count)]
@@ -78,6 +88,12 @@ JOBS = {
         at_the_budgets_edge,
         100_000,
         "64k",
+        "shm",
+    ),
+    "Receives for any tag from a list, ahead of others on distinct tags": (
+        any_tag_between_others,
+        100_000,
+        "1G",
         "shm",
     ),
     "Sends that are cancelled while they connect": (cancelled_while_dialling, 100_000, "1G", "shm"),

@@ -1,6 +1,6 @@
 """Move tensors between processes, as they are, by the fastest route there is."""
 
-from tensorxfer._values.containers import register_type
+from tensorxfer._values.codecs.registered import register_type
 from tensorxfer._values.pins import pin_state
 from tensorxfer.address import Address, Ticket
 from tensorxfer.backends import Backend
@@ -17,12 +17,14 @@ from tensorxfer.errors import (
     TransferTimeout,
     Unauthorized,
 )
+from tensorxfer.message import ANY_TAG, Message
 from tensorxfer.selection import TensorInfo
-from tensorxfer.transfer import Transfer
+from tensorxfer.transfer import Transfer, wait_any
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ANY_TAG",
     "Address",
     "Backend",
     "BackendUnavailable",
@@ -30,6 +32,7 @@ __all__ = [
     "Closed",
     "Endpoint",
     "LimitExceeded",
+    "Message",
     "Mismatch",
     "PeerLost",
     "TensorInfo",
@@ -41,4 +44,5 @@ __all__ = [
     "Unauthorized",
     "pin_state",
     "register_type",
+    "wait_any",
 ]

@@ -11,7 +11,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorxfer import _core, _routes
@@ -19,7 +19,11 @@ from tensorxfer._system import log, settings
 from tensorxfer._values import gpu, selection
 from tensorxfer.address import Address, Ticket, redact, text_of
 from tensorxfer.errors import BackendUnavailable, Closed, LimitExceeded, TransferError
+from tensorxfer.message import Message, _Wildcard
 from tensorxfer.transfer import Timeout, Transfer, _Receive
+
+_Source = str | Iterable[str] | None
+_Tag = int | str | _Wildcard
 
 _MAX_INLINE_BYTES = 2**27
 _MAX_PARTITION_SECONDS = 10**6  # the kernel counts milliseconds in an int
@@ -125,14 +129,16 @@ class Endpoint:
 
     def recv(
         self,
-        source: str | None = None,
+        source: _Source = None,
         *,
-        tag: int | str = 0,
+        tag: _Tag = 0,
         into: Any = None,
         device: Any = None,
         timeout: Timeout = ...,
     ) -> Any:
         """Returns the next value with this tag, from `source` or from anyone.
+
+        `source` may be a list of addresses, whose members then take turns. `tag` may be ANY_TAG.
 
         `into` is a value of the same structure whose tensors are filled in place; the result holds
         them, and the message's plain leaves. `device` is where new tensors go, such as "cpu" or
@@ -144,6 +150,31 @@ class Endpoint:
         except BaseException as error:
             self._wrap_transfer(error)
             raise
+
+    def recv_from(
+        self,
+        source: _Source = None,
+        *,
+        tag: _Tag = 0,
+        into: Any = None,
+        device: Any = None,
+        timeout: Timeout = ...,
+    ) -> Message:
+        """As `recv`, but returns the value with its sender's address and its tag."""
+        to = None if device is None and into is not None else gpu.output_device(device)
+        try:
+            return self._core.recv_from(source, tag, into, to, timeout)  # type: ignore[return-value]
+        except BaseException as error:
+            self._wrap_transfer(error)
+            raise
+
+    def connect(self, peer: str | Ticket, *, timeout: Timeout = ...) -> None:
+        """Connects to a peer, and waits until something listens at a "host:port".
+
+        Other calls connect by themselves, but try only once. A whole address or a ticket comes from
+        an endpoint that was listening, so it raises PeerLost at once if that one has ended.
+        """
+        self._core.connect(str(peer) if isinstance(peer, Ticket) else peer, timeout)
 
     def publish(self, value: Any, *, copy: bool = False) -> Ticket:
         """Lets any holder of the ticket fetch the value, any number of times, until `release`.
@@ -197,7 +228,7 @@ class Endpoint:
         return Transfer(self, self._core.isend(value, to, tag))
 
     def irecv(
-        self, source: str | None = None, *, tag: int | str = 0, into: Any = None, device: Any = None
+        self, source: _Source = None, *, tag: _Tag = 0, into: Any = None, device: Any = None
     ) -> Transfer:
         """Starts a `recv`, and returns at once."""
         return _Receive(self, self._core.irecv(source, tag, into, gpu.output_device(device)))
@@ -211,6 +242,11 @@ class Endpoint:
     def stats(self) -> dict[str, Any]:
         """The endpoint's counters, as plain JSON values."""
         return self._core.stats()
+
+    def pending(self) -> list[dict[str, Any]]:
+        """A dict of plain values for each unfinished transfer, oldest first. Its `waiting_for` says
+        in words why the transfer has not ended."""
+        return self._core.pending()
 
     def explain(self, peer: str | Ticket) -> str:
         """Connects to a peer or a ticket's owner, and returns readable text that says which route

@@ -6,6 +6,8 @@ from collections.abc import Generator
 from types import EllipsisType
 from typing import Any, Protocol
 
+from tensorxfer.address import redact
+
 
 class _Transfer(Protocol):
     """The interface of `tensorxfer.Transfer`, whose module imports this one."""
@@ -15,6 +17,10 @@ class _Transfer(Protocol):
     def cancel(self) -> None: ...
     @property
     def peer(self) -> str | None: ...
+    @property
+    def tag(self) -> int | str | None: ...
+    @property
+    def progress(self) -> tuple[int, int | None]: ...
     @property
     def routes(self) -> dict[str, int]: ...
     def __await__(self) -> Generator[Any, None, Any]: ...
@@ -37,6 +43,13 @@ class TransferTimeout(TransferError, TimeoutError):
 
 class PeerLost(TransferError, ConnectionError):
     """The peer has ended, has closed its endpoint, or cannot be reached."""
+
+    peer: str | None = None
+    """Which peer, as the call named it, if it did. Pickling the error leaves out the secret."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls, args, state = super().__reduce__()
+        return cls, args, state if self.peer is None else {**state, "peer": redact(self.peer)}
 
 
 class Mismatch(TransferError, ValueError):

@@ -1,12 +1,12 @@
-"""`Transfer`, the handle of a send, receive or fetch that runs in the background."""
+"""`Transfer`, the handle of a send, receive or fetch in the background, and `wait_any`."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Coroutine, Generator
+from collections.abc import Coroutine, Generator, Iterable
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, cast
 
 from tensorxfer import _core
 from tensorxfer.address import Address
@@ -64,12 +64,21 @@ class Transfer:
 
     @property
     def peer(self) -> Address | None:
-        """The other side's address; None while a receive from anyone has no message.
+        """The other side's address; None while a receive from several has no message.
 
         For a fetch it comes without the owner's secret, which a ticket does not grant.
         """
-        text = self._operation.peer()
-        return None if text is None else Address(text)
+        return cast("Address | None", self._operation.peer())
+
+    @property
+    def tag(self) -> int | str | None:
+        """The message's tag; None for a fetch, and while a receive of ANY_TAG has no message."""
+        return cast("int | str | None", self._operation.tag())
+
+    @property
+    def progress(self) -> tuple[int, int | None]:
+        """The tensor bytes that have moved, and how many there are; None until that is known."""
+        return self._operation.progress()
 
     @property
     def routes(self) -> dict[str, int]:
@@ -95,6 +104,21 @@ class Transfer:
     def __repr__(self) -> str:
         state = "done" if self._operation.has_ended else "pending"
         return f"<Transfer {state}, peer={self.peer!r}>"
+
+
+def wait_any(transfers: Iterable[Transfer], timeout: Timeout = ...) -> Transfer:
+    """Returns the first of the transfers that is done, with success or not, as soon as one is.
+
+    Only that one is collected. A timeout cancels nothing; the default is the timeout of the first
+    transfer's endpoint.
+    """
+    transfers = list(transfers)
+    if not transfers:
+        raise ValueError("transfers is empty, so none of them could end.")
+    for one in transfers:
+        if not isinstance(one, Transfer):
+            raise TypeError(f"wait_any takes Transfers, not a {type(one).__name__}.")
+    return transfers[_core.wait_any([one._operation for one in transfers], timeout)]
 
 
 class _Receive(Transfer, Coroutine[Any, None, Any]):

@@ -173,6 +173,23 @@ def b(peer):
     return peer()
 
 
+@pytest.fixture
+def endpoints():
+    """Opens endpoints in this process."""
+    import tensorxfer as tx  # imports NumPy
+
+    opened = []
+
+    def open_some(count, **options):
+        opened.extend(tx.Endpoint(timeout=30, **options) for _ in range(count))
+        return opened[-count:]
+
+    yield open_some
+    for ep in opened:
+        with contextlib.suppress(tx.TransferError):
+            ep.close(timeout=0)
+
+
 @pytest.fixture(scope="session")
 def cuda_environment():
     """Variables under which a process has the stand-in driver."""

@@ -46,6 +46,11 @@ class Error : public std::runtime_error {
   ErrorCode code_;
 };
 
+// Returns the text without its trailing full stops, for use inside another sentence.
+inline std::string_view without_full_stop(std::string_view text) {
+  return text.substr(0, text.find_last_not_of('.') + 1);
+}
+
 // Adds context to an error and keeps its code: "<what> <whom>: <cause>.", as in "Lost PEER: CAUSE."
 // The cause may be a clause or a whole sentence, so the full stop is added only if it is missing.
 inline Error error_about(std::string_view what, std::string_view whom, const Error& cause) {

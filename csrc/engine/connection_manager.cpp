@@ -7,6 +7,7 @@ constexpr size_t kRememberedPeers = 4096;
 // With no more than this many links, polling them all is quicker than using epoll.
 constexpr size_t kLinksAlwaysPolled = 4;
 constexpr Duration kIdleAfter = 5ms;
+constexpr Duration kShortestRedialPause = 5ms;
 
 std::string describe(const Link& link) {
   const ReceiveState& receive_state = link.receive_state;
@@ -90,16 +91,13 @@ PeerPtr ConnectionManager::resolve_alias(const PeerPtr& alias, const Transfer& t
 // ---- Transfers ----
 
 void ConnectionManager::start(const TransferPtr& transfer) {
+  if (!transfer->members.empty()) return start_list_receive(transfer);
   if (transfer->peer && transfer->peer->role == Peer::Role::kAlias) {
     if (PeerPtr member = resolve_alias(transfer->peer, *transfer)) transfer->peer = member;
   }
   PeerPtr peer = transfer->peer;
   if (transfer->kind == TransferKind::kReceive && (!peer || peer->role == Peer::Role::kMember)) {
-    // A receive needs no link of its own, but without one it would not learn that its source has
-    // died.
-    bool needs_dial = peer && peer->links.empty() && !connector_.is_undialable(*peer) &&
-                      !receiver_.has_message(transfer->tag, *peer);
-    if (needs_dial) dial(peer);
+    if (peer) watch_source(peer, transfer->tag);
     return receiver_.receive(transfer);
   }
   if (peer->links.empty()) {
@@ -117,6 +115,9 @@ void ConnectionManager::start(const TransferPtr& transfer) {
   }
   if (transfer->kind == TransferKind::kFetch) receiver_.fetch(transfer, link->receive_state);
   if (transfer->kind == TransferKind::kConnect) {
+    transfers_.succeed(*transfer, {link->receive_state.route});
+  }
+  if (transfer->kind == TransferKind::kProbe) {
     transfer->report = {link->why_not_shm, link->receive_state.why_not_direct};
     const bool has_choice = link->prefers_backend || !transports_.platform.gpus().in_use().empty();
     has_choice ? explain_routes(link->importer(), transfer)
@@ -124,10 +125,30 @@ void ConnectionManager::start(const TransferPtr& transfer) {
   }
 }
 
+// The receive waits for no dial, so that one slow member does not delay the messages of the others.
+void ConnectionManager::start_list_receive(const TransferPtr& receive) {
+  for (PeerPtr& member : receive->members) {
+    if (member->role == Peer::Role::kAlias) {
+      if (PeerPtr known = resolve_alias(member, *receive)) member = known;
+    }
+    member->listed = true;
+    if (!member->lost || member->loss_turn == 0) watch_source(member, receive->tag);
+  }
+  receiver_.receive(receive);
+}
+
+// A receive needs no link of its own, but without one it would not learn that its source has died.
+void ConnectionManager::watch_source(const PeerPtr& source, std::string_view tag) {
+  if (source->links.empty() && !connector_.is_undialable(*source) &&
+      !receiver_.has_message(tag, *source)) {
+    dial(source);
+  }
+}
+
 void ConnectionManager::cancel(const TransferPtr& transfer) {
   Link* link = transfer->link;
   if (transfer->kind == TransferKind::kSend && link) return link->sender.cancel(*transfer);
-  if (transfer->kind == TransferKind::kConnect && link)
+  if (transfer->kind == TransferKind::kProbe && link)
     return transfers_.fail(*transfer, *transfer->cancellation);
   if (transfer->peer && transfer->peer->waiting.erase(transfer->id)) {
     return transfers_.fail(*transfer, *transfer->cancellation);
@@ -146,6 +167,7 @@ void ConnectionManager::withdraw(uint64_t publication) {
 void ConnectionManager::dial(const PeerPtr& peer) {
   if (std::exchange(peer->dialing, true)) return;
   peer->lost.reset();
+  peer->loss_turn = 0;
   if (peer->role != Peer::Role::kPublisher) return connector_.dial(peer, nullptr);
   const Ticket& ticket = peer->ticket = peer->waiting.begin()->second->ticket;
   peer->dial_address.secret = ticket.owner.secret;
@@ -167,6 +189,7 @@ void ConnectionManager::on_opened(Link::Opening opening, bool dialled) {
   if (dialled) peer->dialing = false;
   peer->links.push_back(link.get());
   peer->lost.reset();
+  peer->loss_turn = 0;
   start_waiting(*peer);
 }
 
@@ -178,24 +201,53 @@ void ConnectionManager::on_identified(const PeerPtr& alias, const Address& addre
   remembered_.push_back(alias);
   for (const auto& [id, transfer] : alias->waiting) transfer->peer = known;
   start_waiting(*alias);
+  if (!alias->listed) return;
+  known->listed = true;
+  if (known->links.empty()) dial(known);
+  receiver_.on_identified(*alias);
 }
 
-void ConnectionManager::on_unreachable(const PeerPtr& peer, const Error& cause) {
+void ConnectionManager::on_unreachable(const PeerPtr& peer, const Error& cause, bool answered) {
   peer->dialing = false;
   if (!peer->links.empty()) return;  // the peer has dialled this endpoint meanwhile
-  Error error = error_about("Cannot reach", peer->history->name, cause);
-  transfers_.note(peer->history.get(), Event::kWarning, error.what());
+  const Error error = error_about("Cannot reach", peer->history->name, cause);
   // One bad ticket must not fail the good ones that wait for the same owner.
-  bool bad_ticket =
+  const bool bad_ticket =
       peer->role == Peer::Role::kPublisher && cause.code() == ErrorCode::kUnauthorized;
+  // An address is made by an endpoint that listens, so only an alias can start to listen later.
+  const bool may_start_later =
+      peer->role == Peer::Role::kAlias && cause.code() == ErrorCode::kPeerLost && !answered;
+  auto stays = [&](const Transfer& transfer) {
+    return bad_ticket ? transfer.ticket.owner.secret != peer->dial_address.secret
+                      : may_start_later && transfer.kind == TransferKind::kConnect;
+  };
+  const bool is_expected =
+      may_start_later && !peer->waiting.empty() &&
+      std::ranges::all_of(peer->waiting, [&](const auto& entry) { return stays(*entry.second); });
+  transfers_.note(peer->history.get(), is_expected ? Event::kInfo : Event::kWarning, error.what());
   std::erase_if(peer->waiting, [&](const auto& entry) {
-    const TransferPtr& transfer = entry.second;
-    if (bad_ticket && transfer->ticket.owner.secret != peer->dial_address.secret) return false;
-    transfers_.fail(*transfer, error);
-    return true;
+    Transfer& transfer = *entry.second;
+    if (stays(transfer)) return transfer.why_unreachable = cause.what(), false;
+    return transfers_.fail(transfer, error), true;
   });
+  // A receive from a list may never wait long enough for a dial, if other members keep sending.
+  if (peer->listed) {
+    receiver_.keep_loss(*peer);
+    remembered_.push_back(peer);
+  }
   lose(peer, error);
-  start_waiting(*peer);
+  if (!may_start_later || peer->waiting.empty()) return start_waiting(*peer);
+  const Time now = Clock::now(), since = peer->waiting.begin()->second->started_at;
+  redials_[peer] = now + kShortestRedialPause + backoff_after(now - since);
+}
+
+void ConnectionManager::redial_if_due(Time now) {
+  for (auto next = redials_.begin(); next != redials_.end();) {
+    const auto [alias, due] = *next++;
+    if (due > now) continue;
+    redials_.erase(alias);
+    start_waiting(*alias);
+  }
 }
 
 void ConnectionManager::start_waiting(Peer& peer) {
@@ -287,6 +339,7 @@ void ConnectionManager::deactivate_idle_links(Time now) {
 
 bool ConnectionManager::poll(Time now) {
   connector_.poll(now);
+  redial_if_due(now);
   deactivate_idle_links(now);
   return each_link([&](Link& link) {
     if (link.receive_state.route == LinkRoute::kTcp && tcp_links_ <= kSocketsPolledDirectly) {
@@ -304,6 +357,12 @@ bool ConnectionManager::prepare_to_sleep() {
   return std::ranges::all_of(active_, [](const auto& entry) {
     return entry.second->framer.channel().prepare_to_sleep(entry.second->sender.has_output());
   });
+}
+
+Time ConnectionManager::next_timer(Time now) const {
+  Time next = connector_.next_timer(now);
+  for (const auto& [alias, due] : redials_) next = std::min(next, due);
+  return next;
 }
 
 bool ConnectionManager::is_streaming() const {

@@ -31,7 +31,7 @@ class ConnectionManager final : Connector::Listener {
   bool poll(Time now);
   bool write();
   bool prepare_to_sleep();
-  Time next_timer(Time now) const { return connector_.next_timer(now); }
+  Time next_timer(Time now) const;
   // Whether something may happen that only epoll would report.
   bool uses_sockets() const { return tcp_links_ > kSocketsPolledDirectly || connector_.busy(); }
   bool has_idle_links() const { return active_.size() < links_.size(); }
@@ -60,14 +60,17 @@ class ConnectionManager final : Connector::Listener {
   }
   void on_opened(Link::Opening opening, bool dialled) override;
   void on_identified(const PeerPtr& alias, const Address& address) override;
-  void on_unreachable(const PeerPtr& peer, const Error& error) override;
+  void on_unreachable(const PeerPtr& peer, const Error& error, bool answered) override;
 
   // Returns null if the link has ended.
   Link* find(uint64_t link) const;
   void lose(Link& link, const Error& cause);
   PeerPtr find_or_add(Peer::Role role, const Address& address);
   PeerPtr resolve_alias(const PeerPtr& alias, const Transfer& transfer);
+  void start_list_receive(const TransferPtr& receive);
+  void watch_source(const PeerPtr& source, std::string_view tag);
   void dial(const PeerPtr& peer);
+  void redial_if_due(Time now);
   void start_waiting(Peer& peer);
   void lose(const PeerPtr& peer, const Error& error);
   template <class Step>
@@ -86,6 +89,7 @@ class ConnectionManager final : Connector::Listener {
   std::unordered_map<std::string, std::weak_ptr<Peer>, TextHash, std::equal_to<>> peers_;
   // These peers are kept longer, since what is known of them could not be learnt again.
   std::deque<PeerPtr> remembered_;
+  std::map<PeerPtr, Time> redials_;  // the aliases that a connect waits for, with the next attempt
   std::map<uint64_t, std::unique_ptr<Link>> links_;
   // The links that each poll reads. An idle link becomes active again on an epoll event, or when it
   // has something to write.

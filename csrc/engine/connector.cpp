@@ -119,6 +119,7 @@ bool Connector::run_handshake(Connection& connection) {
     ssize_t got = receive_short(connection.socket, bytes.data(), bytes.size(), connection.memory);
     if (got == 0) errno = ECONNRESET;
     if (got <= 0) break;
+    connection.answered = true;
     handshake.feed(std::string_view(bytes).substr(0, got));
   }
   if (handshake.done() || errno == EAGAIN) return handshake.done();
@@ -217,7 +218,7 @@ void Connector::try_next(Dial dial) {
       note_failure(dial, error);
     }
   }
-  listener_.on_unreachable(dial.peer, *dial.failure);
+  listener_.on_unreachable(dial.peer, *dial.failure, dial.answered);
 }
 
 void Connector::note_failure(Dial& dial, const Error& error) const {

@@ -32,7 +32,8 @@ class Connector {
     virtual PeerPtr member(const Address& address) = 0;
     virtual void on_opened(Link::Opening opening, bool dialled) = 0;
     virtual void on_identified(const PeerPtr& alias, const Address& address) = 0;
-    virtual void on_unreachable(const PeerPtr& peer, const Error& error) = 0;
+    // `answered` says that some program listens there, and has sent bytes.
+    virtual void on_unreachable(const PeerPtr& peer, const Error& error, bool answered) = 0;
 
    protected:
     ~Listener() = default;
@@ -62,7 +63,7 @@ class Connector {
     Fd memory;  // the rings of an shm link
     std::unique_ptr<const Secret> probe_word;
     Time deadline;  // the acceptor gives up on the handshake then
-    bool hung_up = false;
+    bool hung_up = false, answered = false;
   };
 
   struct Dial : Connection {

@@ -4,10 +4,8 @@ namespace tx {
 namespace {
 
 constexpr size_t kMaxPending = 1 << 20;
-constexpr size_t kTagsInError = 4;
 constexpr Duration kTrimInterval = 1s;
-constexpr Duration kStillMoving = 250ms;  // after this, an error calls a transfer stalled
-constexpr Duration kDrainPoll = 1ms;      // no event says that a socket's last byte has gone
+constexpr Duration kDrainPoll = 1ms;  // no event says that a socket's last byte has gone
 // Ended transfers are reported in batches, so that the worker thread seldom takes the GIL.
 constexpr Duration kUnclaimedDelay = 10ms;
 // How often a thread that spins on rings asks epoll. Only epoll reports new peers, dead peers, and
@@ -55,20 +53,24 @@ void Engine::check_open() const {
   if (state_ != State::kOpen) throw closed();
 }
 
-void Engine::start(const TransferPtr& transfer, std::optional<std::string_view> peer,
+void Engine::start(const TransferPtr& transfer, std::span<const std::string_view> peers,
                    bool detached) {
   Progress::Lock lock = progress_.lock();
   check_open();
-  if (transfers_.pending >= kMaxPending) {
+  if (transfers_.unfinished().size() >= kMaxPending) {
     throw Error(ErrorCode::kLimitExceeded, "This endpoint has ", kMaxPending,
                 " unfinished transfers, which is the limit. Wait for some of them first.");
   }
-  if (peer && transfer->kind == TransferKind::kConnect)
-    transfer->peer = connections_->known_publisher(*peer);
-  if (peer && !transfer->peer) transfer->peer = connections_->peer(*peer);
+  if (peers.size() == 1) {
+    if (!transfer->moves_tensors()) transfer->peer = connections_->known_publisher(peers.front());
+    if (!transfer->peer) transfer->peer = connections_->peer(peers.front());
+  } else {
+    for (std::string_view peer : peers) transfer->members.push_back(connections_->peer(peer));
+  }
   if (transfer->ticket.owner.id) transfer->peer = connections_->publisher(transfer->ticket);
   transfers_.open(*transfer);
   transfer->detached = detached;
+  transfer->started_at = Clock::now();
   connections_->start(transfer);
   follow_up();
   // A receive that has not matched yet is usually waited for at once, so it wakes no thread.
@@ -91,6 +93,35 @@ std::shared_ptr<Outputs> Engine::wait(Transfer& transfer, Time deadline, Time& p
   progressed_at = transfer.progressed_at;
   transfer.needs_caller = false;
   return std::move(transfer.outputs_wanted);
+}
+
+bool Engine::wait_any(std::span<const Group> groups, Time deadline, Time& progressed_at) {
+  Engine& driven = *groups.front().engine;
+  Watch watch{&driven.transfers_, driven.transports_.scheduler.completions};
+  std::vector<std::list<Blocked>::iterator> entries;
+  entries.reserve(groups.size());
+  const std::optional<Error> error = error_of([&] {
+    for (const auto& [engine, transfers] : groups) {
+      Progress::Lock lock = engine->progress_.lock();
+      const bool sends = std::ranges::count(transfers, TransferKind::kSend, &Transfer::kind);
+      std::list<Blocked>& blocked = engine->transfers_.blocked_on_any;
+      entries.push_back(
+          blocked.insert(blocked.end(), sends ? Blocked::kOnSend : Blocked::kOnReceive));
+      engine->transfers_.watch(transfers, watch);
+      if (engine != &driven) engine->progress_.after_call(true);
+    }
+    Progress::Lock lock = driven.progress_.lock();
+    if (watch.fired || driven.stopped_) return;
+    driven.progress_.wait(lock, watch.fired, deadline, *entries.front() == Blocked::kOnSend);
+  });
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const auto& [engine, transfers] = groups[i];
+    Progress::Lock lock = engine->progress_.lock();
+    engine->transfers_.blocked_on_any.erase(entries[i]);
+    progressed_at = std::max(progressed_at, engine->transfers_.unwatch(transfers, watch));
+  }
+  if (error) throw *error;
+  return watch.fired;
 }
 
 void Engine::stop_waiting(Transfer& transfer) {
@@ -163,7 +194,7 @@ void Engine::detach(Transfer& transfer, bool awaited) {
 
 std::optional<std::vector<uint64_t>> Engine::take_unclaimed() {
   Progress::Lock lock = progress_.lock();
-  auto over = [&] { return state_ == State::kClosed && transfers_.pending == 0; };
+  auto over = [&] { return state_ == State::kClosed && transfers_.unfinished().empty(); };
   transfers_.has_unclaimed.wait(lock, [&] {
     return over() || !transfers_.unclaimed.empty() || transfers_.event_log.has_new_events();
   });
@@ -197,72 +228,6 @@ void Engine::release(const Ticket& ticket) {
   connections_->withdraw(ticket.publication);
   follow_up();
   progress_.after_call(false);
-}
-
-Engine::Status Engine::status() {
-  Progress::Lock lock = progress_.lock();
-  return {transfers_.counters,
-          connections_ ? connections_->link_count() : 0,
-          transfers_.pending,
-          publications_.live.size(),
-          receiver_.queued_messages(),
-          receiver_.queued_bytes(),
-          transfers_.event_log.histories()};
-}
-
-PeerPtr Engine::peer_of(const Transfer& transfer) {
-  Progress::Lock lock = progress_.lock();
-  return transfer.peer;
-}
-
-std::vector<Event> Engine::take_new_events() {
-  Progress::Lock lock = progress_.lock();
-  return transfers_.event_log.take_new_events();
-}
-
-Error Engine::in_context(const Transfer& transfer, const Error& error) {
-  constexpr ErrorCode kSelfEvident[] = {ErrorCode::kMismatch,  ErrorCode::kTicketExpired,
-                                        ErrorCode::kCancelled, ErrorCode::kClosed,
-                                        ErrorCode::kBadValue,  ErrorCode::kBadType};
-  const bool overdue_receive =
-      error.code() == ErrorCode::kTimeout && transfer.kind == TransferKind::kReceive;
-  if (inherited() || std::ranges::count(kSelfEvident, error.code())) return error;
-  Progress::Lock lock = progress_.lock();
-  if (!transfer.peer && !overdue_receive) return error;
-  return Error(
-      error.code(), error.what(),
-      transfers_.event_log.recent_events(transfer.history(), overdue_receive, error.what()));
-}
-
-std::string Engine::why_overdue(const Transfer& transfer) {
-  Progress::Lock lock = progress_.lock();
-  const bool moving = transfers_.now - transfer.progressed_at < kStillMoving;
-  if (const IncomingPtr& message = transfer.match) {
-    return concat(message->inline_size() + message->arrived(), " of its ", message->size,
-                  " bytes had moved, and the rest were still on their way from ",
-                  message->peer->history->name, ".");
-  }
-  std::string why;
-  if (transfer.kind == TransferKind::kReceive && (!transfer.peer || !transfer.peer->dialing)) {
-    for (std::string_view tag : receiver_.queued_tags(kTagsInError)) why += concat(", ", tag);
-    why = moving ? "Earlier bytes with its tag were still arriving."
-          : why.empty()
-              ? "No message is waiting."
-              : concat("The messages that are waiting have other sources or tags, such as ",
-                       why.substr(2), ".");
-  } else if (!transfer.link) {
-    why = "The peer has not accepted a connection: it is stopped or out of reach.";
-  } else if (moving) {
-    why = "Bytes were still moving, so it may only need a longer timeout.";
-  } else if (transfer.kind != TransferKind::kSend) {
-    why = "The peer is stopped or out of reach.";
-  } else {
-    why =
-        "The peer is stopped or out of reach, or its recv_budget is used up and it is not "
-        "receiving.";
-  }
-  if (transfer.kind != TransferKind::kSend) return "0 bytes had moved. " + why;
-  return concat(transfer.moved, " of its ", transfer.message.size, " bytes had moved. ", why);
 }
 
 RunningTransportPtr Engine::start_transport(const TransportSpec& spec) {

@@ -1,8 +1,8 @@
 // An endpoint, below Python: it owns the lock, the links, both halves of the protocol and the
 // transports, and its poll() is one turn of the progress loop.
 //
-// Every method is thread-safe, and none needs the GIL. Only wait(), stop_unused_transports(),
-// drain(), finish_closing() and take_unclaimed() block.
+// Every method is thread-safe, and none needs the GIL. Only wait(), wait_any(),
+// stop_unused_transports(), drain(), finish_closing() and take_unclaimed() block.
 #pragma once
 
 #include "engine/connection_manager.h"
@@ -18,6 +18,25 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
     std::vector<PeerHistory> peers;
   };
 
+  // The tensor bytes of a transfer that have moved, and their total once that is known.
+  using Bytes = std::pair<uint64_t, std::optional<uint64_t>>;
+
+  // An unfinished transfer.
+  struct Pending {
+    uint64_t id;
+    TransferKind kind;
+    std::optional<std::string> peer, tag;
+    Bytes bytes;
+    Duration age;
+    std::string waiting_for;
+  };
+
+  // Some transfers of one engine.
+  struct Group {
+    Engine* engine;
+    std::vector<Transfer*> transfers;
+  };
+
   // The engine listens at once, but answers no peer until open().
   Engine(const Options& options, std::unique_ptr<Platform> platform);
   ~Engine();
@@ -27,14 +46,17 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   // True in a forked child, which may call only is_open(), and must not destroy the engine.
   bool inherited() const { return generation_ != fork_generation(); }
 
-  // Starts a transfer. `peer` is an address; a fetch uses its ticket instead, and a receive may
-  // have none. `detached` says that the caller will return without waiting. Throws kClosed,
-  // kBadValue or kLimitExceeded; any later failure is recorded in the transfer.
-  void start(const TransferPtr& transfer, std::optional<std::string_view> peer, bool detached);
+  // Starts a transfer. `peers` has one address; a fetch uses its ticket instead, and a receive may
+  // have none or several. `detached` says that the caller will return without waiting. Throws
+  // kClosed, kBadValue or kLimitExceeded; any later failure is recorded in the transfer.
+  void start(const TransferPtr& transfer, std::span<const std::string_view> peers, bool detached);
   // Drives the engine until the transfer is done or the deadline passes. It may return early, so
   // that the caller can handle a signal, or make the GPU tensors that it returns. It sets
   // `progressed_at` to the transfer's last progress since the first wait.
   std::shared_ptr<Outputs> wait(Transfer& transfer, Time deadline, Time& progressed_at);
+  // As wait(), until any of the transfers is done, which it returns. It drives the first group's
+  // engine, and leaves the others to their progress threads.
+  static bool wait_any(std::span<const Group> groups, Time deadline, Time& progressed_at);
   // Must be called when a caller stops waiting for a transfer that has not ended.
   void stop_waiting(Transfer& transfer);
   // Has another thread make the GPU tensors that wait() returned, if the caller cannot.
@@ -61,9 +83,15 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   // its last byte fails.
   void release(const Ticket& ticket);
 
+  // The calls from here to why_overdue() are in engine_reports.cpp.
   Status status();
+  // In posting order.
+  std::vector<Pending> pending();
   const RegistrationCounters& registration_counters() const { return *platform_->counters; }
+  // Neither of these two is known while a receive with a wildcard has no message.
   PeerPtr peer_of(const Transfer& transfer);
+  std::optional<std::string> tag_of(const Transfer& transfer);
+  Bytes bytes_of(const Transfer& transfer);
   std::vector<Event> take_new_events();
   // Returns the error with the recent events that may explain it.
   Error in_context(const Transfer& transfer, const Error& error);
@@ -104,6 +132,10 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   bool needs_cores() const override { return transports_.scheduler.waits_for_threads(); }
   bool streaming() const override;
   bool awaited() const override { return transfers_.awaited > 0; }
+
+  std::string waiting_for(const Transfer& transfer) const;
+  std::string awaited_message(const Transfer& receive) const;
+  std::string other_messages() const;
 
   void check_open() const;
   void follow_up();

@@ -9,6 +9,7 @@ void Binding::bind(Payload* into, OutputLocation output_location) {
   pairs_.clear();
   filled_by_.clear();
   conflicts_.clear();
+  accepted_.clear();
   output_numbers_.clear();
   if (!into && output_location == OutputLocation::kHost) return;
 
@@ -45,6 +46,22 @@ void Binding::bind_into(Payload& into) {
       conflicts_.push_back({*first, pair});
     }
   }
+}
+
+void Binding::check_conflicts(const std::function<bool(size_t, size_t)>& equal) const {
+  for (const auto& [first, second] : conflicts_) {
+    const size_t a = tensor_of(first), b = tensor_of(second);
+    if (message_.tensors[a].signs == message_.tensors[b].signs && equal(a, b)) continue;
+    throw Error(ErrorCode::kMismatch, "into", into_->manifest.path_to(first.into_node), " and into",
+                into_->manifest.path_to(second.into_node),
+                " are the same memory, but the message has different values for them. "
+                "Nothing was written.");
+  }
+}
+
+void Binding::accept_conflicts() {
+  accepted_ = std::exchange(conflicts_, {});
+  for (const Conflict& conflict : accepted_) ++uses_[tensor_of(conflict.second)].targets;
 }
 
 void Binding::bind_new_tensor(const Node& node, OutputLocation output_location) {

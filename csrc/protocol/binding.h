@@ -9,6 +9,7 @@
 // The last two kinds are its targets. Used under the engine's lock.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -46,6 +47,10 @@ class Binding {
   const Payload* into() const { return into_; }
   const std::vector<Pair>& pairs() const { return pairs_; }
   const std::vector<Conflict>& conflicts() const { return conflicts_; }
+  // Throws kMismatch unless the tensors of each conflict are `equal`.
+  void check_conflicts(const std::function<bool(size_t, size_t)>& equal) const;
+  // Once their tensors are known to be equal, both tensors of each conflict get its target.
+  void accept_conflicts();
   size_t tensor_of(const Pair& pair) const { return message_.nodes[pair.message_node].value; }
 
   bool wants_block(size_t tensor) const { return uses_.empty() || uses_[tensor].block; }
@@ -55,9 +60,8 @@ class Binding {
     for (const auto& [key, number] : output_numbers_) {
       visit(Target{key.first, outputs->regions[number], 0});
     }
-    for (size_t i = 0; i < filled_by_.size(); ++i) {
-      visit(Target{tensor_of(*filled_by_[i]), into_->regions[i], into_->manifest.tensors[i].signs});
-    }
+    for (const Pair* pair : filled_by_) visit(target_of(*pair));
+    for (const Conflict& conflict : accepted_) visit(target_of(conflict.second));
   }
 
   bool needs_outputs() const { return !output_numbers_.empty(); }
@@ -72,6 +76,10 @@ class Binding {
     uint32_t targets = 0;
   };
 
+  Target target_of(const Pair& pair) const {
+    const size_t target = into_->manifest.nodes[pair.into_node].value;
+    return {tensor_of(pair), into_->regions[target], into_->manifest.tensors[target].signs};
+  }
   void bind_into(Payload& into);
   void bind_new_tensor(const Node& node, OutputLocation output_location);
 
@@ -80,7 +88,7 @@ class Binding {
   std::vector<Uses> uses_;  // for each tensor of the message; empty if all go to blocks
   std::vector<Pair> pairs_;
   std::vector<const Pair*> filled_by_;  // for each tensor of `into`, the first pair that names it
-  std::vector<Conflict> conflicts_;
+  std::vector<Conflict> conflicts_, accepted_;
   std::map<std::pair<size_t, Library>, size_t> output_numbers_;  // by tensor and library
 };
 

@@ -40,9 +40,7 @@ void Budget::close(ReceiveState& link) {
 
 void Budget::on_head(ReceiveState& link, std::string_view tag, size_t size) {
   link.owed += cost_of_head(size);
-  if (auto found = link.wanted.find(tag); found != link.wanted.end()) {
-    link.wanted.erase(found);
-  }
+  remove_answered_wants(link.wanted, tag);
   if (link.starved || link.owed >= window() / 4) replenish(link);
 }
 

@@ -11,6 +11,11 @@ namespace {
 // Below this, pinning the pages for a direct copy costs more than going through the ring.
 constexpr size_t kSmallestDirectRead = 32 * KiB;
 
+// The region must be contiguous, and in host memory.
+std::string_view bytes_at(const Region& region) {
+  return {reinterpret_cast<const char*>(region.view.data), region.view.size};
+}
+
 }  // namespace
 
 Error into_moved() {
@@ -23,6 +28,7 @@ IncomingMessage::IncomingMessage(std::string head) : head_(std::move(head)) {
   Reader in(head_);
   tag = in.text();
   require(tag.size() <= kMaxTag, "a tag is too long");
+  require(tag != kAnyTag, "a message has no tag");
   manifest = Manifest::decode(in);
   locations_ = in.array<uint64_t>();
   require(locations_.size() == manifest.tensors.size(), "a tensor has no location");
@@ -47,6 +53,10 @@ bool IncomingMessage::is_inline(size_t tensor) const {
   return locations_[tensor] == kLocationInline;
 }
 
+bool IncomingMessage::is_wanted(size_t tensor) const {
+  return !is_inline(tensor) && destinations_[tensor].view.size > 0;
+}
+
 std::string IncomingMessage::path_of(size_t tensor) const {
   auto node = std::ranges::find_if(
       manifest.nodes, [&](const Node& node) { return node.has_tensor() && node.value == tensor; });
@@ -57,6 +67,7 @@ std::string IncomingMessage::path_of(size_t tensor) const {
 
 void IncomingMessage::bind(Payload* into, OutputLocation output_location) {
   const bool stays_on_host = output_location == OutputLocation::kAsSent && !from_gpu;
+  tie_check_.reset();
   binding.bind(into, stays_on_host ? OutputLocation::kHost : output_location);
 }
 
@@ -64,9 +75,8 @@ void IncomingMessage::bind(Payload* into, OutputLocation output_location) {
 
 void IncomingMessage::choose_destinations(bool allow_in_place) {
   clear_destinations();
-  // Two tensors for one target are allowed only if they are equal, and a Mismatch must write
-  // nothing. So a message with conflicts is received into blocks, and compared there.
-  if (allow_in_place && binding.conflicts().empty()) {
+  if (allow_in_place && !binding.conflicts().empty()) return choose_round_destinations();
+  if (allow_in_place) {
     in_place_ = binding.into() != nullptr;
     binding.for_each_target([&](const Binding::Target& target) {
       if (!can_be_destination(target)) return;
@@ -77,6 +87,31 @@ void IncomingMessage::choose_destinations(bool allow_in_place) {
   for (size_t i = 0; i < locations_.size(); ++i) {
     if (!is_inline(i) && destinations_[i].view.size == 0) destinations_[i] = new_block(i);
   }
+}
+
+void IncomingMessage::choose_round_destinations() {
+  if (!tie_check_) tie_check_ = std::make_unique<TieCheck>(manifest, binding);
+  // Every round takes a block of the same size, so the pool gives each the same memory.
+  pool::Block& block = blocks[tie_check_->round().front()];
+  std::byte* next = (block = pool::allocate(tie_check_->round_size())).get();
+  for (size_t tensor : tie_check_->round()) {
+    if (is_inline(tensor)) continue;
+    destinations_[tensor] = Region({next, manifest.tensors[tensor].size});
+    next += manifest.tensors[tensor].size;
+  }
+  in_place_ = checking_ties_ = true;
+}
+
+std::shared_ptr<Job> IncomingMessage::digest_round() const {
+  std::vector<std::string_view> tensors;
+  for (size_t tensor : tie_check_->round()) tensors.push_back(bytes_at(destinations_[tensor]));
+  return std::make_shared<DigestJob>(std::move(tensors));
+}
+
+void IncomingMessage::end_round(const Job& job) {
+  tie_check_->end_round(static_cast<const DigestJob&>(job));
+  if (tie_check_->round().empty()) binding.accept_conflicts();
+  clear_destinations();
 }
 
 bool IncomingMessage::can_be_destination(const Binding::Target& target) const {
@@ -92,7 +127,7 @@ Region IncomingMessage::new_block(size_t tensor) {
 }
 
 void IncomingMessage::clear_destinations() {
-  in_place_ = false;
+  in_place_ = checking_ties_ = false;
   read_ = Read::kNothing;
   for (size_t i = 0; i < locations_.size(); ++i) {
     if (!is_inline(i)) destinations_[i] = {};
@@ -104,11 +139,18 @@ bool IncomingMessage::destinations_intact() const {
   return std::ranges::all_of(destinations_, &Region::intact);
 }
 
+uint64_t IncomingMessage::wanted_size() const {
+  if (!checking_ties_) return offered_size;
+  uint64_t wanted = 0;
+  for (size_t i : tie_check_->round()) wanted += is_inline(i) ? 0 : manifest.tensors[i].size;
+  return wanted;
+}
+
 // ---- Step 3: who moves which tensor ----
 
 bool IncomingMessage::needs_lease() const {
   for (size_t i = 0; i < locations_.size(); ++i) {
-    if (!is_inline(i) && needs_lease(i)) return true;
+    if (is_wanted(i) && needs_lease(i)) return true;
   }
   return false;
 }
@@ -129,7 +171,7 @@ std::vector<IncomingMessage::Offered> IncomingMessage::offered() const {
 }
 
 bool IncomingMessage::is_unread(size_t tensor) const {
-  return !is_inline(tensor) && read_ != Read::kAll && !needs_lease(tensor);
+  return is_wanted(tensor) && read_ != Read::kAll && !needs_lease(tensor);
 }
 
 bool IncomingMessage::is_direct(size_t tensor) const {
@@ -176,7 +218,9 @@ class IncomingMessage::HostCopies {
 };
 
 std::vector<Placement> IncomingMessage::place() {
-  check_conflicts();
+  // Conflicts that are left belong to a message that has arrived whole, in its head and in blocks.
+  binding.check_conflicts(
+      [&](size_t a, size_t b) { return bytes_at(destinations_[a]) == bytes_at(destinations_[b]); });
   flips_in_place_ = false;
   uploads_ = {};
   flipped_.clear();
@@ -190,21 +234,6 @@ std::vector<Placement> IncomingMessage::place() {
     target.region.on_gpu() ? copy_to_gpu(target, later) : copy_on_host(target, later);
   });
   return std::move(later.placements);
-}
-
-void IncomingMessage::check_conflicts() const {
-  for (const auto& [first, second] : binding.conflicts()) {
-    const size_t a = binding.tensor_of(first), b = binding.tensor_of(second);
-    const View &view_a = destinations_[a].view, &view_b = destinations_[b].view;
-    if (manifest.tensors[a].signs != manifest.tensors[b].signs ||
-        std::memcmp(view_a.data, view_b.data, view_a.size)) {
-      const Manifest& into = binding.into()->manifest;
-      throw Error(ErrorCode::kMismatch, "into", into.path_to(first.into_node), " and into",
-                  into.path_to(second.into_node),
-                  " are the same memory, but the message has different values for them. "
-                  "Nothing was written.");
-    }
-  }
 }
 
 void IncomingMessage::copy_on_host(const Binding::Target& target, HostCopies& later) {

@@ -10,6 +10,9 @@
 //    and the link, in that order.
 // 4. place() copies each tensor from its destination to the rest of its targets.
 //
+// If `into` has tied tensors and the message does not, steps 2 and 3 first run for each round of a
+// TieCheck, with destinations for only that round's tensors.
+//
 // Used under the engine's lock.
 #pragma once
 
@@ -21,7 +24,7 @@
 #include "memory/direct_copy.h"
 #include "memory/local_copy.h"
 #include "memory/pool.h"
-#include "protocol/binding.h"
+#include "protocol/tie_check.h"
 
 namespace tx {
 
@@ -59,13 +62,22 @@ class IncomingMessage {
   // Step 2. Throws kLimitExceeded.
   void choose_destinations(bool allow_in_place);
   void clear_destinations();
-  // Whether bytes may go straight to the receive's own memory: `into`, or new GPU tensors. If so,
-  // the message has to start again for another receive.
+  // Whether bytes may go straight to the receive's own memory (`into`, or new GPU tensors), or are
+  // read only for its TieCheck. If so, the message has to start again for another receive.
   bool is_in_place() const { return in_place_; }
   bool destinations_intact() const;
+  // The bytes of the offered tensors that have a destination.
+  uint64_t wanted_size() const;
+
+  // Whether the destinations are those of a round of the TieCheck. Once its bytes have arrived,
+  // the job computes their digests, and end_round() takes those. That may throw kMismatch.
+  bool is_checking_ties() const { return checking_ties_; }
+  std::shared_ptr<Job> digest_round() const;
+  void end_round(const Job& job);
 
   // Step 3.
   bool needs_lease() const;
+  // A tensor that is not to be read now has an empty destination.
   std::vector<Offered> offered() const;
   // Records that transports have read the tensors that need a lease or, with `all`, every tensor.
   void note_read(bool all) { read_ = all ? Read::kAll : Read::kLeased; }
@@ -104,6 +116,8 @@ class IncomingMessage {
   class HostCopies;
 
   bool is_inline(size_t tensor) const;
+  bool is_wanted(size_t tensor) const;
+  void choose_round_destinations();
   bool can_be_destination(const Binding::Target& target) const;
   Region new_block(size_t tensor);
 
@@ -111,7 +125,6 @@ class IncomingMessage {
   bool is_unread(size_t tensor) const;
   bool is_direct(size_t tensor) const;
 
-  void check_conflicts() const;
   void copy_on_host(const Binding::Target& target, HostCopies& later);
   void copy_to_gpu(const Binding::Target& target, HostCopies& later);
   SignFlip flip_for(const Binding::Target& target) const;
@@ -119,6 +132,8 @@ class IncomingMessage {
   std::string head_;
   std::vector<uint64_t> locations_;   // for each tensor, as in wire.h
   std::vector<Region> destinations_;  // for each tensor
+  std::unique_ptr<TieCheck> tie_check_;
+  bool checking_ties_ = false;
   bool in_place_ = false;
   bool flips_in_place_ = false;
   Read read_ = Read::kNothing;

@@ -9,6 +9,7 @@ namespace tx {
 namespace {
 
 constexpr uint64_t kMaxValueSize = uint64_t(1) << 56;  // so that sums of sizes cannot overflow
+constexpr size_t kLongest = 200;                       // of a piece of text in an error
 
 void check_text(const Manifest& manifest, Text piece) {
   require(uint64_t(piece.offset) + piece.size <= manifest.text.size(), "text is out of range");
@@ -66,11 +67,14 @@ uint32_t check_node(const Manifest& manifest, uint32_t index, size_t depth) {
   auto child_is = [&](uint32_t child, Kind kind) {
     return manifest.nodes[index + 1 + child].kind == kind;
   };
-  require((node.kind != Kind::kDict || node.value % 2 == 0) &&
-              (node.kind != Kind::kCustom || (node.value == 3 && child_is(0, Kind::kStr))) &&
-              (node.kind != Kind::kScalar ||
-               (node.value == 3 && child_is(0, Kind::kStr) && child_is(1, Kind::kBytes))),
-          "a container has the wrong children");
+  require(
+      (node.kind != Kind::kDict || node.value % 2 == 0) &&
+          (node.kind != Kind::kCustom ||
+           ((node.value == 2 || node.value == 4) && child_is(0, Kind::kStr))) &&
+          (!node.is_custom_container() || child_is(1, Kind::kStr) || child_is(1, Kind::kNone)) &&
+          (node.kind != Kind::kScalar ||
+           (node.value == 3 && child_is(0, Kind::kStr) && child_is(1, Kind::kBytes))),
+      "a container has the wrong children");
   return next;
 }
 
@@ -107,9 +111,29 @@ Manifest Manifest::decode(Reader& in) {
   return manifest;
 }
 
+uint32_t Manifest::contents_of(uint32_t node) const {
+  if (nodes[node].kind != Kind::kCustom) return node;
+  return nodes[node].is_custom_container() ? nodes[node + 3].end : node + 2;
+}
+
 uint32_t Manifest::unwrap(uint32_t node) const {
-  while (nodes[node].kind == Kind::kCustom) node = nodes[node + 2].end;
+  while (nodes[node].kind == Kind::kCustom) node = contents_of(node);
   return node;
+}
+
+std::string_view Manifest::signature_of(uint32_t node) const {
+  const bool has_one = nodes[node].is_custom_container() && nodes[node + 2].kind == Kind::kStr;
+  return has_one ? text_of(nodes[node + 2]) : "";
+}
+
+std::string_view Manifest::short_name_of(uint32_t node) const {
+  const std::string_view name = text_of(nodes[node + 1]);
+  return name.substr(name.find_last_of(".:") + 1);
+}
+
+bool Manifest::holds_targets(uint32_t node) const {
+  return std::any_of(nodes.begin() + node, nodes.begin() + nodes[node].end,
+                     [](const Node& one) { return one.kind == Kind::kTensor || one.is_target; });
 }
 
 // This also serves a manifest that is still being built, where an open branch's `end` is 0.
@@ -131,8 +155,12 @@ std::string Manifest::path_to(uint32_t target) const {
 }
 
 std::string Manifest::describe(uint32_t index) const {
-  const Node& node = nodes[unwrap(index)];
+  const Node& node = nodes[index];
   switch (node.kind) {
+    case Kind::kCustom:
+      if (!signature_of(index).empty()) return std::string(signature_of(index).substr(0, kLongest));
+      if (node.is_custom_container() || holds_targets(index)) return describe(contents_of(index));
+      return "a plain value";
     case Kind::kTensor: {
       const TensorSpec& tensor = tensors[node.value];
       std::string dimensions;
@@ -154,7 +182,6 @@ std::string Manifest::describe(uint32_t index) const {
 }
 
 std::string Manifest::literal(uint32_t index) const {
-  constexpr size_t kLongest = 200;
   const Node& node = nodes[index];
   switch (node.kind) {
     case Kind::kNone:
@@ -173,6 +200,9 @@ std::string Manifest::literal(uint32_t index) const {
                     "\"");
     case Kind::kScalar:
       return literal(index + 3);
+    case Kind::kCustom:
+      return concat(short_name_of(index).substr(0, kLongest), "(", literal(contents_of(index)),
+                    ")");
     case Kind::kTuple: {
       std::string items;
       for (uint32_t child = index + 1; child < node.end && items.size() < kLongest;

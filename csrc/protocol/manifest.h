@@ -34,7 +34,11 @@ enum class Kind : uint8_t {
   kDict,    // keys and values in turn
   kScalar,  // a NumPy scalar: its dtype (kStr), its bytes (kBytes), and the plain leaf that it
             // equals as a key, or None
-  kCustom,  // any other container: its type's name (kStr), its attributes, and its contents
+  // Any other type, as its codec has flattened it (see tensorxfer/_values/codecs). It has the
+  // codec's
+  // name (kStr) and its contents. A container has two more children between those: its signature
+  // (kStr or None), and its attributes.
+  kCustom,
 };
 
 enum class Library : uint8_t { kNumpy, kTorch, kJax, kCupy };
@@ -46,12 +50,13 @@ struct Text {
 
 struct Node {
   Kind kind;
-  Library library = {};  // of a kTensor
-  uint16_t unused = 0;
-  uint32_t end = 0;  // the index of the first node after this one's descendants
+  Library library = {};    // of a kTensor
+  uint16_t is_target = 0;  // a kCustom in `into` that its codec completes after the transfer
+  uint32_t end = 0;        // the index of the first node after this one's descendants
   uint64_t value = 0;
 
   bool is_branch() const { return kind >= Kind::kList; }
+  bool is_custom_container() const { return kind == Kind::kCustom && value == 4; }
   bool has_text() const { return kind >= Kind::kBigInt && kind <= Kind::kBytes; }
   bool has_tensor() const { return kind >= Kind::kLongStr && kind <= Kind::kTensor; }
 };
@@ -86,9 +91,16 @@ struct Manifest {
   std::span<const int64_t> shape(const TensorSpec& tensor) const {
     return {extents.data() + tensor.first_extent, tensor.rank};
   }
-  // Returns the contents of a kCustom node, however deeply wrapped. Any other node is returned as
-  // is.
+  // These return the contents of a kCustom node; the second however deeply they are wrapped. Any
+  // other node is returned as is.
+  uint32_t contents_of(uint32_t node) const;
   uint32_t unwrap(uint32_t node) const;
+  // A container of `into` that has a signature fits only one with the same. Returns "" for none.
+  std::string_view signature_of(uint32_t node) const;
+  // The last part of a kCustom node's name. Its module's name may differ between processes.
+  std::string_view short_name_of(uint32_t node) const;
+  // Whether the node, or one below it, is a tensor or a container that is a target.
+  bool holds_targets(uint32_t node) const;
 
   // Text for error messages. path_to() gives `["layers"][2]`, describe() gives `float32[768, 3]` or
   // `a dict`, and literal() gives a key such as `"bias"`.

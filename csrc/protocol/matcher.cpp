@@ -17,66 +17,147 @@ std::vector<typename Map::mapped_type> values_of(const Map& map) {
   return values;
 }
 
+TransferPtr earlier_of(TransferPtr a, TransferPtr b) {
+  return !b || (a && a->id < b->id) ? std::move(a) : std::move(b);
+}
+
 }  // namespace
 
+// ---- Messages ----
+
 void Matcher::add(const IncomingPtr& message) {
-  message->arrival = message->turn = next_arrival();
+  message->arrival = message->turn = next_number();
   messages_.emplace(key_of(*message), message);
+  if (fits_any_tag(message->tag)) by_age_.emplace(any_tag_key_of(*message), message);
   index_first(message->tag, message->peer.get());
 }
 
 void Matcher::add_again(const IncomingPtr& message) {
-  const IncomingPtr old_first = first(message->tag, message->peer.get());
+  if (const IncomingPtr old_first = first(message->tag, message->peer.get())) {
+    unindex(*old_first, message->tag);
+  }
   messages_.emplace(key_of(*message), message);
   message->turn = message->arrival;
-  if (old_first) mark_matched(*old_first);
+  add_by_age(message);
   index_first(message->tag, message->peer.get());
 }
 
 void Matcher::remove(Incoming& message) {
-  mark_matched(message);
+  unindex(message, message.tag);
+  unindex(message, kAnyTag);
+  by_age_.erase(any_tag_key_of(message));
   messages_.erase(key_of(message));
   index_first(message.tag, message.peer.get());
 }
 
 void Matcher::mark_matched(Incoming& message) {
-  matchable_.erase({nullptr, message.tag, message.turn});
+  unindex(message, message.tag);
+  unindex(message, kAnyTag);
+  if (message.receive->tag != kAnyTag && by_age_.erase(any_tag_key_of(message))) {
+    index_first(kAnyTag, message.peer.get());
+  }
 }
 
 void Matcher::requeue(const IncomingPtr& message) {
-  message->turn = ++last_number_;  // behind the other lanes, in case its sender has stalled
+  message->turn = next_number();  // behind the other lanes, in case its sender has stalled
+  add_by_age(message);
   index_first(message->tag, message->peer.get());
 }
 
-void Matcher::index_first(std::string_view tag, const Peer* peer) {
-  IncomingPtr message = first(tag, peer);
-  if (message && !message->receive)
-    matchable_.try_emplace({nullptr, message->tag, message->turn}, message);
+// Adds a message that may be older than the others of its peer.
+void Matcher::add_by_age(const IncomingPtr& message) {
+  if (!fits_any_tag(message->tag)) return;
+  if (const IncomingPtr oldest = first(kAnyTag, message->peer.get())) unindex(*oldest, kAnyTag);
+  by_age_.emplace(any_tag_key_of(*message), message);
 }
+
+// Makes the lane's first message matchable if it can be, and the peer's oldest too.
+void Matcher::index_first(std::string_view tag, const Peer* peer) {
+  const IncomingPtr message = first(tag, peer);
+  if (message && !message->receive && (tag != kAnyTag || is_first(*message))) {
+    matchable_.try_emplace({nullptr, tag == kAnyTag ? kAnyTag : message->tag, message->turn},
+                           message);
+  }
+  if (tag != kAnyTag) index_first(kAnyTag, peer);
+}
+
+void Matcher::unindex(const Incoming& message, std::string_view tag) {
+  matchable_.erase({nullptr, tag, message.turn});
+}
+
+bool Matcher::is_first(const Incoming& message) const {
+  return first(message.tag, message.peer.get()).get() == &message;
+}
+
+// ---- Receives ----
 
 void Matcher::add(const TransferPtr& receive) {
-  receives_.emplace(Key{receive->peer.get(), receive->tag, receive->id}, receive);
+  for (const PeerPtr& source : receive->sources()) {
+    receives_.emplace(Key{source.get(), receive->tag, receive->id}, receive);
+  }
+  any_tag_receives_ += receive->tag == kAnyTag;
 }
 
-void Matcher::remove(const Transfer& receive) {
-  receives_.erase({receive.peer.get(), receive.tag, receive.id});
+std::vector<IncomingPtr> Matcher::remove(const Transfer& receive) {
+  const bool takes_any_tag = receive.tag == kAnyTag;
+  any_tag_receives_ -= takes_any_tag;
+  std::vector<IncomingPtr> released;
+  for (const PeerPtr& source : receive.sources()) {
+    receives_.erase({source.get(), receive.tag, receive.id});
+    if (takes_any_tag) release_deferred(source.get(), released);
+  }
+  return released;
 }
+
+TransferPtr Matcher::choose_receive(const IncomingPtr& message) {
+  const Peer* peer = message->peer.get();
+  if (message->receive) return nullptr;
+  TransferPtr earliest = earliest_receive(message->tag, peer);
+  if (!earliest || !is_first(*message)) return nullptr;
+  if (earliest->tag != kAnyTag || first(kAnyTag, peer) == message) return earliest;
+
+  if (const TransferPtr later = receive_for(message->tag, peer)) {
+    const Peer* source = earliest->sources().front() ? peer : nullptr;
+    deferred_[{source, later->id, message->arrival}] = message;
+    unindex(*message, message->tag);
+  }
+  return nullptr;
+}
+
+// Releases the messages whose receives are no longer behind a receive for any tag from `source`.
+void Matcher::release_deferred(const Peer* source, std::vector<IncomingPtr>& released) {
+  if (deferred_.empty()) return;
+  const TransferPtr next = receive_naming(kAnyTag, source);
+  const auto end = deferred_.lower_bound({source, next ? next->id : UINT64_MAX, 0});
+  for (auto entry = deferred_.lower_bound({source, 0, 0}); entry != end;) {
+    if (IncomingPtr message = deferred_.extract(entry++).mapped().lock()) {
+      index_first(message->tag, message->peer.get());
+      released.push_back(std::move(message));
+    }
+  }
+}
+
+// ---- Queries ----
 
 IncomingPtr Matcher::first(std::string_view tag, const Peer* peer) const {
-  return first_in(messages_, tag, peer);
+  return first_in(tag == kAnyTag ? by_age_ : messages_, tag, peer);
 }
 
 IncomingPtr Matcher::first_from_anyone(std::string_view tag) const {
   return first_in(matchable_, tag, nullptr);
 }
 
-TransferPtr Matcher::receive_naming(std::string_view tag, const Peer* peer) const {
-  return first_in(receives_, tag, peer);
+TransferPtr Matcher::earliest_receive(std::string_view tag, const Peer* peer) const {
+  if (!has_any_tag_receives() || !fits_any_tag(tag)) return receive_for(tag, peer);
+  return earlier_of(receive_for(tag, peer), receive_for(kAnyTag, peer));
 }
 
 TransferPtr Matcher::receive_for(std::string_view tag, const Peer* peer) const {
-  TransferPtr named = receive_naming(tag, peer), open = receive_naming(tag, nullptr);
-  return !open || (named && named->id < open->id) ? named : open;
+  return earlier_of(receive_naming(tag, peer), receive_naming(tag, nullptr));
+}
+
+TransferPtr Matcher::receive_naming(std::string_view tag, const Peer* peer) const {
+  return first_in(receives_, tag, peer);
 }
 
 std::vector<IncomingPtr> Matcher::messages() const { return values_of(messages_); }
@@ -84,7 +165,9 @@ std::vector<IncomingPtr> Matcher::messages() const { return values_of(messages_)
 std::vector<std::string_view> Matcher::tags(size_t most) const {
   std::vector<std::string_view> tags;
   for (auto next = matchable_.begin(); next != matchable_.end() && tags.size() < most;) {
-    next = matchable_.upper_bound({nullptr, tags.emplace_back(get<1>(next->first)), last_number_});
+    const std::string_view tag = get<1>(next->first);
+    if (tag != kAnyTag) tags.push_back(tag);
+    next = matchable_.upper_bound({nullptr, tag, last_number_});
   }
   return tags;
 }

@@ -99,6 +99,7 @@ class OfferRead final : public StoppableTask {
                       local.preferences.allows_for_gpus(kCudaIpc);
     }
     for (uint32_t i = 0; i < tensors_.size(); ++i) {
+      if (tensors_[i].destination->view.size == 0) continue;
       const Path path = pinned_as_gpu ? pinned_path_of(tensors_[i]) : path_of(tensors_[i]);
       groups_[joins_gpus(path) ? path : kHostPath].push_back(i);
     }

@@ -14,6 +14,7 @@ void OutgoingMessage::describe(const Payload& payload, std::string_view tag) {
   }
   Writer out(head);
   out.text(tag);
+  tag_end_ = head.size();
   payload.manifest.encode(out);
   out.array(payload.locations);
   locations_at_ = head.size() - tensor_count_ * sizeof(uint64_t);

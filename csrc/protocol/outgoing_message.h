@@ -28,6 +28,7 @@ class OutgoingMessage {
   std::vector<Region> offered(std::string_view bits) const;
   // Returns those that a Pull frame selects. It has a bit for each tensor, inline or not.
   std::vector<Region> select(std::string_view bits) const;
+  std::string_view head_after_tag() const { return std::string_view(head).substr(tag_end_); }
   std::shared_ptr<void> keep_alive() const { return keep_alive_.lock(); }
   const FencePtr& fence() const { return fence_; }
   uint64_t inline_size() const { return inline_size_; }
@@ -51,7 +52,7 @@ class OutgoingMessage {
   FencePtr fence_;
   uint64_t inline_size_ = 0;
   size_t tensor_count_ = 0;
-  size_t locations_at_ = 0;
+  size_t tag_end_ = 0, locations_at_ = 0;  // offsets in the head
 };
 
 }  // namespace tx

@@ -24,13 +24,12 @@ Role role_of(const Node& node) {
 
 class Pairer {
  public:
-  Pairer(const Manifest& message, const Manifest& into) : message_(message), into_(into) {}
-
-  std::vector<Pair> run() && {
-    pairs_.reserve(into_.tensors.size());
+  Pairer(const Manifest& message, const Manifest& into) : message_(message), into_(into) {
+    tensors.reserve(into_.tensors.size());
     match(0, 0);
-    return std::move(pairs_);
   }
+
+  std::vector<Pair> tensors, containers;
 
  private:
   template <class... Parts>
@@ -40,16 +39,28 @@ class Pairer {
   }
 
   void match(uint32_t message_node, uint32_t into_node) {
-    message_node = message_.unwrap(message_node);
-    into_node = into_.unwrap(into_node);
+    Pair named{message_node, into_node};  // the nodes that an error describes
+    auto refuse = [&] {
+      mismatch(named.into_node, " is ", into_.describe(named.into_node), ", but the message has ",
+               message_.describe(named.message_node));
+    };
+    while (message_.nodes[message_node].kind == Kind::kCustom ||
+           into_.nodes[into_node].kind == Kind::kCustom) {
+      const std::string_view signature = into_.signature_of(into_node);
+      if (!signature.empty() && signature != message_.signature_of(message_node)) refuse();
+      if (into_.nodes[into_node].is_target) containers.push_back({message_node, into_node});
+      message_node = message_.contents_of(message_node);
+      into_node = into_.contents_of(into_node);
+      if (!message_.holds_targets(message_node) && !into_.holds_targets(into_node)) return;
+    }
     const Node &sent = message_.nodes[message_node], &given = into_.nodes[into_node];
     Role role = role_of(sent);
     if (role != role_of(given) || (role == Role::kSequence && sent.value != given.value) ||
         (role == Role::kTensor && !same_type(sent, given))) {
-      mismatch(into_node, " is ", into_.describe(into_node), ", but the message has ",
-               message_.describe(message_node));
+      if (!into_.signature_of(named.into_node).empty()) named = {message_node, into_node};
+      refuse();
     }
-    if (role == Role::kTensor) pairs_.push_back({message_node, into_node});
+    if (role == Role::kTensor) tensors.push_back({message_node, into_node});
     if (role == Role::kDict) match_dicts(message_node, into_node);
     if (role == Role::kSequence) {
       for (++message_node, ++into_node; message_node < sent.end;) {
@@ -105,7 +116,6 @@ class Pairer {
 
   const Manifest& message_;
   const Manifest& into_;
-  std::vector<Pair> pairs_;
 };
 
 }  // namespace
@@ -120,6 +130,7 @@ std::string canonical_key(const Manifest& manifest, uint32_t key) {
     const Node& node = manifest.nodes[i];
     out.put(node.kind == Kind::kBool ? Kind::kInt : node.kind);
     node.has_text() ? out.text(manifest.text_of(node)) : out.put(node.value);
+    if (node.kind == Kind::kCustom) out.text(manifest.short_name_of(i++));
   }
   return identity;
 }
@@ -131,7 +142,11 @@ std::string canonical_key(int64_t key) {
 }
 
 std::vector<Pair> pair_up(const Manifest& message, const Manifest& into) {
-  return Pairer(message, into).run();
+  return Pairer(message, into).tensors;
+}
+
+std::vector<Pair> pair_up_containers(const Manifest& message, const Manifest& into) {
+  return Pairer(message, into).containers;
 }
 
 }  // namespace tx

@@ -20,7 +20,11 @@ std::string canonical_key(const Manifest& manifest, uint32_t key);
 std::string canonical_key(int64_t key);
 
 // Returns the pairs, in the message's order. Dicts match by key, whatever their order or type;
-// lists and tuples match each other; any plain leaf matches any other. Throws kMismatch.
+// lists and tuples match each other; any plain leaf matches any other, and a kCustom node that
+// holds no tensor counts as one. Throws kMismatch.
 std::vector<Pair> pair_up(const Manifest& message, const Manifest& into);
+// Likewise, for the containers of `into` that are targets. An outer one comes before its inner
+// ones.
+std::vector<Pair> pair_up_containers(const Manifest& message, const Manifest& into);
 
 }  // namespace tx

@@ -41,6 +41,11 @@ struct Peer {
   std::optional<Error> lost;                // why it has no link, until the next dial
   bool closed = false;  // it has closed its endpoint, and declined what it had not received
   uint64_t epoch = 0;   // the newest Sender::epoch that its messages have carried
+
+  // For receives from a list. The turns are numbers from Matcher::next_number().
+  bool listed = false;       // such a receive has named it
+  uint64_t served_turn = 0;  // when such a receive last matched one of its messages
+  uint64_t loss_turn = 0;    // when it was found to be lost; 0 once a receive has reported that
 };
 using PeerPtr = std::shared_ptr<Peer>;
 

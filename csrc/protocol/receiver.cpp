@@ -1,4 +1,4 @@
-// The calls and the frames that reach the receiver, and the matching of messages with receives.
+// The calls and the frames that reach the receiver.
 #include "protocol/receiver.h"
 
 namespace tx {
@@ -50,6 +50,7 @@ bool unpack_all(const char* bytes, const std::vector<Region>& targets) {
 
 void Receiver::receive(const TransferPtr& receive) {
   matcher_.add(receive);
+  if (!receive->members.empty()) return match_list(receive);
   if (matcher_.message_count() == 0 && !receive->peer) {
     return budget_.send_wants(receive->tag, nullptr);  // there is nothing to match
   }
@@ -73,9 +74,10 @@ void Receiver::cancel(const TransferPtr& transfer, ReceiveState* link) {
     link->fetches.erase(transfer->id);
     link->framer.post(FrameType::kDecline, transfer->id);
   } else {
-    matcher_.remove(*transfer);
+    unpost(*transfer);
   }
   transfers_.fail(*transfer, *transfer->cancellation);
+  match_all();
 }
 
 // ---- Links and peers that end ----
@@ -99,12 +101,21 @@ void Receiver::on_lost(const PeerPtr& peer) {
   match_all();
 }
 
+void Receiver::on_identified(const Peer& alias) {
+  for (const TransferPtr& receive : matcher_.receives_naming(&alias)) {
+    unpost(*receive);
+    post_again(receive);
+  }
+  match_all();
+}
+
 void Receiver::shut(const Error& error) {
   shut_ = error;
   put_back_.clear();
   has_put_back_ = false;
   for (const TransferPtr& receive : matcher_.receives()) {
-    matcher_.remove(*receive);
+    if (receive->done) continue;
+    unpost(*receive);
     transfers_.fail(*receive, error);
   }
   for (const IncomingPtr& message : matcher_.messages()) fail(message, error);
@@ -202,23 +213,30 @@ void Receiver::add_message(ReceiveState& link, const IncomingPtr& message) {
 }
 
 // The fast path for small messages. If a waiting receive's `into` would be sent with the very same
-// head, apart from the inline bytes, there is nothing to decode, check or queue.
+// head, apart from the tag and the inline bytes, there is nothing to decode, check or queue.
 bool Receiver::deliver_as_expected(ReceiveState& link, std::string& head) {
-  const std::string_view tag = Reader(head).text();
-  const TransferPtr receive = matcher_.receive_for(tag, link.peer.get());
+  Reader in(head);
+  const std::string_view tag = in.text(), rest = in.rest();
+  const Peer* peer = link.peer.get();
+  const TransferPtr receive = matcher_.earliest_receive(tag, peer);
   if (!receive || !receive->has_into() || receive->payload.fence) return false;
   const OutgoingMessage& expected = receive->message;
-  if (head.size() != expected.head.size() + expected.size || expected.has_offer() ||
-      !head.starts_with(expected.head) || matcher_.first(tag, link.peer.get()) ||
-      !unpack_all(head.data() + expected.head.size(), receive->payload.regions)) {
+  const std::string_view manifest = expected.head_after_tag();
+  const bool any_tag = receive->tag == kAnyTag;
+  if (rest.size() != manifest.size() + expected.size || expected.has_offer() ||
+      !rest.starts_with(manifest) || matcher_.first(tag, peer) ||
+      (any_tag && (tag == kAnyTag || tag.size() > kMaxTag || matcher_.first(kAnyTag, peer))) ||
+      !unpack_all(rest.data() + manifest.size(), receive->payload.regions)) {
     return false;
   }
-  matcher_.remove(*receive);
+  unpost(*receive);
   budget_.on_head(link, tag, head.size());
-  budget_.send_wants(tag, link.peer.get());
+  budget_.send_wants(tag, peer);
+  if (matcher_.has_any_tag_receives()) budget_.send_wants(kAnyTag, peer);
+  if (any_tag) receive->matched_tag = tag;
   receive->wrote = true;
   receive->peer = link.peer;
-  receive->arrival = matcher_.next_arrival();
+  receive->arrival = matcher_.next_number();
   receive->head.swap(head);
   transfers_.succeed(*receive, {link.route, expected.size});
   return true;
@@ -285,65 +303,6 @@ void Receiver::report_progress() {
     transfers_.note_received(message->tag, message->peer.get());
     message->link->framer.post(FrameType::kProgress, message->id, arrived);
   }
-}
-
-// ---- Matching ----
-//
-// Whatever may let a receive and a message meet marks their lane as dirty, and each public method
-// that does so ends with match_all(). A null peer stands for every lane of the tag.
-
-void Receiver::mark_dirty(std::string_view tag, PeerPtr peer) {
-  dirty_.emplace_back(tag, std::move(peer));
-}
-
-void Receiver::match_all() {
-  while (!dirty_.empty()) {
-    auto [tag, peer] = std::move(dirty_.back());
-    dirty_.pop_back();
-    peer ? match_lane(tag, *peer) : match_any_lane(tag);
-    budget_.send_wants(tag, peer.get());
-  }
-}
-
-// Gives the lane's first message to the earliest receive for it. If the lane is empty and its peer
-// is lost, no message can come, so the receives that name that peer fail.
-void Receiver::match_lane(std::string_view tag, const Peer& peer) {
-  if (const IncomingPtr message = matcher_.first(tag, &peer)) {
-    if (message->receive) return;
-    if (const TransferPtr receive = matcher_.receive_for(tag, &peer)) {
-      matcher_.remove(*receive);
-      match(message, receive);
-    }
-  } else if (peer.lost) {
-    while (const TransferPtr receive = matcher_.receive_naming(tag, &peer)) {
-      matcher_.remove(*receive);
-      transfers_.fail(*receive, *peer.lost);
-    }
-  }
-}
-
-// Matches the lane that has waited longest, and marks the tag again for the other lanes.
-void Receiver::match_any_lane(std::string_view tag) {
-  const IncomingPtr message = matcher_.first_from_anyone(tag);
-  if (!message || message->receive) return;
-  if (const TransferPtr receive = matcher_.receive_for(tag, message->peer.get())) {
-    mark_dirty(tag, nullptr);
-    matcher_.remove(*receive);
-    match(message, receive);
-  }
-}
-
-void Receiver::match(const IncomingPtr& message, const TransferPtr& receive) {
-  message->receive = receive;
-  receive->match = message;
-  matched_offers_ += message->offered_size > 0;
-  matcher_.mark_matched(*message);
-  try {
-    message->bind(receive->has_into() ? &receive->payload : nullptr, receive->output_location);
-  } catch (const Error& error) {
-    return requeue(message, error);
-  }
-  advance(message);
 }
 
 }  // namespace tx

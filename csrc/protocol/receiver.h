@@ -1,7 +1,7 @@
 // The receiver's half of the protocol, for all of an endpoint's links. See wire.h for the frames.
 //
-// receiver.cpp handles frames, and matches each message with a receive. receiver_stages.cpp then
-// takes the message through these stages:
+// receiver.cpp handles calls and frames, and receiver_matching.cpp matches each message with a
+// receive. receiver_stages.cpp then takes the message through these stages:
 //
 //   stage     what happens                          next
 //   Offered   it waits for a receive, or until      Reading, on a backend or with a GPU at an end;
@@ -9,7 +9,8 @@
 //                                                   else Pulling
 //   Reading   transports read tensors               Copying or Pulling
 //   Copying   the direct copy reads tensors         Pulling
-//   Pulling   Data brings the rest, if any          Arrived, at Commit
+//   Pulling   Data brings the rest, if any          Arrived, at Commit; or Comparing, in a TieCheck
+//   Comparing a round's digests are computed        Offered
 //   Arrived   it waits for a receive                Placing, or the end if nothing is left to copy
 //   Placing   local copies fill the receive         the end
 //
@@ -72,6 +73,11 @@ class Receiver {
   void close(ReceiveState& link, const Error& error);
   // The peer's `lost` must be set. Receives that name it fail once its messages have run out.
   void on_lost(const PeerPtr& peer);
+  // Keeps the loss of a peer for the next receive from a list that names it. That receive reports
+  // it after the messages that have arrived by now.
+  void keep_loss(Peer& peer) { peer.loss_turn = matcher_.next_number(); }
+  // Makes the waiting receives whose lists name the alias take the messages of its member.
+  void on_identified(const Peer& alias);
   // Fails every receive, and declines every message from now on.
   void shut(const Error& error);
 
@@ -109,10 +115,15 @@ class Receiver {
   void on_withdraw(ReceiveState& link, const Frame& frame, std::string_view detail);
   void report_progress();
 
+  // receiver_matching.cpp
+  void post_again(const TransferPtr& receive);
+  void unpost(const Transfer& receive);
+  void match_list(const TransferPtr& receive);
   void mark_dirty(std::string_view tag, PeerPtr peer);
   void match_all();
-  void match_lane(std::string_view tag, const Peer& peer);
+  void match_lane(std::string_view tag, const PeerPtr& peer);
   void match_any_lane(std::string_view tag);
+  void try_to_match(const IncomingPtr& message);
   void match(const IncomingPtr& message, const TransferPtr& receive);
 
   // receiver_stages.cpp
@@ -131,6 +142,7 @@ class Receiver {
   void on_copy_ended(const IncomingPtr& message, const Job& job);
   void start_pulling(const IncomingPtr& message, bool after_direct_copy);
   void on_commit(const IncomingPtr& message);
+  void on_compared(const IncomingPtr& message, const Job& job);
   void start_placing(const IncomingPtr& message);
   void start_uploads(const IncomingPtr& message);
   void fail_placing(const IncomingPtr& message, const Error& error);
@@ -152,6 +164,7 @@ class Receiver {
   void restore(const IncomingPtr& message);
   void forget_put_back(const Incoming& message);
   IncomingPtr first_overtaken(const Transfer& receive) const;
+  IncomingPtr first_overtaken(const Transfer& receive, std::string_view lane_tag) const;
 
   Transports& transports_;
   TransferTable& transfers_;
@@ -164,14 +177,14 @@ class Receiver {
   // thousands of messages.
   std::vector<std::pair<std::string, PeerPtr>> dirty_;
 
-  std::list<Incoming*> moving_;  // the messages that are Reading, Copying or Pulling
+  std::list<Incoming*> moving_;  // the messages that are between Offered and Arrived
   Time next_report_;
   std::list<IncomingPtr> with_jobs_;
   size_t reading_ = 0;  // messages that have a `task`
   size_t pulling_ = 0;
   size_t matched_offers_ = 0;
 
-  std::map<Matcher::Key, IncomingPtr> put_back_;  // until they are collected
+  std::map<Matcher::Key, IncomingPtr> put_back_;  // in both their lanes, until they are collected
   std::atomic<bool> has_put_back_ = false;
 };
 

@@ -23,8 +23,7 @@ void Receiver::match_again(const TransferPtr& receive) {
     if (ended->match) restore(ended->match);
     if (ended->cancellation) return transfers_.set_error(*ended, *ended->cancellation);
     transfers_.reopen(*ended);
-    matcher_.add(ended);
-    mark_dirty(ended->tag, ended->peer);
+    post_again(ended);
   };
   // The overtaken message may have gone to a later receive by now, which must give it up too.
   const IncomingPtr overtaken = first_overtaken(*receive);
@@ -42,6 +41,7 @@ void Receiver::collect(const Transfer& receive) {
 
 void Receiver::restore(const IncomingPtr& message) {
   put_back_.emplace(Matcher::key_of(*message), message);
+  if (fits_any_tag(message->tag)) put_back_.emplace(Matcher::any_tag_key_of(*message), message);
   has_put_back_ = message->put_back = true;
   message->delivered_to.reset();
   set_stage(*message, Stage::kArrived);
@@ -51,6 +51,7 @@ void Receiver::restore(const IncomingPtr& message) {
 }
 
 void Receiver::forget_put_back(const Incoming& message) {
+  put_back_.erase(Matcher::any_tag_key_of(message));
   put_back_.erase(Matcher::key_of(message));
   has_put_back_ = !put_back_.empty();
 }
@@ -59,12 +60,20 @@ void Receiver::forget_put_back(const Incoming& message) {
 // matched; or null. A receive that failed because its peer was lost comes after every message.
 IncomingPtr Receiver::first_overtaken(const Transfer& receive) const {
   if (receive.error && receive.error->code() != ErrorCode::kPeerLost) return nullptr;
-  const Matcher::Key own{receive.peer.get(), receive.tag,
+  const IncomingPtr overtaken = first_overtaken(receive, receive.tag);
+  if (overtaken || receive.tag != kAnyTag || receive.error) return overtaken;
+  return first_overtaken(receive, receive.matched_tag);
+}
+
+IncomingPtr Receiver::first_overtaken(const Transfer& receive, std::string_view lane_tag) const {
+  const Matcher::Key own{receive.peer.get(), lane_tag,
                          receive.error ? UINT64_MAX : receive.arrival};
-  for (auto next = put_back_.lower_bound({receive.peer.get(), receive.tag, 0});
+  for (auto next = put_back_.lower_bound({receive.peer.get(), lane_tag, 0});
        next != put_back_.end() && next->first < own; ++next) {
     const IncomingPtr& message = next->second;
     const TransferPtr other = message->receive ? message->receive : message->delivered_to.lock();
+    // A message is not in the lane of kAnyTag while it is matched with a receive for its own tag.
+    if (lane_tag == kAnyTag && message->receive && other->tag != kAnyTag) continue;
     if (!other || other->id > receive.id) return message;
   }
   return nullptr;

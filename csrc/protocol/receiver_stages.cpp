@@ -92,7 +92,7 @@ bool Receiver::prepare(const IncomingPtr& message) {
 bool Receiver::needs_backup(const Incoming& message) const {
   const Transfer& receive = *message.receive;
   return receive.collection_in_doubt && !receive.awaited && !transfers_.has_caller(receive) &&
-         !message.fetched && !message.from_gpu && budget_.fits(message);
+         receive.watches.empty() && !message.fetched && !message.from_gpu && budget_.fits(message);
 }
 
 // ---- Offered ----
@@ -118,7 +118,11 @@ void Receiver::accept_offer(const IncomingPtr& message, bool allow_in_place) {
   message->choose_destinations(allow_in_place);
   budget_.unschedule(*message);
   budget_.charge(*message, !message->is_in_place());
-  if (message->is_in_place()) message->receive->wrote = true;
+  if (message->is_checking_ties()) {
+    pause_if_eager(*message);
+  } else if (message->is_in_place()) {
+    message->receive->wrote = true;
+  }
 
   message->bytes_by_transport.clear();
   message->read_bytes = message->reported = 0;
@@ -197,9 +201,23 @@ void Receiver::on_commit(const IncomingPtr& message) {
   if (message->cursor.abandoned() || !message->destinations_intact()) {
     return requeue(message, into_moved());
   }
+  if (message->is_checking_ties()) {
+    message->link->framer.post(FrameType::kPause, message->id, kPauseAfterRound);
+    return start_job(message, Stage::kComparing, message->digest_round());
+  }
   message->link->framer.post(FrameType::kAck, message->id, 0, encode(message->bytes_by_transport));
   end_offer(*message);
   set_stage(*message, Stage::kArrived);
+  advance(message);
+}
+
+// ---- Comparing ----
+
+void Receiver::on_compared(const IncomingPtr& message, const Job& job) {
+  if (is_cancelled(*message)) return requeue(message, *message->receive->cancellation);
+  if (const auto error = error_of([&] { message->end_round(job); }))
+    return requeue(message, *error);
+  set_stage(*message, Stage::kOffered);
   advance(message);
 }
 
@@ -239,6 +257,8 @@ void Receiver::on_job_ended(const IncomingPtr& message) {
   if (!job->complete()) copier_.forget(*job);
   if (message->failure) {
     finish(message);
+  } else if (message->stage == Stage::kComparing) {
+    on_compared(message, *job);
   } else if (message->stage != Stage::kPlacing) {
     on_copy_ended(message, *job);
   } else if (job->complete() && into_is_intact(*message)) {
@@ -322,12 +342,12 @@ void Receiver::finish_receive(const IncomingPtr& message) {
   if (message->withdrawn) {
     if (receive->cancellation) return transfers_.fail(*receive, *receive->cancellation);
     receive->match = nullptr;
-    matcher_.add(receive);
-    return mark_dirty(receive->tag, receive->peer);
+    return post_again(receive);
   }
   receive->peer = message->peer;
   if (message->failure) return transfers_.fail(*receive, *message->failure);
   receive->arrival = message->arrival;
+  if (receive->tag == kAnyTag) receive->matched_tag = message->tag;
   if (message->put_back) message->delivered_to = receive;
   transfers_.succeed(*receive,
                      BytesByRoute::of(message->route, message->size, message->bytes_by_transport),

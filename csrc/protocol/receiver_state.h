@@ -16,7 +16,16 @@ namespace tx {
 struct ReceiveState;
 
 struct Incoming : IncomingMessage {
-  enum class Stage { kOffered, kCopying, kReading, kPulling, kArrived, kPlacing, kEnded };
+  enum class Stage {
+    kOffered,
+    kCopying,
+    kReading,
+    kPulling,
+    kComparing,
+    kArrived,
+    kPlacing,
+    kEnded
+  };
 
   using IncomingMessage::IncomingMessage;
 
@@ -25,7 +34,7 @@ struct Incoming : IncomingMessage {
   uint64_t arrived() const {
     if (stage == Stage::kReading) return task ? task->moved() : read_bytes;
     if (stage == Stage::kCopying) return read_bytes + (job ? job->bytes_copied() : 0);
-    return stage == Stage::kOffered ? 0 : offered_size - cursor.remaining();
+    return stage == Stage::kOffered ? 0 : wanted_size() - cursor.remaining();
   }
 
   // Where it comes from.
@@ -46,7 +55,7 @@ struct Incoming : IncomingMessage {
   StoppableTaskPtr preparation;  // makes the receive's GPU tensors, and waits for its stream
   bool prepared = false;         // that task has succeeded
   StoppableTaskPtr task;         // the transports' reads while Reading; the uploads while Placing
-  std::shared_ptr<Job> job;      // the direct copy while Copying; the local copy while Placing
+  std::shared_ptr<Job> job;      // while Copying, Comparing or Placing
   Cursor cursor;                 // where Data goes while Pulling
   uint64_t attempt = 0;          // the number of the last Pull
   bool eager = false;            // Data of attempt 0 is coming, and is not accepted or paused yet

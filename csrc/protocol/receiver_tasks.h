@@ -49,7 +49,7 @@ StoppableTaskPtr prepare_destination(Transports& transports, TransferPtr receive
                                      std::vector<OutputSpec> specs, PreparationEvents events);
 
 // Chooses the routes for host memory and for each pair of GPUs that are in use. Then ends the
-// transfer `connect`, with a RouteReport for each in its `report`.
-void explain_routes(ImporterPtr importer, TransferPtr connect);
+// transfer `probe`, with a RouteReport for each in its `report`.
+void explain_routes(ImporterPtr importer, TransferPtr probe);
 
 }  // namespace tx

@@ -50,6 +50,12 @@ struct BytesByRoute {
     for (const auto& [transport, bytes] : transports) size -= bytes;
     return {route, size, std::move(transports)};
   }
+
+  uint64_t total() const {
+    uint64_t total = link_bytes;
+    for (const auto& [transport, bytes] : transports) total += bytes;
+    return total;
+  }
 };
 
 constexpr const char* name_of(LinkRoute route) { return kLinkRouteNames[size_t(route)]; }

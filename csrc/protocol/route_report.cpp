@@ -10,8 +10,8 @@ namespace {
 
 class RouteReporter final : public Task {
  public:
-  RouteReporter(ImporterPtr importer, TransferPtr connect)
-      : importer_(std::move(importer)), connect_(std::move(connect)) {}
+  RouteReporter(ImporterPtr importer, TransferPtr probe)
+      : importer_(std::move(importer)), probe_(std::move(probe)) {}
 
   // Keeps this task alive until it ends, since nothing else holds it while it waits.
   std::shared_ptr<Task> self;
@@ -19,12 +19,12 @@ class RouteReporter final : public Task {
  private:
   void advance() override {
     TransferTable& transfers = link_.transports.transfers;
-    if (!connect_->done && !link_.is_open()) {
-      transfers.fail(*connect_, Error(ErrorCode::kPeerLost,
-                                      "The connection ended before its route was chosen."));
+    if (!probe_->done && !link_.is_open()) {
+      transfers.fail(*probe_, Error(ErrorCode::kPeerLost,
+                                    "The connection ended before its route was chosen."));
     }
-    if (!connect_->done && gather()) transfers.succeed(*connect_, {link_.properties.route});
-    if (connect_->done) self.reset();
+    if (!probe_->done && gather()) transfers.succeed(*probe_, {link_.properties.route});
+    if (probe_->done) self.reset();
   }
 
   // Adds a report for each path. Returns false if it has to wait.
@@ -38,7 +38,7 @@ class RouteReporter final : public Task {
         }
       }
     }
-    std::vector<RouteReport>& reports = connect_->report.routes;
+    std::vector<RouteReport>& reports = probe_->report.routes;
     while (reports.size() < paths_.size()) {
       const Path path = paths_[reports.size()];
       const Choice* choice = importer_->routes().choice(path, *this);
@@ -66,16 +66,16 @@ class RouteReporter final : public Task {
 
   const ImporterPtr importer_;
   ControlLink& link_ = *importer_->link;
-  const TransferPtr connect_;
+  const TransferPtr probe_;
   const uint64_t query_ = importer_->query();
   std::vector<Path> paths_;
 };
 
 }  // namespace
 
-void explain_routes(ImporterPtr importer, TransferPtr connect) {
+void explain_routes(ImporterPtr importer, TransferPtr probe) {
   Scheduler& scheduler = importer->link->transports.scheduler;
-  auto task = std::make_shared<RouteReporter>(std::move(importer), std::move(connect));
+  auto task = std::make_shared<RouteReporter>(std::move(importer), std::move(probe));
   scheduler.wake(*(task->self = task));
 }
 

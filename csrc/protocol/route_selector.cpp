@@ -20,10 +20,6 @@ Error unavailable(const Parts&... why) {
 
 }  // namespace
 
-std::string_view without_full_stop(std::string_view text) {
-  return text.substr(0, text.find_last_not_of('.') + 1);
-}
-
 // Reads a known pattern over a new connection, because a route that starts may still not work. It
 // is a task of its own so that it can report a failure while the failed read has yet to end.
 class RouteSelector::Trial final : public Task {

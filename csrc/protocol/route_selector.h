@@ -68,7 +68,4 @@ class RouteSelector {
   Time gpu_staged_until_;
 };
 
-// Returns the text without its trailing full stops, for use inside another sentence.
-std::string_view without_full_stop(std::string_view text);
-
 }  // namespace tx

@@ -39,8 +39,8 @@ void Sender::send(const TransferPtr& transfer) {
 
 void Sender::use_credit(const std::string& tag, size_t head_size) {
   credit_ -= cost_of_head(head_size);
-  unchecked_.erase(tag);
-  wanted_.erase(tag);
+  remove_answered_wants(unchecked_, tag);
+  remove_answered_wants(wanted_, tag);
 }
 
 void Sender::enqueue(Outgoing outgoing) {
@@ -78,6 +78,19 @@ const OutgoingMessage* Sender::offer(uint64_t id) const {
   auto found = started_.find(id);
   if (found == started_.end() || found->second->stage != Stage::kOffered) return nullptr;
   return &found->second->message;
+}
+
+std::string Sender::waiting_for(const Transfer& send, std::string_view peer) const {
+  const auto found = started_.find(send.id);
+  if (found == started_.end() && credit_ <= 0) {
+    return concat(peer, " to receive this or earlier messages, since no more fit its recv_budget");
+  }
+  const Stage stage = found == started_.end() ? Stage::kQueued : found->second->stage;
+  if (stage == Stage::kOffered && found->second->most_reported == 0) {
+    return concat(peer, " to receive it, with tag ", send.tag);
+  }
+  return concat(peer, stage == Stage::kCommitted ? " to confirm that it has arrived"
+                                                 : " to read the rest of its bytes");
 }
 
 void Sender::push(uint64_t id, std::vector<Region> regions, RequestPtr request) {
@@ -137,16 +150,21 @@ void Sender::handle(const Frame& frame, std::string_view body) {
     if (outgoing->transfer) transfers_.note_sent(*outgoing->transfer);
     end(outgoing);
   } else {
-    // This is a Pause. The reader of a publication may pause only an eager stream, which is never
-    // committed. Otherwise it could pull again after the publication was released.
-    require((outgoing->transfer || outgoing->eager) && outgoing->stage >= Stage::kStreaming,
-            "an unexpected pause");
-    if (std::exchange(outgoing->eager, false)) non_eager_offers_ = kNonEagerOffersAfterPause;
-    outgoing->cursor.abandon();
-    outgoing->stage = Stage::kOffered;
-    if (!outgoing->transfer) return;
+    on_pause(outgoing, frame);
+  }
+}
+
+void Sender::on_pause(const OutgoingPtr& outgoing, const Frame& frame) {
+  require(outgoing->stage >= Stage::kStreaming, "an unexpected pause");
+  if (std::exchange(outgoing->eager, false)) non_eager_offers_ = kNonEagerOffersAfterPause;
+  if (frame.arg == kPauseAfterRound) outgoing->most_written = outgoing->most_reported = 0;
+  outgoing->cursor.abandon();
+  outgoing->stage = Stage::kOffered;
+  if (outgoing->transfer) {
     outgoing->transfer->moved = outgoing->message.inline_size();
     if (outgoing->transfer->cancellation) cancel(*outgoing->transfer);
+  } else if (!publications_.live.contains(outgoing->publication)) {
+    withdraw(outgoing, publications_.why_gone());  // it was released while the offer was committed
   }
 }
 
@@ -257,7 +275,12 @@ Sender::OutgoingPtr Sender::next_message() {
   for (auto it = queued_.upper_bound(indexed_up_to_); it != queued_.end(); ++it) {
     const std::string& tag = it->second->transfer->tag;
     by_tag_.emplace(tag, indexed_up_to_ = it->first);
+    if (fits_any_tag(tag)) by_tag_.emplace(kAnyTag, it->first);
     if (const auto wanted = wanted_.find(tag); wanted != wanted_.end()) unchecked_.insert(*wanted);
+  }
+  // The oldest message goes first, so that no message overtakes it without need.
+  if (OutgoingPtr oldest = wanted_.contains(kAnyTag) ? first_queued(kAnyTag) : nullptr) {
+    return oldest;
   }
   for (; !unchecked_.empty(); unchecked_.erase(unchecked_.begin())) {
     if (OutgoingPtr wanted = first_queued(*unchecked_.begin())) return wanted;
@@ -416,6 +439,7 @@ void Sender::end(OutgoingPtr outgoing, std::optional<Error> error) {
 void Sender::dequeue(Outgoing& outgoing) {
   request_bytes_ -= std::exchange(outgoing.request, {}).size();
   if (outgoing.transfer) by_tag_.erase({outgoing.transfer->tag, outgoing.id});
+  by_tag_.erase({kAnyTag, outgoing.id});
   queued_.erase(outgoing.id);
 }
 

@@ -54,6 +54,8 @@ class Sender {
 
   // Returns null unless that offer stands and waits for its Pull.
   const OutgoingMessage* offer(uint64_t id) const;
+  // Completes the sentence "The send is waiting for ...". `peer` is the receiver's name.
+  std::string waiting_for(const Transfer& send, std::string_view peer) const;
   // Streams a batch of a lease as Data frames, and then finishes the request. Throws if the id is
   // in use.
   void push(uint64_t id, std::vector<Region> regions, RequestPtr request);
@@ -99,6 +101,7 @@ class Sender {
   void enqueue(Outgoing outgoing);
   void mark_dirty();
   void on_fetch(const Frame& frame, std::string_view body);
+  void on_pause(const OutgoingPtr& outgoing, const Frame& frame);
   void on_pull(const OutgoingPtr& outgoing, const Frame& frame, std::string_view bits);
 
   void stream(const OutgoingPtr& outgoing, std::vector<Region> regions);

@@ -1,4 +1,4 @@
-// One send, receive, fetch or connect.
+// One send, receive, fetch, connect or probe.
 //
 // Used under the engine's lock. Once `done` is set, the engine's threads change nothing, and any
 // thread may read the transfer. Until a receive is collected, a Python thread can still undo
@@ -10,10 +10,12 @@
 #include "protocol/incoming_message.h"
 #include "protocol/outgoing_message.h"
 #include "protocol/peer.h"
+#include "protocol/wire.h"
 
 namespace tx {
 
 struct Incoming;
+struct Watch;
 
 // For Endpoint.explain(): the route that was chosen from a device of the peer's to one of ours.
 struct RouteReport {
@@ -29,15 +31,19 @@ struct LinkReport {
   std::vector<RouteReport> routes = {};  // host memory first; empty if there was nothing to choose
 };
 
-// A connect moves nothing: it makes a link, chooses its routes and reports them.
-enum class TransferKind { kSend, kReceive, kFetch, kConnect };
+// The last two move nothing. A connect makes a link, and waits for an alias to start listening. A
+// probe makes a link, chooses its routes and reports them.
+enum class TransferKind { kSend, kReceive, kFetch, kConnect, kProbe };
 
 // The part of a transfer that changes as it runs.
 struct TransferState {
   uint64_t id = 0;  // rises in posting order
-  PeerPtr peer;     // null while a receive from anyone has no message
-  bool from_anyone = false;
-  Link* link = nullptr;  // the link of a send or a fetch, once it has one
+  size_t slot = 0;  // its position in TransferTable::unfinished()
+  Time started_at;
+  PeerPtr peer;                  // null until a receive from anyone, or from a list, has ended
+  bool from_anyone = false;      // `peer` was null at the start
+  std::vector<PeerPtr> members;  // of a receive from a list, in the caller's order
+  Link* link = nullptr;          // the link of a send or a fetch, once it has one
 
   // The message of a receive or a fetch. After success it holds the result, unless the receive took
   // the fast path for small messages: then it is null, and the result is `into` itself.
@@ -49,6 +55,7 @@ struct TransferState {
   uint64_t moved = 0;                       // the tensor bytes that a send has moved
   Time progressed_at;                       // see TransferTable::follow()
   bool followed = false;
+  std::vector<Watch*> watches;  // one for each wait_any() that waits for it
 
   bool detached = false;  // the call that started it has returned, so its end must be reported
   bool awaited = false;   // an event loop awaits it, so its end must be reported at once
@@ -62,6 +69,18 @@ struct Transfer : TransferState {
   explicit Transfer(TransferKind kind) : kind(kind) {}
 
   bool has_into() const { return !payload.manifest.nodes.empty(); }
+  bool moves_tensors() const { return kind < TransferKind::kConnect; }
+  // The sources of a receive that is waiting. A single null stands for anyone.
+  std::span<const PeerPtr> sources() const {
+    return members.empty() ? std::span(&peer, 1) : std::span(members);
+  }
+  // Whether a receive that is waiting could take a message of this lane.
+  bool accepts(std::string_view lane_tag, const Peer* sender) const {
+    return (tag == kAnyTag ? fits_any_tag(lane_tag) : tag == lane_tag) &&
+           std::ranges::any_of(sources(), [&](auto& one) { return !one || one.get() == sender; });
+  }
+  // The tag of the message that a receive has got.
+  std::string_view message_tag() const { return tag == kAnyTag ? matched_tag : tag; }
   PeerHistory* history() const { return peer ? peer->history.get() : nullptr; }
 
   // Resets a send or a receive for another call. Its buffers keep their capacity.
@@ -75,14 +94,16 @@ struct Transfer : TransferState {
 
   const TransferKind kind;
   std::string tag;
+  std::string matched_tag;  // if `tag` is kAnyTag: the tag of the message that was delivered
   Payload payload;          // the value to send, or `into`
   OutgoingMessage message;  // the message to send, or the one that would fit `into` exactly
   OutputLocation output_location = OutputLocation::kAsSent;
   std::shared_ptr<void> output_device;  // Python's record of the device and stream for new tensors
   std::string head;                     // the head that a receive got on the fast path
   std::string request;                  // what a fetch selects: see selection.h
-  Ticket ticket;                        // for a fetch, or a connect to a ticket's owner
-  LinkReport report;                    // the result of a connect
+  Ticket ticket;                        // for a fetch, or a connect or probe to a ticket's owner
+  LinkReport report;                    // the result of a probe
+  std::string why_unreachable;          // for a connect: why its last dial failed
   std::atomic<bool> done = false;
   std::atomic<bool> needs_caller = false;  // it is done, or `outputs_wanted` is set
 };

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <list>
 
+#include "base/request.h"
 #include "protocol/transfer.h"
 
 namespace tx {
@@ -17,18 +19,28 @@ struct EndpointCounters : Counters {
 
 enum class Blocked { kNo, kOnReceive, kOnSend };
 
+class TransferTable;
+
+// A thread's wait for the first of several transfers, which may belong to several endpoints. The
+// thread drives one of those endpoints, and the others wake it.
+struct Watch {
+  const TransferTable* driven;
+  std::shared_ptr<CompletionQueue> wakeup;  // the driven endpoint's
+  std::atomic<bool> fired = false;
+};
+
 class TransferTable {
  public:
   void open(Transfer& transfer) {
     transfer.id = ++last_id_;
     transfer.from_anyone = !transfer.peer;
-    ++pending;
+    add_unfinished(transfer);
     pending_sends += transfer.kind == TransferKind::kSend;
   }
 
   // Makes a receive that has ended wait for a message again.
   void reopen(Transfer& receive) {
-    ++pending;
+    add_unfinished(receive);
     if (receive.from_anyone) receive.peer = nullptr;
     receive.match = nullptr;
     receive.error.reset();
@@ -73,6 +85,27 @@ class TransferTable {
     if (std::exchange(transfer.followed, false)) std::erase(followed_, &transfer);
   }
 
+  // Follows the transfers until unwatch(), and fires the watch when one of them has ended.
+  void watch(std::span<Transfer* const> transfers, Watch& watch) {
+    for (Transfer* transfer : transfers) {
+      transfer->done ? void(watch.fired = true) : transfer->watches.push_back(&watch);
+      follow(*transfer);
+    }
+  }
+
+  // Returns the last progress of any of the transfers.
+  Time unwatch(std::span<Transfer* const> transfers, Watch& watch) {
+    Time progressed_at;
+    for (Transfer* transfer : transfers) {
+      if (transfer->done) continue;
+      progressed_at = std::max(progressed_at, transfer->progressed_at);
+      std::erase(transfer->watches, &watch);
+      transfer->followed = !transfer->watches.empty() || std::ranges::count(blocked_on, transfer);
+    }
+    std::erase_if(followed_, [](const Transfer* transfer) { return !transfer->followed; });
+    return progressed_at;
+  }
+
   // Records progress for the send, and for the sends behind it in its lane.
   void note_sent(const Transfer& send) {
     sent_at = now;
@@ -87,8 +120,7 @@ class TransferTable {
   // Records progress for each unmatched receive that could get the next message of this lane.
   void note_received(std::string_view tag, const Peer* peer) {
     for (Transfer* other : followed_) {
-      if (other->kind == TransferKind::kReceive && !other->match && other->tag == tag &&
-          (!other->peer || other->peer.get() == peer)) {
+      if (other->kind == TransferKind::kReceive && !other->match && other->accepts(tag, peer)) {
         other->progressed_at = now;
       }
     }
@@ -114,11 +146,11 @@ class TransferTable {
   // Says whether a thread of the application is blocked, and so cannot be about to post a receive.
   // A blocked send takes precedence.
   Blocked blocked() const {
-    Blocked blocked = Blocked::kNo;
+    Blocked blocked = blocked_on_any.empty() ? Blocked::kNo : std::ranges::max(blocked_on_any);
     for (const Transfer* transfer : blocked_on) {
       if (transfer->done) continue;
       if (transfer->kind == TransferKind::kSend) return Blocked::kOnSend;
-      blocked = Blocked::kOnReceive;
+      blocked = std::max(blocked, Blocked::kOnReceive);
     }
     return blocked;
   }
@@ -128,12 +160,16 @@ class TransferTable {
     return !transfer.detached || std::ranges::count(blocked_on, &transfer);
   }
 
+  // In no particular order.
+  const std::vector<Transfer*>& unfinished() const { return unfinished_; }
+
   Time now;      // set by the engine at each poll
   Time sent_at;  // when any send last made progress
   EndpointCounters counters;
   EventLog event_log;
-  size_t pending = 0, pending_sends = 0, awaited = 0;
+  size_t pending_sends = 0, awaited = 0;
   std::vector<const Transfer*> blocked_on;  // one entry for each thread that is blocked
+  std::list<Blocked> blocked_on_any;        // likewise, for the threads in wait_any()
 
   // The ids of detached transfers that have ended with no thread waiting. The worker thread
   // (python/worker.h) takes them, and sleeps on the condition. A new event in the log wakes it too.
@@ -148,8 +184,14 @@ class TransferTable {
     if (history) change(history->counters);
   }
 
+  void add_unfinished(Transfer& transfer) {
+    transfer.slot = unfinished_.size();
+    unfinished_.push_back(&transfer);
+  }
+
   void close(Transfer& transfer) {
-    --pending;
+    (unfinished_[transfer.slot] = unfinished_.back())->slot = transfer.slot;
+    unfinished_.pop_back();
     pending_sends -= transfer.kind == TransferKind::kSend;
     awaited -= transfer.awaited;
     transfer.link = nullptr;
@@ -159,12 +201,16 @@ class TransferTable {
       unclaimed_urgently |= transfer.awaited;
       if (transfer.awaited || unclaimed.size() == 1) has_unclaimed.notify_all();
     }
+    for (Watch* watch : transfer.watches) {
+      if (!watch->fired.exchange(true) && watch->driven != this) watch->wakeup->wake();
+    }
+    transfer.watches.clear();
     transfer.needs_caller.store(true, std::memory_order_relaxed);
     transfer.done.store(true, std::memory_order_release);
   }
 
   uint64_t last_id_ = 0;
-  std::vector<Transfer*> followed_;
+  std::vector<Transfer*> unfinished_, followed_;
 };
 
 }  // namespace tx

@@ -27,7 +27,8 @@
 // A receiver always reads its link, so no frame waits for the application. Senders are limited by
 // credit: a Head uses some, and Credit returns it while the receiver is within its budget. A sender
 // that has none says that it is Starved. The receiver then sends a Want for each tag that has a
-// receive waiting, and the next message with that tag goes without credit.
+// receive waiting, and the next message with that tag goes without credit. For kAnyTag that is the
+// oldest message that fits it.
 #pragma once
 
 #include <cstdint>
@@ -36,7 +37,7 @@
 
 namespace tx {
 
-constexpr uint16_t kProtocolVersion = 4;
+constexpr uint16_t kProtocolVersion = 5;
 
 enum class FrameType : uint16_t {
   // Type      id        arg          body
@@ -48,7 +49,7 @@ enum class FrameType : uint16_t {
   kFetch,     // offer   publication  proof of the ticket's key, and a request: see selection.h
   kPull,      // offer   attempt      a bit for each tensor
   kAck,       // offer                what each transport carried
-  kPause,     // offer
+  kPause,     // offer   0 or kPauseAfterRound
   kDecline,   // offer   code or 0    if a backend failed, why
   kCredit,    // renew   bytes        (if `renew` is 1, every earlier Want is void)
   kWant,      //                      a tag
@@ -83,6 +84,10 @@ constexpr uint16_t kZeroCopy = 4;   // Data: after the last, Pull again
 constexpr uint16_t kPushed = 8;     // Data: it is a pushed batch, whose number is the frame's id
 constexpr uint16_t kBlocking = 16;  // Head: its sender is blocked until the message is received
 
+// The receiver has read some tensors only to compare them (see tie_check.h). What it reads next is
+// progress, and not a retry.
+constexpr uint64_t kPauseAfterRound = 1;
+
 struct Frame {
   FrameType type;
   uint16_t flags = 0;
@@ -107,6 +112,20 @@ constexpr size_t kMaxBody = 1 * MiB;
 constexpr size_t kMaxHead = 512 * MiB;
 constexpr size_t kMaxTag = 4 * KiB;
 constexpr size_t kMaxRequest = 64 * MiB;  // a Fetch, with all its fragments
+
+// A tag is its Python literal: `7` or `"name"`. A receive or a Want may have kAnyTag instead, which
+// stands for every tag except the library's own.
+constexpr std::string_view kAnyTag = "*";
+constexpr bool fits_any_tag(std::string_view tag) { return !tag.starts_with("\"tensorxfer."); }
+
+// A head answers the Want for its tag, and that for any tag. Both sides then drop them.
+template <class Tags>
+void remove_answered_wants(Tags& wanted, std::string_view tag) {
+  if (wanted.empty()) return;
+  for (std::string_view answered : {tag, fits_any_tag(tag) ? kAnyTag : tag}) {
+    if (const auto found = wanted.find(answered); found != wanted.end()) wanted.erase(found);
+  }
+}
 
 // A head is a tag, a manifest, a location for each tensor, and then the inline bytes. A location is
 // one of these three words, or else the address at which the direct copy can read the tensor.

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "protocol/selection.h"
+#include "python/arguments.h"
 #include "python/platform.h"
 #include "python/threads.h"
 #include "python/worker.h"
@@ -14,36 +15,6 @@ constexpr Duration kShortestDrain = 100ms;  // TCP may hold back an acknowledgem
 // The bounds on how long close() waits for the transports. They stop quickly, unless one has a read
 // that cannot be stopped.
 constexpr Duration kShortestStop = 1s, kLongestStop = 5s;
-
-// Encodes a tag as its literal, so that the int 1 and the str "1" differ.
-std::string encode_tag(nb::handle tag) {
-  std::string text;
-  if (PyUnicode_Check(tag.ptr())) {
-    text.append("\"").append(to_utf8(tag)).append("\"");
-  } else if (PyIndex_Check(tag.ptr()) && !PyBool_Check(tag.ptr())) {
-    nb::object number = own(PyNumber_Index(tag.ptr()));
-    int overflow;
-    long long small = PyLong_AsLongLongAndOverflow(number.ptr(), &overflow);
-    text = overflow ? nb::str(number).c_str() : std::to_string(small);
-  } else {
-    throw Error(ErrorCode::kBadType, "A tag is an int or a str, not a ",
-                Py_TYPE(tag.ptr())->tp_name, ".");
-  }
-  if (text.size() > kMaxTag)
-    throw Error(ErrorCode::kBadValue, "A tag may be up to ", kMaxTag, " bytes long.");
-  return text;
-}
-
-std::string_view address_in(nb::handle address) {
-  if (PyUnicode_Check(address.ptr())) return to_utf8(address);
-  throw Error(ErrorCode::kBadType, "An address is a str, not a ", Py_TYPE(address.ptr())->tp_name,
-              ". Pass the peer's Endpoint.address.");
-}
-
-std::optional<std::string_view> source_in(nb::handle source) {
-  if (source.is_none()) return std::nullopt;
-  return address_in(source);
-}
 
 Error resized_during_call() {
   return Error(ErrorCode::kBadValue, "Another thread resized a tensor's storage during the call.");
@@ -184,7 +155,7 @@ void Endpoint::recycle(OperationPtr finished) {
 OperationPtr Endpoint::make_send(nb::handle value, nb::handle tag) {
   OperationPtr send = make_operation(TransferKind::kSend);
   Transfer& transfer = *send->transfer;
-  transfer.tag = encode_tag(tag);
+  transfer.tag = encode_tag(tag, false);
   flatten(value, Use::kSend, inline_bytes_, transfer.payload, send->references);
   transfer.message.describe(transfer.payload, transfer.tag);
   if (transfer.message.has_offer()) send->share_references();
@@ -195,7 +166,7 @@ OperationPtr Endpoint::make_send(nb::handle value, nb::handle tag) {
 OperationPtr Endpoint::make_receive(nb::handle tag, nb::handle into, nb::handle output_device) {
   OperationPtr receive = make_operation(TransferKind::kReceive);
   Transfer& transfer = *receive->transfer;
-  transfer.tag = encode_tag(tag);
+  transfer.tag = encode_tag(tag, true);
   set_output_device(*receive, output_device);
   if (!into.is_none()) {
     flatten(into, Use::kInto, inline_bytes_, transfer.payload, receive->references);
@@ -216,9 +187,9 @@ OperationPtr Endpoint::make_fetch(std::string_view ticket, nb::handle selection,
 
 void Endpoint::send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
-  std::string_view peer = address_in(to);
+  address_in(to);
   OperationPtr send = make_send(value, tag);
-  send->run(peer, deadline);
+  send->run(nb::borrow(to), deadline);
   recycle(std::move(send));
 }
 
@@ -226,42 +197,53 @@ nb::object Endpoint::recv(nb::handle source, nb::handle tag, nb::handle into,
                           nb::handle output_device, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
   OperationPtr receive = make_receive(tag, into, output_device);
-  nb::object value = receive->run(source_in(source), deadline);
+  nb::object value = receive->run(sources_in(source), deadline);
   recycle(std::move(receive));
   return value;
+}
+
+nb::object Endpoint::recv_from(nb::handle source, nb::handle tag, nb::handle into,
+                               nb::handle output_device, nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
+  OperationPtr receive = make_receive(tag, into, output_device);
+  nb::object value = receive->run(sources_in(source), deadline);
+  nb::object message =
+      make_message(std::move(value), receive->peer(), decode_tag(receive->transfer->message_tag()));
+  recycle(std::move(receive));
+  return message;
 }
 
 nb::object Endpoint::fetch(std::string_view ticket, nb::handle selection, nb::handle into,
                            nb::handle output_device, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
-  return make_fetch(ticket, selection, into, output_device)->run(std::nullopt, deadline);
+  return make_fetch(ticket, selection, into, output_device)->run(nb::none(), deadline);
 }
 
 nb::object Endpoint::describe(std::string_view ticket, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
   OperationPtr fetch = make_fetch(ticket, nb::none(), nb::none(), nb::none());
   fetch->transfer->request = kDescribe;
-  return fetch->run(std::nullopt, deadline);
+  return fetch->run(nb::none(), deadline);
 }
 
 OperationPtr Endpoint::isend(nb::handle value, nb::handle to, nb::handle tag) {
-  std::string_view peer = address_in(to);
+  address_in(to);
   OperationPtr send = make_send(value, tag);
-  send->launch(peer);
+  send->launch(nb::borrow(to));
   return send;
 }
 
 DropGuard Endpoint::irecv(nb::handle source, nb::handle tag, nb::handle into,
                           nb::handle output_device) {
   OperationPtr receive = make_receive(tag, into, output_device);
-  receive->launch(source_in(source));
+  receive->launch(sources_in(source));
   return DropGuard(std::move(receive));
 }
 
 DropGuard Endpoint::ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
                            nb::handle output_device) {
   OperationPtr fetch = make_fetch(ticket, selection, into, output_device);
-  fetch->launch(std::nullopt);
+  fetch->launch(nb::none());
   return DropGuard(std::move(fetch));
 }
 
@@ -331,17 +313,39 @@ std::vector<std::tuple<int, nb::str>> Endpoint::take_new_events() {
   return events;
 }
 
+nb::typed<nb::list, nb::typed<nb::dict, nb::str, nb::any>> Endpoint::pending() const {
+  constexpr std::array kKindNames = {"send", "recv", "fetch", "connect", "connect"};
+  nb::list all;
+  for (const Engine::Pending& transfer : engine().pending()) {
+    nb::dict one;
+    const auto& [moved, size] = transfer.bytes;
+    one["kind"] = kKindNames[size_t(transfer.kind)];
+    one["peer"] = transfer.peer ? to_str(*transfer.peer) : nb::none();
+    one["tag"] = transfer.tag ? decode_tag(*transfer.tag) : nb::none();
+    one["bytes"] = size ? nb::cast(*size) : nb::none();
+    one["moved"] = moved;
+    one["seconds"] = std::chrono::duration<double>(transfer.age).count();
+    one["waiting_for"] = to_str(transfer.waiting_for);
+    all.append(one);
+  }
+  return all;
+}
+
+// Runs a connect or a probe. `peer` is an address, or the text of a ticket.
+TransferPtr Endpoint::reach(TransferKind kind, nb::handle peer, nb::handle timeout) {
+  const OperationPtr operation = make_operation(kind);
+  const bool is_ticket = Ticket::resembles(address_in(peer));
+  if (is_ticket) operation->transfer->ticket = Ticket::parse(address_in(peer));
+  operation->run(is_ticket ? nb::none() : nb::borrow(peer), session_->deadline(timeout));
+  return operation->transfer;
+}
+
 std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> Endpoint::probe(
     nb::handle peer, nb::handle timeout) {
-  OperationPtr connect = make_operation(TransferKind::kConnect);
-  std::optional<std::string_view> address = address_in(peer);
-  if (Ticket::resembles(*address)) {
-    connect->transfer->ticket = Ticket::parse(*std::exchange(address, std::nullopt));
-  }
-  connect->run(address, session_->deadline(timeout));
-  const LinkReport& report = connect->transfer->report;
-  return {name_of(connect->transfer->bytes_by_route.route), report.why_not_shm,
-          report.why_not_direct, report.routes};
+  const TransferPtr probe = reach(TransferKind::kProbe, peer, timeout);
+  const LinkReport& report = probe->report;
+  return {name_of(probe->bytes_by_route.route), report.why_not_shm, report.why_not_direct,
+          report.routes};
 }
 
 std::string Endpoint::start_backend(std::string route, nb::handle timeout) {

@@ -24,6 +24,8 @@ class Endpoint {
   void send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout);
   nb::object recv(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device,
                   nb::handle timeout);
+  nb::object recv_from(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device,
+                       nb::handle timeout);
   nb::object fetch(std::string_view ticket, nb::handle selection, nb::handle into,
                    nb::handle output_device, nb::handle timeout);
   OperationPtr isend(nb::handle value, nb::handle to, nb::handle tag);
@@ -41,6 +43,10 @@ class Endpoint {
   // Returns the level and the text of each event that has yet to be logged.
   std::vector<std::tuple<int, nb::str>> take_new_events();
   nb::typed<nb::dict, nb::str, nb::any> stats() const;
+  nb::typed<nb::list, nb::typed<nb::dict, nb::str, nb::any>> pending() const;
+  void connect(nb::handle peer, nb::handle timeout) {
+    reach(TransferKind::kConnect, peer, timeout);
+  }
   // Connects to an address or a ticket's owner, and returns the link's route, why that is not shm,
   // why there is no direct copy, and the routes that were chosen beside it.
   std::tuple<std::string, std::string, std::string, std::vector<RouteReport>> probe(
@@ -58,6 +64,7 @@ class Endpoint {
   };
 
   void drop_publications();
+  TransferPtr reach(TransferKind kind, nb::handle peer, nb::handle timeout);
   // Reuses the operation of this kind that recycle() has kept, if there is one.
   OperationPtr make_operation(TransferKind kind);
   void recycle(OperationPtr finished);
@@ -71,7 +78,7 @@ class Endpoint {
   std::shared_ptr<Session> session_;
   const size_t inline_bytes_;
   bool has_worker_ = false;
-  std::array<OperationPtr, size_t(TransferKind::kConnect) + 1> spares_;
+  std::array<OperationPtr, size_t(TransferKind::kProbe) + 1> spares_;
 };
 
 }  // namespace tx

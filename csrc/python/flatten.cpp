@@ -207,22 +207,35 @@ class Flattener {
       }
       return;
     }
+    const bool is_target = use_ == Use::kInto && !in_key_;
+    nb::object parts =
+        call_adapter(node, "tensorxfer._values.codecs", "split", object, is_target, attributes_of_);
+    if (PyTuple_CheckExact(parts.ptr())) return visit_custom(object, node, depth, parts);
     if (in_key_) {
       refuse(ErrorCode::kBadType, node, "is a ", Py_TYPE(object.ptr())->tp_name,
-             ". A key is a plain value, or a tuple of them.");
+             ". A key holds no tensors, so use a name or a number for it.");
     }
-    nb::object exported =
-        call_adapter(node, "tensorxfer._values.arrays", "export", object, use_ == Use::kInto);
-    if (!exported.is_none()) return visit_exported(object, node, exported);
+    visit_exported(object, node, parts);
+  }
 
-    nb::object parts = call_adapter(node, "tensorxfer._values.containers", "split", object);
+  // `parts` are as tensorxfer._values.codecs.split() describes them.
+  void visit_custom(nb::handle object, uint32_t node, size_t depth, nb::handle parts) {
+    auto part = [&](size_t position) {
+      return nb::handle(PyTuple_GET_ITEM(parts.ptr(), position));
+    };
     set(node, Kind::kCustom, 0);
-    if (use_ == Use::kInto && to_utf8(parts[0]) == "tensordict") {
-      references_.tensordicts = nb::borrow(ancestors_[0]);
+    add_key(node, part(0), depth);
+    if (nb::len(parts) == 2) return add_child(node, part(1), depth);
+
+    add_key(node, part(1), depth);
+    const nb::handle outer = std::exchange(attributes_of_, object);
+    add_child(node, part(2), depth);
+    attributes_of_ = outer;
+    add_child(node, part(3), depth);
+    if (part(4).is(Py_True)) {
+      manifest_.nodes[node].is_target = true;
+      references_.containers.emplace(node, nb::borrow(object));
     }
-    add_key(node, parts[0], depth);
-    add_child(node, use_ == Use::kInto ? nb::none() : nb::object(parts[1]), depth);
-    add_child(node, parts[2], depth);
   }
 
   void visit_exported(nb::handle object, uint32_t node, nb::handle exported) {
@@ -258,7 +271,9 @@ class Flattener {
     Region region(View(array.data, array.itemsize, {array.axes.data(), array.rank}));
     region.device = array.device;
     if (array.storage.data && region.view.size > 0 && !region.track(array.storage)) {
-      refuse(ErrorCode::kBadType, node, "is a tensor whose storage has been freed or shrunk.");
+      refuse(
+          ErrorCode::kBadType, node,
+          "is a tensor whose storage has been freed or shrunk. Pass it while it has its memory.");
     }
     if (use_ == Use::kInto) {
       add_target(object, node, array, region.view);
@@ -359,6 +374,7 @@ class Flattener {
   Manifest& manifest_ = payload_.manifest;
 
   bool in_key_ = false;
+  nb::handle attributes_of_ = Py_None;  // the container whose attributes are being visited
   std::array<PyObject*, kMaxDepth + 1> ancestors_;
   Text last_dtype_{};
   std::set<std::pair<Library, int>> streams_;  // the libraries and GPUs whose streams to wait for

@@ -4,6 +4,8 @@
 // Used under the GIL.
 #pragma once
 
+#include <map>
+
 #include "protocol/payload.h"
 #include "python/interpreter.h"
 
@@ -28,8 +30,8 @@ struct References {
   };
 
   std::vector<nb::object> objects;
-  std::vector<Target> targets;  // in the order of their nodes
-  nb::object tensordicts;       // `into` itself, if it contains a TensorDict
+  std::vector<Target> targets;                // in the order of their nodes
+  std::map<uint32_t, nb::object> containers;  // those of `into` that are targets, by their nodes
 
   std::vector<std::pair<size_t, nb::object>> on_gpu;  // a publication's GPU tensors, with indices
 };

@@ -96,7 +96,10 @@ NB_MODULE(_core, module) {
       .def("add_done_callback", &Operation::add_done_callback, nb::arg("wake"))
       .def("abandon", &Operation::abandon)
       .def("peer", &Operation::peer)
+      .def("tag", &Operation::tag)
+      .def("progress", &Operation::progress)
       .def("routes", &Operation::routes);
+  module.def("wait_any", &Operation::wait_any, nb::arg("operations"), any("timeout"));
 
   nb::class_<DropGuard>(module, "DropGuard").def_prop_ro("operation", &DropGuard::operation);
 
@@ -135,6 +138,8 @@ NB_MODULE(_core, module) {
       .def("send", &Endpoint::send, any("value"), any("to"), any("tag"), any("timeout"))
       .def("recv", &Endpoint::recv, any("source"), any("tag"), any("into"), any("output_device"),
            any("timeout"))
+      .def("recv_from", &Endpoint::recv_from, any("source"), any("tag"), any("into"),
+           any("output_device"), any("timeout"))
       .def("fetch", &Endpoint::fetch, nb::arg("ticket"), any("selection"), any("into"),
            any("output_device"), any("timeout"))
       .def("isend", &Endpoint::isend, any("value"), any("to"), any("tag"))
@@ -147,6 +152,8 @@ NB_MODULE(_core, module) {
       .def("start_worker", &Endpoint::start_worker, nb::arg("on_events"))
       .def("take_new_events", &Endpoint::take_new_events)
       .def("stats", &Endpoint::stats)
+      .def("pending", &Endpoint::pending)
+      .def("connect", &Endpoint::connect, any("peer"), any("timeout"))
       .def("probe", &Endpoint::probe, any("peer"), any("timeout"))
       .def("start_backend", &Endpoint::start_backend, nb::arg("route"), any("timeout"))
       .def("stop_unused_transports", &Endpoint::stop_unused_transports, any("timeout"))

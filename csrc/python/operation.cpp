@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/shared_ptr.h>
 
+#include "python/arguments.h"
 #include "python/platform.h"
 #include "python/threads.h"
 
@@ -61,10 +62,19 @@ Operation::~Operation() {
 
 // ---- Starting and waiting ----
 
-void Operation::start(std::optional<std::string_view> peer, bool detached) {
+void Operation::start(nb::object peers, bool detached) {
   Engine& engine = session_->usable();
   if (!session_->collection_in_doubt.empty()) take_over_targets();
-  engine.start(transfer, peer, detached);
+  named_ = std::move(peers);
+  if (PyUnicode_Check(named_.ptr())) {
+    const std::string_view address = to_utf8(named_);
+    return engine.start(transfer, {&address, 1}, detached);
+  }
+  std::vector<std::string_view> addresses;
+  if (!named_.is_none()) {
+    for (nb::handle member : named_) addresses.push_back(to_utf8(member));
+  }
+  engine.start(transfer, addresses, detached);
 }
 
 // Abandons the receives in Session::collection_in_doubt that share a tensor with this transfer's
@@ -99,13 +109,13 @@ void Operation::set_collection_in_doubt(bool collection_in_doubt) {
   }
 }
 
-void Operation::launch(std::optional<std::string_view> peer) {
-  start(peer, true);
+void Operation::launch(nb::object peers) {
+  start(std::move(peers), true);
   transfer->done ? settle() : register_unsettled();
 }
 
-nb::object Operation::run(std::optional<std::string_view> peer, Deadline deadline) {
-  start(peer, false);
+nb::object Operation::run(nb::object peers, Deadline deadline) {
+  start(std::move(peers), false);
   try {
     return finish(deadline);
   } catch (nb::python_error& error) {
@@ -147,13 +157,49 @@ bool Operation::wait_to_collect(Deadline deadline) {
   return false;
 }
 
+size_t Operation::wait_any(const std::vector<Operation*>& operations, nb::handle timeout) {
+  Deadline deadline = operations.front()->session_->deadline(timeout);
+  std::vector<Engine::Group> groups;
+  for (Operation* operation : operations) {
+    Engine* engine = &operation->session_->usable();
+    auto group = std::ranges::find(groups, engine, &Engine::Group::engine);
+    if (group == groups.end()) group = groups.insert(group, {engine, {}});
+    group->transfers.push_back(operation->transfer.get());
+    operation->waited_ = true;
+  }
+  struct StopWaiting {
+    ~StopWaiting() {
+      for (Operation* operation : operations) operation->stop_waiting();
+    }
+    const std::vector<Operation*>& operations;
+  } at_return{operations};
+
+  auto wait = [&](Time until) {
+    Time progressed_at;
+    const bool any_done = Engine::wait_any(groups, until, progressed_at);
+    deadline.note_progress(progressed_at);
+    return any_done;
+  };
+  do {
+    check_signals();
+    for (size_t i = 0; i < operations.size(); ++i) {
+      if (operations[i]->transfer->done && operations[i]->done()) return i;
+    }
+  } while (wait_interruptibly(deadline, wait));
+  const Error first = operations.front()->timed_out("None has been cancelled.");
+  throw Error(ErrorCode::kTimeout, "None of the ", operations.size(),
+              " transfers ended in time. The first: ", first.what());
+}
+
+void Operation::stop_waiting() noexcept {
+  if (transfer->done || session_->engine->inherited()) return;
+  session_->engine->stop_waiting(*transfer);
+  error_of([&] { set_collection_in_doubt(true); });
+}
+
 bool Operation::wait_until(Deadline& deadline) {
   struct StopsWaiting {
-    ~StopsWaiting() {
-      if (self.transfer->done || self.session_->engine->inherited()) return;
-      self.session_->engine->stop_waiting(*self.transfer);
-      error_of([&] { self.set_collection_in_doubt(true); });
-    }
+    ~StopsWaiting() { self.stop_waiting(); }
     Operation& self;
   } at_return{*this};
 
@@ -281,57 +327,11 @@ void Operation::on_interrupted(nb::handle exception) {
   cancel_and_wait(interrupted);
   if (transfer->done && is_receive()) put_back(interrupted);
   settle();
-  if (transfer->kind == TransferKind::kConnect) return;
+  if (!transfer->moves_tensors()) return;
   if (transfer->done && (transfer->error || transfer->kind == TransferKind::kFetch)) return;
   if (PyObject_SetAttrString(exception.ptr(), "transfer", nb::cast(shared_from_this()).ptr())) {
     PyErr_Clear();
   }
-}
-
-// ---- Errors ----
-
-Error Operation::failure() const {
-  if (into_error_) return *into_error_;
-  const Error& error = *transfer->error;
-  const bool is_mixed = wrote_ && transfer->has_into() && error.code() != ErrorCode::kMismatch;
-  return session_->engine->in_context(
-      *transfer, Error(error.code(), error.what(),
-                       is_mixed ? " `into` may now hold a mixture of old and new bytes." : ""));
-}
-
-Error Operation::timed_out(const char* outcome) const {
-  PeerPtr peer = session_->engine->peer_of(*transfer);
-  const std::string name = peer ? peer->address.redacted() : "any peer";
-  const std::string what = transfer->kind == TransferKind::kSend    ? "The send to " + name
-                           : transfer->kind == TransferKind::kFetch ? "The fetch from " + name
-                           : transfer->kind == TransferKind::kConnect
-                               ? "Connecting to " + name
-                               : concat("The receive from ", name, " with tag ", transfer->tag);
-  return Error(ErrorCode::kTimeout, what, " timed out. ", session_->usable().why_overdue(*transfer),
-               " ", outcome);
-}
-
-void Operation::raise_with_self(const Error& error, nb::handle cause) {
-  nb::object exception = to_exception(session_->engine->in_context(*transfer, error));
-  exception.attr("transfer") = nb::cast(shared_from_this());
-  if (cause) exception.attr("__cause__") = cause;
-  PyErr_SetObject(exception.type().ptr(), exception.ptr());
-  throw nb::python_error();
-}
-
-std::optional<std::string> Operation::peer() const {
-  PeerPtr peer = transfer->done ? transfer->peer : session_->usable().peer_of(*transfer);
-  if (!peer) return std::nullopt;
-  return peer->role == Peer::Role::kPublisher ? peer->address.redacted() : peer->text;
-}
-
-nb::typed<nb::dict, nb::str, nb::int_> Operation::routes() const {
-  nb::dict routes;
-  if (!transfer->done || transfer->error) return routes;
-  const auto& [route, link_bytes, backends] = transfer->bytes_by_route;
-  if (link_bytes || backends.empty()) routes[name_of(route)] = link_bytes;
-  for (const auto& [backend, bytes] : backends) routes[to_str(backend)] = bytes;
-  return routes;
 }
 
 }  // namespace tx

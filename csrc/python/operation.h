@@ -6,8 +6,8 @@
 // receive. A message that was put back may also be taken away again from the receive that has
 // matched it. So Transfer::done is final only once the outcome has been collected.
 //
-// operation.cpp has starting, waiting and cancelling, and operation_result.cpp has what follows the
-// end. Used under the GIL.
+// operation.cpp has starting, waiting and cancelling, operation_result.cpp has what follows the
+// end, and operation_reports.cpp has its errors and properties. Used under the GIL.
 #pragma once
 
 #include <set>
@@ -50,13 +50,16 @@ class Operation : public std::enable_shared_from_this<Operation> {
       : transfer(std::make_shared<Transfer>(kind)), session_(std::move(session)) {}
   ~Operation();
 
-  // Starts the transfer, and returns at once.
-  void launch(std::optional<std::string_view> peer);
+  // Starts the transfer, and returns at once. `peers` is as sources_in() returns it.
+  void launch(nb::object peers);
   // Starts the transfer and waits for its result. The transfer is cancelled at the deadline, or if
   // a signal handler raises.
-  nb::object run(std::optional<std::string_view> peer, Deadline deadline);
+  nb::object run(nb::object peers, Deadline deadline);
 
   nb::object wait(nb::handle timeout);
+  // Collects the first of the operations that has ended, and returns its position. For the others
+  // this counts as a wait that has timed out.
+  static size_t wait_any(const std::vector<Operation*>& operations, nb::handle timeout);
   bool done();
   // For `await`: like done(), but a later drop() then cancels the receive even if it has `into`.
   bool poll();
@@ -78,7 +81,10 @@ class Operation : public std::enable_shared_from_this<Operation> {
   // buffers are too large to keep.
   bool clear();
 
-  std::optional<std::string> peer() const;
+  // Each of these two is None if it is not known.
+  nb::object peer() const;
+  nb::object tag() const;
+  Engine::Bytes progress() const { return session_->usable().bytes_of(*transfer); }
   nb::typed<nb::dict, nb::str, nb::int_> routes() const;
 
   const TransferPtr transfer;
@@ -97,11 +103,12 @@ class Operation : public std::enable_shared_from_this<Operation> {
     return Error(ErrorCode::kCancelled, "The transfer was cancelled.");
   }
   bool is_receive() const { return transfer->kind == TransferKind::kReceive; }
-  void start(std::optional<std::string_view> peer, bool detached);
+  void start(nb::object peers, bool detached);
   void take_over_targets();
   void set_collection_in_doubt(bool collection_in_doubt);
   void register_unsettled();
   OperationPtr unregister();
+  void stop_waiting() noexcept;
   bool wait_until(Deadline& deadline);
   bool wait_for(Duration time);
   bool wait_to_collect(Deadline deadline);
@@ -124,10 +131,13 @@ class Operation : public std::enable_shared_from_this<Operation> {
   nb::object rebuilt_or_raise();
   void complete_into();
   Error failure() const;
+  [[noreturn]] void raise_failure() const;
+  nb::object lost_peer() const;
   Error timed_out(const char* outcome) const;
   [[noreturn]] void raise_with_self(const Error& error, nb::handle cause = {});
 
   std::shared_ptr<Session> session_;
+  nb::object named_;  // the peers, as the caller has passed them
   std::shared_ptr<References> shared_references_;
   std::vector<nb::object> done_callbacks_;
   Claim claim_ = Claim::kOpen;

@@ -145,7 +145,8 @@ bool Operation::clear() {
   std::atomic_thread_fence(std::memory_order_acquire);
   transfer->clear();
   references.targets.clear();
-  references.tensordicts.reset();
+  references.containers.clear();
+  named_.reset();
   result_.reset();
   claim_ = Claim::kOpen;
   wrote_ = false;
@@ -166,7 +167,7 @@ OperationPtr Operation::unregister() {
 nb::object Operation::result() {
   if (transfer->error || into_error_) {
     drop_references();
-    throw failure();
+    raise_failure();
   }
   if (result_) return result_;
   nb::object value = nb::none();
@@ -183,10 +184,10 @@ nb::object Operation::result() {
   return result_;
 }
 
-// Writes the non-tensor entries of any TensorDict in `into`, which rebuilding the value does. An
+// Completes the containers of `into` that are targets, which rebuilding the value does. An
 // error is ignored here, since a later wait tries again and raises it.
 void Operation::complete_into() try {
-  if (!references.tensordicts || transfer->error || into_error_ || result_) return;
+  if (references.containers.empty() || transfer->error || into_error_ || result_) return;
   nb::object value = rebuilt();
   if (!result_) result_ = std::move(value);
 } catch (const nb::python_error& error) {
@@ -195,13 +196,8 @@ void Operation::complete_into() try {
 
 nb::object Operation::rebuilt() {
   const IncomingPtr message = transfer->match;
-  nb::object value =
-      message ? rebuild(*message, references) : rebuild(transfer->payload.manifest, references);
-  if (references.tensordicts) {
-    call_python("tensorxfer._values.containers", "update_non_tensors",
-                nb::make_tuple(references.tensordicts, value));
-  }
-  return value;
+  const Manifest& into = transfer->payload.manifest;
+  return message ? rebuild(*message, into, references) : rebuild(into, references);
 }
 
 nb::object Operation::rebuilt_or_raise() {

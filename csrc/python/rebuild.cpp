@@ -23,10 +23,26 @@ class GcPaused {
 
 class Rebuilder {
  public:
-  Rebuilder(const Manifest& manifest, const IncomingMessage* message, const References& references)
-      : manifest_(manifest), message_(message), references_(references) {}
+  Rebuilder(const Manifest& manifest, const IncomingMessage* message, const References& references,
+            std::vector<Pair> containers = {})
+      : manifest_(manifest),
+        message_(message),
+        references_(references),
+        containers_(std::move(containers)) {}
 
   nb::object build(uint32_t index) {
+    if (next_container_ == containers_.size() ||
+        containers_[next_container_].message_node != index) {
+      return build_new(index);
+    }
+    const nb::object target = references_.containers.at(containers_[next_container_++].into_node);
+    return call_python(kCodecs, "fill", nb::make_tuple(target, build(index)));
+  }
+
+ private:
+  static constexpr const char* kCodecs = "tensorxfer._values.codecs";
+
+  nb::object build_new(uint32_t index) {
     const Node& node = manifest_.nodes[index];
     switch (node.kind) {
       case Kind::kNone:
@@ -60,11 +76,10 @@ class Rebuilder {
         return call_python("tensorxfer._values.arrays.numpy", "join_scalar",
                            nb::tuple(children(index)));
       default:
-        return call_python("tensorxfer._values.containers", "join", nb::tuple(children(index)));
+        return call_python(kCodecs, "join", nb::tuple(children(index)));
     }
   }
 
- private:
   const pool::Block& block(const Node& node) const { return message_->blocks[node.value]; }
 
   std::string_view contents(const Node& node) const {
@@ -129,14 +144,18 @@ class Rebuilder {
   const Manifest& manifest_;
   const IncomingMessage* message_;
   const References& references_;
-  size_t next_pair_ = 0;
+  const std::vector<Pair> containers_;
+  size_t next_pair_ = 0, next_container_ = 0;
 };
 
 }  // namespace
 
-nb::object rebuild(const IncomingMessage& message, const References& references) {
+nb::object rebuild(const IncomingMessage& message, const Manifest& into,
+                   const References& references) {
   GcPaused paused;
-  return Rebuilder(message.manifest, &message, references).build(0);
+  std::vector<Pair> containers;
+  if (!references.containers.empty()) containers = pair_up_containers(message.manifest, into);
+  return Rebuilder(message.manifest, &message, references, std::move(containers)).build(0);
 }
 
 nb::object rebuild(const Manifest& into, const References& references) {

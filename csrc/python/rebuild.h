@@ -8,8 +8,10 @@
 
 namespace tx {
 
-// `references` are those of `into`, if there was one.
-nb::object rebuild(const IncomingMessage& message, const References& references);
+// `references` are those of `into`, which is empty if there was none. This also completes the
+// containers of `into` that are targets.
+nb::object rebuild(const IncomingMessage& message, const Manifest& into,
+                   const References& references);
 // For a message whose manifest was identical to that of `into`, and so was never decoded.
 nb::object rebuild(const Manifest& into, const References& references);
 

@@ -1,1 +1,1 @@
-"""Helps the core to flatten and rebuild values: array libraries, containers and selections."""
+"""Helps the core to flatten and rebuild values: array libraries, codecs and selections."""

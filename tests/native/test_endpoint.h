@@ -70,8 +70,11 @@ class TestEndpoint {
     return send;
   }
 
-  TransferPtr receive(const PeerPtr& peer, std::string tag, const Payload& into) {
+  // With no source, it receives from anyone.
+  TransferPtr receive(const std::vector<PeerPtr>& sources, std::string tag, const Payload& into) {
+    const PeerPtr peer = sources.size() == 1 ? sources.front() : nullptr;
     TransferPtr receive = open(TransferKind::kReceive, peer, std::move(tag), into);
+    if (sources.size() > 1) receive->members = sources;
     receiver.receive(receive);
     return receive;
   }
@@ -158,7 +161,7 @@ class TestEndpoint {
 
   // Checks that no transfer or message is left.
   void check_empty() const {
-    check(transfers.pending == 0 && transfers.pending_sends == 0, "a transfer never ends");
+    check(transfers.unfinished().empty() && transfers.pending_sends == 0, "a transfer never ends");
     check(receiver.queued_messages() == 0 && receiver.queued_bytes() == 0,
           "the receiver still has queued messages");
     check(!receiver.pulling() && !receiver.copying() && !receiver.reading(),

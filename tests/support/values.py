@@ -212,7 +212,7 @@ def assert_same(got, expected, path="value"):
         assert_equal(len(got), len(expected), f"the length of {path}")
         for index, (one, other) in enumerate(zip(got, expected, strict=True)):
             assert_same(one, other, f"{path}[{index}]")
-    elif dataclasses.is_dataclass(expected):
+    elif dataclasses.is_dataclass(type(expected)):
         for field in dataclasses.fields(expected):
             name = field.name
             assert_same(getattr(got, name), getattr(expected, name), f"{path}.{name}")

@@ -18,6 +18,7 @@ from tests.support.values import (
     WRITABLE_LAYOUTS,
     Array,
     Layout,
+    MiB,
     Rollout,
     Step,
     assert_equal,
@@ -213,6 +214,28 @@ def test_tied_weights(a, b, tied, count, way):
     assert bytes_received(b) == count * 4 * (2 if tied == "receiver" else 1)
 
 
+@pytest.mark.parametrize("way", ["posted", "fetch"])
+def test_tied_targets_of_an_untied_message_need_memory_for_one_tensor(peer, way):
+    count = 2 * MiB
+
+    def make(start, tied):
+        value = pair(count, start, tied=tied)
+        layers = {n: pair(count // 2, start + n, tied=tied) for n in range(4)}
+        return value | {"layers": layers, "rest": counting(4 * count, start)}
+
+    def into():
+        value = make(-9, True)
+        remote.kept.pooled = tx.Endpoint().stats()["pool_bytes"]
+        return value
+
+    def check(got):
+        # Each temporary has come from the pool, and is back there.
+        assert tx.Endpoint().stats()["pool_bytes"] - remote.kept.pooled <= 4 * count
+        assert_same(got, make(1, False))
+
+    deliver(peer(), peer(), lambda: make(1, False), check, into=into, way=way)
+
+
 # Mismatch
 
 
@@ -280,9 +303,12 @@ def test_different_values_for_tied_targets_are_a_mismatch(a, b, count, way):
     def make():
         value = pair(count, 1, tied=False)
         value["head"][-1] = 0
-        return value
+        return {"before": counting(LARGE), **value}
 
-    assert_mismatch(a, b, make, lambda: pair(count, -9, tied=True), ["embed", "head"], way)
+    def into():
+        return {"before": torch.zeros(LARGE), **pair(count, -9, tied=True)}
+
+    assert_mismatch(a, b, make, into, ["embed", "head"], way)
 
 
 UNWRITABLE = {

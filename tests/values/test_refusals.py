@@ -1,26 +1,21 @@
-"""What cannot be sent is refused with its path, and a value's structure has limits."""
+"""What cannot be sent is refused with its path and a remedy, and a value's structure has limits."""
 
 import collections
+import dataclasses
 import enum
 import re
 import warnings
 from collections import OrderedDict
+from datetime import datetime, timedelta, tzinfo
+from operator import attrgetter
 
 import numpy as np
 import pytest
 import torch
 
 import tensorxfer as tx
-from tests.support.values import MAX_DEPTH, Rollout, Scaled, Step, counting, deliver, nested, noise
-
-Unregistered = collections.namedtuple("Unregistered", "x")
-Colour = enum.IntEnum("Colour", "RED")
-
-
-def jax_key():
-    import jax
-
-    return jax.random.key(0)
+from tests.support.codec_values import TorchNode, assert_arrived
+from tests.support.values import MAX_DEPTH, Rollout, Scaled, Step, counting, nested, noise
 
 
 def deleted_jax_array():
@@ -29,10 +24,10 @@ def deleted_jax_array():
     return array
 
 
-def lazy_stack():
-    import tensordict
+def tensordict_view():
+    from tensordict import TensorDict
 
-    return tensordict.lazy_stack([tensordict.TensorDict({"x": counting(2)})] * 2)
+    return TensorDict(x=counting(2), batch_size=[2])._get_sub_tensordict(0)
 
 
 def unfinished_dataclass():
@@ -41,54 +36,119 @@ def unfinished_dataclass():
     return scaled
 
 
+def zoned_time():
+    zone = type("Zone", (tzinfo,), {"utcoffset": lambda *_: timedelta(0)})
+    return datetime(2000, 1, 1, tzinfo=zone())
+
+
+def wrapper():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    return TwoTensor(counting(2), counting(2))
+
+
+def pytree_with_a_function():
+    cls = type("Hooked", (TorchNode,), {})
+    torch.utils._pytree.register_pytree_node(cls, lambda _: ([], print), lambda *_: None)
+    return cls(1, 2)
+
+
+def packed():
+    return torch.quantize_per_tensor(counting(8), 1, 0, torch.quint4x2)
+
+
+def call(method):
+    """The remedy "Pass its .method()"."""
+    return f".{method}()", lambda value: getattr(value, method)()
+
+
+def register(name):
+    return f"register_type({name})", lambda value: (tx.register_type(type(value)), value)[1]
+
+
+def register_functions(name, culprit_in=lambda value: value):
+    def follow(value):
+        tx.register_type(type(culprit := culprit_in(value)), vars, lambda _: culprit)
+        return value
+
+    return f"register_type({name}, flatten=..., unflatten=...)", follow
+
+
+# For each name that the error must have: the value, the remedy's words, and how to follow it.
 REFUSED = {
-    "object": object,
-    "set": set,
-    "complex": complex,
-    "bytearray": bytearray,
-    "function": lambda: deliver,
-    "defaultdict": collections.defaultdict,
-    "Colour": lambda: Colour.RED,
-    "Size": lambda: torch.Size([2]),
-    "Linear": lambda: torch.nn.Linear(1, 1),
-    "register_type(Unregistered)": lambda: Unregistered(1),
-    "frozenset": lambda: {frozenset(): 1},
-    "Tensor": lambda: {(1, counting(2)): 1},
-    "dtype object": lambda: np.array([None]),
-    "'O'": lambda: np.zeros(2, [("x", "O")]),
-    "MaskedArray": lambda: np.ma.array([1, 2], mask=[0, 1]),
-    "sparse_coo": lambda: torch.eye(3).to_sparse(),
-    "sparse_csr": lambda: torch.eye(3).to_sparse_csr(),
-    "mkldnn": lambda: torch.eye(3).to_mkldnn(),
-    "nested tensor": lambda: torch.nested.nested_tensor([counting(2), counting(3)]),
-    "quantized": lambda: torch.quantize_per_tensor(counting(3), 0.1, 0, torch.qint8),
-    "meta": lambda: torch.empty(3, device="meta"),
-    "UninitializedParameter": torch.nn.UninitializedParameter,
-    "resolve_neg": lambda: torch.arange(3)._neg_view(),
-    "65 dimensions": lambda: torch.ones([1] * 65),
-    "random key": jax_key,
-    "deleted": deleted_jax_array,
-    "LazyStackedTensorDict": lazy_stack,
-    "note": unfinished_dataclass,
+    "Opaque": (lambda: type("Opaque", (), {})(), *register_functions("Opaque")),
+    "Text": (lambda: type("Text", (str,), {})("a"), *register_functions("Text")),
+    "Pair": (lambda: collections.namedtuple("Pair", "x")(1), *register("Pair")),
+    "Point": (lambda: dataclasses.make_dataclass("Point", "x")(1), *register("Point")),
+    "Shade": (lambda: enum.IntEnum("Shade", "RED").RED, *register("Shade")),
+    "Config": (lambda: type("Config", (dict,), {})(a=1), *register("Config")),
+    "which is a list": (
+        lambda: tx.register_type(dataclasses.make_dataclass("Rows", [], bases=(list,)))(),
+        *register_functions("Rows"),
+    ),
+    "attributes of a Hooked": (pytree_with_a_function, *register_functions("Hooked")),
+    "Zone": (zoned_time, *register_functions("Zone", attrgetter("tzinfo"))),
+    "Linear": (lambda: torch.nn.Linear(1, 1), *call("state_dict")),
+    "factory": (lambda: collections.defaultdict(lambda: 0, a=1), "dict() of it", dict),
+    "key that is a Tensor": (lambda: {counting(2): 1}, "a name", lambda value: {"name": 1}),
+    "matrix": (lambda: np.matrix([[1]]), "np.asarray()", np.asarray),
+    "holds objects": (lambda: np.zeros(1, [("x", "O")])[0], *call("tolist")),
+    "mkldnn": (lambda: torch.eye(3).to_mkldnn(), *call("to_dense")),
+    "TwoTensor": (wrapper, *register_functions("TwoTensor")),
+    "view of a torch.quint4x2": (lambda: packed()[::2], "whole tensor", lambda _: packed()),
+    "UninitializedParameter": (
+        lambda: torch.nn.LazyLinear(1).weight,
+        "Run the lazy module",
+        lambda _: ((module := torch.nn.LazyLinear(1))(counting(2)), module.weight)[1],
+    ),
+    "negated": (lambda: torch.arange(3)._neg_view(), *call("resolve_neg")),
+    "65 dimensions": (lambda: torch.ones([1] * 65), "Reshape", lambda value: value.reshape(-1)),
+    "deleted": (deleted_jax_array, "before that", lambda _: noise("jax", 3)),
+    "_SubTensorDict": (tensordict_view, *call("to_tensordict")),
+    "note": (
+        unfinished_dataclass,
+        "Set it",
+        lambda value: (setattr(value, "note", None), value)[1],
+    ),
 }
 
 
-@pytest.mark.parametrize(("named", "make"), REFUSED.items(), ids=REFUSED)
-def test_a_refusal_names_the_path_and_the_type_and_sends_nothing(spawn, named, make):
-    a, b = spawn().open(), spawn().open()
+@pytest.mark.parametrize("named", REFUSED)
+def test_a_refusal_sends_nothing_and_names_the_path_the_type_and_a_remedy_that_works(spawn, named):
+    make, remedy, follow = REFUSED[named]
 
     def attempt(ep):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            value = {"fine": counting(99_999), "extra": [0, (), make()]}
-        complaint = re.escape('["extra"][2] ') + ".*" + re.escape(named)
+            value = {"fine": counting(99_999), "extra": [0, (), refused := make()]}
         for call in (ep.send, ep.isend, lambda value, _: ep.publish(value)):
-            with pytest.raises(TypeError, match=complaint):
-                call(value, b.address)
-        ep.send("next", b.address)
+            with pytest.raises(TypeError, match=re.escape('value["extra"][2]')) as caught:
+                call(value, ep.address)
+            assert named in str(caught.value), caught.value
+            assert remedy in str(caught.value), caught.value
 
-    a.run(attempt)
-    assert b.run(lambda ep: ep.recv()) == "next"
+        ep.send([mended := follow(refused)], ep.address)
+        (got,) = ep.recv()
+        if got is not mended:
+            assert_arrived(got, mended)
+
+    spawn().open().run(attempt)
+
+
+@pytest.mark.slow
+def test_the_remedies_for_a_dtensor_work(spawn):
+    def attempt(ep):
+        from torch import distributed
+        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        tensor = distribute_tensor(counting(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+        with pytest.raises(TypeError, match=re.escape(".to_local() or .full_tensor()")):
+            ep.send(tensor, ep.address)
+        ep.send([tensor.to_local(), tensor.full_tensor()], ep.address)
+        assert_arrived(ep.recv(), [counting(4)] * 2)
+
+    spawn(env={"GLOO_SOCKET_IFNAME": "lo"}).open().run(attempt)
 
 
 @pytest.fixture
@@ -101,10 +161,10 @@ def ep():
 @pytest.mark.parametrize(
     ("value", "path"),
     [
-        (set(), "value is"),
-        ({"a": {"b": 1}, 3: {None: set()}}, "value[3][None] is"),
-        ({("x", 1): [[], [1, set()]]}, 'value[("x", 1)][1][1] is'),
-        (OrderedDict(a=1, b=Rollout([Step(1, set())])), 'value["b"]["steps"][0]["reward"] is'),
+        (object(), "value is"),
+        ({"a": {"b": 1}, 3: {None: object()}}, "value[3][None] is"),
+        ({("x", 1): [[], [1, object()]]}, 'value[("x", 1)][1][1] is'),
+        (OrderedDict(a=1, b=Rollout([Step(1, object())])), 'value["b"]["steps"][0]["reward"] is'),
     ],
 )
 def test_paths(ep, value, path):

@@ -187,6 +187,16 @@ Fd start_connecting(const SocketAddress& address) {
   Fd socket = open_socket(address);
   if (socket && connect(socket.get(), address.get(), address.size) && errno != EINPROGRESS)
     return {};
+  // If nothing listens on a port of this host, the kernel may pick that port for the socket itself.
+  // TCP then connects the socket to itself, and the port is taken from whoever is about to listen.
+  SocketAddress own;
+  if (socket && !address.local() && !getsockname(socket.get(), own.get(), &own.size) &&
+      own.port() == address.port() && numeric_host(own.get()) == numeric_host(address.get())) {
+    const linger reset{1, 0};
+    setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    socket = {};
+    errno = ECONNREFUSED;
+  }
   return socket;
 }
 

@@ -25,6 +25,10 @@ def export(value: object, writable: bool) -> Exported | None:
     return None if library is None else adapter(library).export(value, writable)
 
 
+def is_array(value: object) -> bool:
+    return _library_of(value) is not None
+
+
 def adopt(library: int, memory: NDArray[Any], dtype: str, shape: list[int]) -> object:
     return adapter(library).adopt(memory, dtype, shape)
 

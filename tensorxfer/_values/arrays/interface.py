@@ -4,7 +4,7 @@ An adapter is a module with these functions:
 
 - `export(array, writable)` describes the array's memory, without copying it. If the array cannot
   be used, it raises a TypeError or a ValueError, and the core puts the array's path before the
-  message: "is a sparse tensor. ..."
+  message: "is a JAX tracer. ..."
 - `adopt(memory, dtype, shape)` wraps bytes received on the host in an array of the library.
 
 For GPUs, where `tensorxfer._values.gpu` calls most of them, it also has:

@@ -21,10 +21,8 @@ def export(array: jax.Array, writable: bool) -> Exported:
         raise ValueError("is a JAX array, which cannot be written to. Receive without `into`.")
     if isinstance(array, jax.core.Tracer):
         raise TypeError("is a JAX tracer. Send outside of jit, grad and vmap.")
-    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
-        raise TypeError("is a JAX random key. Send jax.random.key_data() of it.")
     if array.is_deleted():
-        raise TypeError("is a JAX array that has been deleted or donated.")
+        raise TypeError("is a JAX array that has been deleted or donated. Send it before that.")
     if any(device.platform != "cpu" for device in array.devices()):
         return Exported(JAX, _gpu_memory(array), numpy.name_of(array.dtype))
     # This waits for the array to be computed, and keeps its buffer from being donated.

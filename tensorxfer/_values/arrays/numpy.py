@@ -52,27 +52,27 @@ def join_scalar(dtype: str, data: bytes, _equal: object) -> Any:
 def name_of(dtype: np.dtype[Any]) -> str:
     """The dtype's name, which is also torch's if torch has it. A record dtype becomes JSON."""
     if dtype.hasobject:
-        raise TypeError(f"is an array of dtype {dtype}, whose elements have no fixed size.")
-    description = _describe(dtype)
+        raise TypeError(f"has the dtype {dtype}, which holds objects. Pass its .tolist().")
+    description = describe_dtype(dtype)
     return description if isinstance(description, str) else json.dumps(description)
 
 
 @functools.lru_cache(maxsize=256)
 def dtype_named(name: str) -> np.dtype[Any]:
-    dtype = _build(json.loads(name) if name.startswith("{") else name)
+    dtype = build_dtype(json.loads(name) if name.startswith("{") else name)
     if dtype.hasobject:  # its bytes would be taken for pointers
         raise ValueError(f"dtype {dtype} holds Python objects")
     return dtype
 
 
-def _describe(dtype: np.dtype[Any]) -> Any:
+def describe_dtype(dtype: np.dtype[Any]) -> Any:
     if dtype.subdtype is not None:
-        return [_describe(dtype.subdtype[0]), dtype.subdtype[1]]
+        return [describe_dtype(dtype.subdtype[0]), dtype.subdtype[1]]
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]
         return {
             "names": dtype.names,
-            "formats": [_describe(field[0]) for field in fields],
+            "formats": [describe_dtype(field[0]) for field in fields],
             "offsets": [field[1] for field in fields],
             "titles": [field[2] if len(field) > 2 else None for field in fields],
             "itemsize": dtype.itemsize,
@@ -82,17 +82,23 @@ def _describe(dtype: np.dtype[Any]) -> Any:
     if dtype.kind in "biufc" and dtype.isnative:
         return dtype.name
     if dtype.type.__module__ != "numpy":
-        raise TypeError(f"has the dtype {dtype}, which is neither NumPy's nor ml_dtypes'.")
+        raise TypeError(
+            f"has the dtype {dtype}, which is neither NumPy's nor ml_dtypes'. "
+            "Pass its .astype() of one that is."
+        )
     return dtype.str
 
 
-def _build(description: Any) -> np.dtype[Any]:
+def build_dtype(description: Any) -> np.dtype[Any]:
     if isinstance(description, list):
-        description = (_build(description[0]), tuple(description[1]))
+        description = (build_dtype(description[0]), tuple(description[1]))
     elif isinstance(description, dict):
-        description = {**description, "formats": [_build(one) for one in description["formats"]]}
+        description = {
+            **description,
+            "formats": [build_dtype(one) for one in description["formats"]],
+        }
     elif description.startswith(_SWAPPED):
-        description = _build(description.removeprefix(_SWAPPED)).newbyteorder()
+        description = build_dtype(description.removeprefix(_SWAPPED)).newbyteorder()
     elif description.isidentifier() and description not in np.sctypeDict:
         description = getattr(importlib.import_module("ml_dtypes"), description)
     dtype: np.dtype[Any] = np.dtype(description)

@@ -67,7 +67,9 @@ def _protect_by_public_calls(tensor: torch.Tensor, writable: bool) -> None:
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     end = (tensor.storage_offset() + last + 1) * tensor.element_size()
     if tensor.numel() and end > storage.nbytes():
-        raise TypeError("is a tensor whose storage has been freed or shrunk.")
+        raise TypeError(
+            "is a tensor whose storage has been freed or shrunk. Pass it while it has its memory."
+        )
     if tensor.is_cpu:  # this makes the storage unresizable
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
     if writable and not tensor.is_inference():
@@ -77,20 +79,16 @@ def _protect_by_public_calls(tensor: torch.Tensor, writable: bool) -> None:
 def _check(tensor: torch.Tensor) -> None:
     cls = type(tensor)
     if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if hasattr(cls, "full_tensor"):
+            raise TypeError(f"is a {cls.__name__}. Pass its .to_local() or .full_tensor().")
         raise TypeError(
-            f"is a {cls.__name__}, a tensor subclass that wraps its data. Pass the plain tensor, "
-            "such as a DTensor's .to_local() or .full_tensor()."
+            f"is a {cls.__name__}, a tensor subclass that wraps its data. Call tensorxfer."
+            f"register_type({cls.__name__}, flatten=..., unflatten=...) on both sides."
         )
     if torch.nn.parameter.is_lazy(tensor):
         raise TypeError(f"is a {cls.__name__}. Run the lazy module once first.")
-    if tensor.is_nested:
-        raise TypeError("is a nested tensor. Pass its .unbind().")
     if tensor.layout != torch.strided:
         raise TypeError(f"is a tensor with layout {tensor.layout}. Pass its .to_dense().")
-    if tensor.is_quantized:
-        raise TypeError("is a quantized tensor. Pass its .int_repr() and scale, or .dequantize().")
-    if tensor.is_meta:
-        raise TypeError("is a meta tensor, which has no data.")
     if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
         raise TypeError(f"is on {tensor.device}, neither the host nor CUDA. Pass its .cpu().")
     if tensor.ndim > _MAX_RANK:
@@ -100,9 +98,13 @@ def _check(tensor: torch.Tensor) -> None:
     try:
         has_memory = tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0
     except (RuntimeError, NotImplementedError):
-        raise TypeError("is a tensor with no storage, as inside a torch.func transform.") from None
+        raise TypeError(
+            "is a tensor with no storage. Send outside of torch.func transforms."
+        ) from None
     if not has_memory:
-        raise TypeError("is a tensor whose storage has been freed or shrunk.")
+        raise TypeError(
+            "is a tensor whose storage has been freed or shrunk. Pass it while it has its memory."
+        )
 
 
 def adopt(memory: NDArray[Any], dtype: str, shape: list[int]) -> torch.Tensor:

@@ -184,8 +184,9 @@ class Script {
       const std::string tag(1, in_.byte());
       const auto value = next_value();
       if (letter == 's' && value->payload.manifest.nodes.empty()) return;
-      track(letter == 's' ? endpoint_.send(peer_, tag, value->payload)
-                          : endpoint_.receive(letter == 'n' ? peer_ : nullptr, tag, value->payload),
+      track(letter == 's'
+                ? endpoint_.send(peer_, tag, value->payload)
+                : endpoint_.receive(std::vector(letter == 'n', peer_), tag, value->payload),
             value);
     } else if (letter == 'f' && role_ == Role::kPublisher) {
       const auto into = next_value();

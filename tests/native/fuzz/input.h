@@ -117,6 +117,7 @@ class Input {
       const uint32_t custom = value.add(Kind::kCustom);
       value.add_text(Kind::kStr, "OrderedDict");
       value.add(Kind::kNone);
+      value.add(Kind::kNone);
       add_to(value, depth + 1, false);
       value.close(custom);
     } else if (letter == 't' || letter == 'o') {

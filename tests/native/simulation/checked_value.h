@@ -32,6 +32,9 @@ class CheckedValue {
   struct Tensor {
     size_t row_size;
     bool inlined;
+    // Only the last tensor can be a twin. It then has the size of the one before it, and in `into`
+    // the two may be tied.
+    enum class Twin { kNo, kEqual, kDifferent } twin = Twin::kNo;
   };
   using Schema = std::vector<Tensor>;  // the tensors after the serial number
 
@@ -42,11 +45,13 @@ class CheckedValue {
   };
 
   // All bytes start as zero.
-  CheckedValue(const Schema& schema, Random& random, Odds odds)
-      : schema(schema), storages_(schema.size()) {
+  CheckedValue(const Schema& schema, Random& random, Odds odds, bool may_tie = false)
+      : schema(schema),
+        tied(may_tie && schema.back().twin != Tensor::Twin::kNo),
+        storages_(schema.size() - tied) {
     const uint32_t list = value_.add(Kind::kList);
     value_.add_tensor({.shape = {}, .itemsize = sizeof(uint64_t), .inlined = true});
-    for (size_t i = 0; i < schema.size(); ++i) {
+    for (size_t i = 0; i < tensor_count(); ++i) {
       const auto layout = random.one_in(4) ? Value::Layout::kGapped : Value::Layout::kContiguous;
       const int device = !schema[i].inlined && random.one_in(odds.on_gpu) ? 0 : kHost;
       const size_t spare = random.one_in(odds.registrable) ? kLargestUnregistered : 0;
@@ -61,6 +66,7 @@ class CheckedValue {
                     reinterpret_cast<void**>(&storage.data)});
       if (device != kHost) value_.payload.fence = std::make_shared<FakeFence>(random.below(6));
     }
+    if (tied) value_.add(Kind::kTensor, tensor_count());
     value_.close(list);
     keep_alive_ = {storages_.data(), [storages = std::span(storages_)](void*) {
                      for (const Storage& storage : storages) {
@@ -81,12 +87,15 @@ class CheckedValue {
   static inline std::function<void(uintptr_t)> on_free;
 
   const Payload& payload() const { return value_.payload; }
+  size_t tensor_count() const { return storages_.size(); }
+  // Whether it ties two tensors for which every message has different values.
+  bool fits_no_message() const { return tied && schema.back().twin == Tensor::Twin::kDifferent; }
 
   void fill(uint64_t serial) {
     std::memcpy(value_.memory[0].bytes.get(), &serial, sizeof serial);
-    for (size_t i = 0; i < schema.size(); ++i) {
+    for (size_t i = 0; i < tensor_count(); ++i) {
       for (size_t row = 0; row < kRows; ++row) {
-        std::memcpy(row_at(i, row), pattern(serial, i, row), schema[i].row_size);
+        std::memcpy(row_at(i, row), pattern(serial, original_of(i), row), schema[i].row_size);
       }
     }
   }
@@ -96,10 +105,10 @@ class CheckedValue {
   uint64_t serial() const {
     uint64_t serial;
     std::memcpy(&serial, value_.memory[0].bytes.get(), sizeof serial);
-    for (size_t i = 0; i < schema.size(); ++i) {
+    for (size_t i = 0; i < tensor_count(); ++i) {
       const size_t size = schema[i].row_size, gap = memory_of(i).size / kRows - size;
       for (size_t row = 0; row < kRows; ++row) {
-        if (std::memcmp(row_at(i, row), pattern(serial, i, row), size)) return 0;
+        if (std::memcmp(row_at(i, row), pattern(serial, original_of(i), row), size)) return 0;
         if (!all_zero(row_at(i, row) + size, gap)) return 0;
       }
     }
@@ -114,7 +123,11 @@ class CheckedValue {
       const size_t size = message.manifest.tensors[i + 1].size / kRows;
       for (size_t row = 0; row < kRows; ++row) {
         const std::byte* bytes = message.blocks[i + 1].get() + row * size;
-        if (std::memcmp(bytes, pattern(serial, i, row), size)) return 0;
+        const bool may_be_twin = i > 0 && i + 2 == message.blocks.size();
+        if (std::memcmp(bytes, pattern(serial, i, row), size) &&
+            (!may_be_twin || std::memcmp(bytes, pattern(serial, i - 1, row), size))) {
+          return 0;
+        }
       }
     }
     return serial;
@@ -162,6 +175,7 @@ class CheckedValue {
   }
 
   const Schema& schema;
+  const bool tied;
   bool resized = false;
 
  private:
@@ -174,6 +188,10 @@ class CheckedValue {
   // The deleter of another allocator, which cannot be hooked. Its memory stays mapped after a
   // resize.
   static void free_without_hook(void* memory) { free_hookable(memory); }
+
+  size_t original_of(size_t tensor) const {
+    return tensor - (schema[tensor].twin == Tensor::Twin::kEqual);
+  }
 
   const Value::Memory& memory_of(size_t tensor) const { return value_.memory[tensor + 1]; }
 

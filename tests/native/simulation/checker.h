@@ -15,6 +15,7 @@
 namespace tx::test {
 
 constexpr int kAnySource = -1;
+constexpr std::string_view kLibraryTag = "\"tensorxfer.test\"";
 
 struct Publication {
   int owner;
@@ -38,6 +39,11 @@ struct Call {
   bool offered = false;   // it has offered tensors, so it ends only after the receiver has them
   bool received = false;  // some receive has returned its message
 
+  bool received_by_any_tag = false;
+
+  // Only for a receive from a list, whose `peer` is kAnySource.
+  std::vector<int> members = {};
+
   // Only for a fetch.
   const Publication* publication = nullptr;
   bool already_released = false;  // the publication was released before the fetch began
@@ -48,9 +54,12 @@ struct Call {
   }
   bool could_match(const Call& send) const {
     return kind() == TransferKind::kReceive && send.kind() == TransferKind::kSend &&
-           send.peer == node && (peer == kAnySource || peer == send.node) &&
-           transfer->tag == send.transfer->tag;
+           send.peer == node && (names(send.node) || (peer == kAnySource && members.empty())) &&
+           (takes_any_tag() ? send.transfer->tag != kLibraryTag
+                            : transfer->tag == send.transfer->tag);
   }
+  bool names(int source) const { return peer == source || std::ranges::count(members, source); }
+  bool takes_any_tag() const { return transfer->tag == kAnyTag; }
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Call& call) {
@@ -74,8 +83,8 @@ class Checker {
   }
 
   // Called when nothing more can happen without a new call. Checks that no call still waits that
-  // should have ended. `with_ample_budget` lists the nodes whose receive budget fits every message.
-  void check_idle(const std::set<int>& with_ample_budget) const {
+  // should have ended.
+  void check_idle() const {
     for (const Call& call : calls) {
       if (call.ended) continue;
       check(!call.transfer->cancellation, "no hang: ", call, " is cancelled, and never ends");
@@ -86,7 +95,8 @@ class Checker {
               " never ends, though its receiver has the budget for it, or has closed");
         continue;
       }
-      check(!closed.contains(call.node) && !dead.contains(call.peer), "no hang: ", call,
+      const bool names_dead = std::ranges::any_of(dead, [&](int node) { return call.names(node); });
+      check(!closed.contains(call.node) && !names_dead, "no hang: ", call,
             " goes on waiting, though one of its ends is gone");
       for (const Call& send : calls) {
         check(!call.could_match(send) || !must_arrive(send), "no hang: ", call, " never gets ",
@@ -119,6 +129,7 @@ class Checker {
   }
 
   std::deque<Call> calls;
+  std::set<int> with_ample_budget;  // the nodes whose receive budget fits every message
 
   // The faults that have been injected. The Simulator records them here.
   std::set<int> closed, dead;
@@ -149,6 +160,8 @@ class Checker {
           " succeeds, though its `into` was resized");
     const uint64_t serial =
         call.value ? call.value->serial() : CheckedValue::serial_in(*call.transfer->match);
+    check(!call.value || !call.value->fits_no_message(), "right bytes: ", call,
+          " succeeds, though its tied tensors get different values");
     check(serial != 0, "right bytes: ", call, " succeeds with wrong bytes");
     return serial;
   }
@@ -164,18 +177,50 @@ class Checker {
           "right bytes: ", receive, " gets #", serial, ", which is not for it");
     Call& send = *found;
     check(!std::exchange(send.received, true), "order: ", send, " arrives twice");
+    check(receive.transfer->message_tag() == send.transfer->tag, "right bytes: ", receive,
+          " reports another tag than that of ", send);
+    send.received_by_any_tag = receive.takes_any_tag();
     for (const Call& other : calls) {
-      if (other.node == send.node && receive.could_match(other)) {
-        check(other.serial <= serial || !other.received, "order: ", other, " overtook ", send);
-        check(other.serial >= serial || !other.ended || !must_arrive(other), "order: ", send,
-              " overtakes ", other);
+      if (other.node == send.node && receive.could_match(other)) check_order(send, other);
+      if (other.serial < receive.serial && !other.ended && other.could_match(send)) {
+        check(may_be_skipped(other, send), "order: ", receive, " is served before ", other);
       }
-      // A message that is put back skips the receives that are already matched with later messages.
-      const bool is_busy = any_put_back && (other.transfer->match || other.transfer->done);
-      const bool skipped = other.serial < receive.serial && !other.ended && !is_busy &&
-                           other.peer == send.node && other.could_match(send);
-      check(!skipped, "order: ", receive, " is served before ", other);
     }
+  }
+
+  // `send` has just been received. The receive could have matched `other` too, which has the same
+  // sender.
+  void check_order(const Call& send, const Call& other) const {
+    const bool is_earlier = other.serial < send.serial;
+    bool was_received = other.received;
+    if (other.transfer->tag != send.transfer->tag) {
+      // A receive for a message's own tag takes it out of the order of all tags. With a small
+      // budget it also lets that message be sent before earlier ones.
+      auto has_own_receive = [&](const Call& message) {
+        return std::ranges::any_of(calls, [&](const Call& call) {
+          return call.could_match(message) && !call.takes_any_tag();
+        });
+      };
+      if (has_own_receive(is_earlier ? other : send)) return;
+      if (!with_ample_budget.contains(send.peer) && has_own_receive(is_earlier ? send : other))
+        return;
+      was_received = other.received_by_any_tag;
+    }
+    check(other.serial <= send.serial || !was_received, "order: ", other, " overtook ", send);
+    check(!is_earlier || !other.ended || !must_arrive(other), "order: ", send, " overtakes ",
+          other);
+  }
+
+  // Whether a receive that has not ended may have been busy with another message, when a later
+  // receive was matched with this one.
+  bool may_be_skipped(const Call& receive, const Call& send) const {
+    const bool is_busy = receive.transfer->match || receive.transfer->done;
+    // With one lane to take from, it is busy only if a message was put back ahead of its own.
+    if (receive.peer == send.node && !receive.takes_any_tag()) return is_busy && any_put_back;
+    auto was_withdrawn = [&](const Call& other) {
+      return receive.could_match(other) && other.transfer->error;
+    };
+    return is_busy || any_put_back || std::ranges::any_of(calls, was_withdrawn);
   }
 
   // Returns the node at the other end of a call. A peer's port is its node's number.
@@ -208,6 +253,7 @@ class Checker {
   }
 
   bool could_mismatch(const Call& call) const {
+    if (call.value->fits_no_message()) return true;
     if (call.publication) return &call.publication->value.schema != &call.value->schema;
     return std::ranges::any_of(calls, [&](const Call& send) {
       // After a put-back, an earlier receive may have been matched again and have taken this

@@ -45,13 +45,23 @@ Simulator::Simulator(uint64_t seed, OutcomeCounts& outcomes, bool tracing)
     for (CheckedValue::Tensor& tensor : schemas_.emplace_back(tensors++)) {
       tensor = {1 + random_.below(longest_row_), all_inline || random_.one_in(5)};
     }
+    // A twin is long enough that the pattern of a different one does differ.
+    if (CheckedValue::Schema& schema = schemas_.back(); schema.size() > 1 && random_.one_in(2)) {
+      using Twin = CheckedValue::Tensor::Twin;
+      size_t& row_size = schema[schema.size() - 2].row_size;
+      schema.back().row_size = row_size = std::max<size_t>(row_size, 8);
+      schema.back().twin = random_.one_in(4) ? Twin::kDifferent : Twin::kEqual;
+    }
   }
   for (char tag = 'a', last = 'a' + random_.below(3); tag <= last; ++tag) tags_.push_back({tag});
+  if (random_.one_in(4)) tags_.emplace_back(kLibraryTag);
+  any_tag_odds_ = random_.pick({0, 0, 1, 2, 2, 4});
+  list_odds_ = random_.pick({0, 1, 3});
 
   const int count = 2 + random_.below(2);
   for (int number = 0; number < count; ++number) {
     const auto budget = random_.pick<uint64_t>({0, 16 * longest_row_, 1024 * MiB});
-    if (budget == 1024 * MiB) with_ample_budget_.insert(number);
+    if (budget == 1024 * MiB) checker_.with_ample_budget.insert(number);
     Node& node = nodes_.emplace_back(number, budget, fabric_, preferences_);
     // The Matcher orders peers by address. Keeping them in one array makes that order
     // deterministic.
@@ -217,7 +227,7 @@ void Simulator::run_until_idle() {
       next = std::min({next, node.endpoint.receiver.next_timer(),
                        node.endpoint.transports.scheduler.next_timer()});
     }
-    if (next == kNever) return checker_.check_idle(with_ample_budget_);
+    if (next == kNever) return checker_.check_idle();
     now_ = std::max(now_ + 1ms, next);
   }
 }
@@ -233,7 +243,7 @@ void Simulator::receive_remaining() {
     std::swap(random_.pick_from(left), left.back());
     const Call& send = *left.back();
     left.pop_back();
-    post_receive(nodes_[send.peer], send.node, send.transfer->tag, false);
+    post_receive(nodes_[send.peer], {send.node}, send.transfer->tag, false);
     if (left.empty() || random_.one_in(8)) run_until_idle();
   }
 }
@@ -249,7 +259,7 @@ void Simulator::send(Node& node) {
     return call.node == node.number && call.ended && call.value && call.value->has_reference();
   });
   CheckedValue* warm = earlier == checker_.calls.end() ? nullptr : &*earlier->value;
-  Call& call = new_call(node, to, !warm);
+  Call& call = new_call(node, to, !warm, false);
   if (warm) call.value.emplace(std::move(*warm)).unpoison();
   call.value->fill(call.serial);
   call.link = node.members[to]->links.front()->id;
@@ -259,17 +269,24 @@ void Simulator::send(Node& node) {
 }
 
 void Simulator::receive(Node& node) {
-  const int source = random_.one_in(2) ? kAnySource : random_.below(nodes_.size());
-  const bool with_into = random_.one_in(2);
-  post_receive(node, source, random_.pick_from(tags_), with_into);
+  std::vector<int> sources(random_.one_in(list_odds_) ? 2 + random_.below(2) : random_.below(2));
+  for (int& source : sources) source = random_.below(nodes_.size());
+  const bool with_into = random_.one_in(2), any_tag = random_.one_in(any_tag_odds_);
+  post_receive(node, sources, any_tag ? std::string(kAnyTag) : random_.pick_from(tags_), with_into);
 }
 
-void Simulator::post_receive(Node& node, int source, const std::string& tag, bool with_into) {
+void Simulator::post_receive(Node& node, const std::vector<int>& sources, const std::string& tag,
+                             bool with_into) {
   if (node.endpoint.closing) return;
-  const PeerPtr peer = source == kAnySource ? nullptr : node.members[source];
-  if (peer && !node.endpoint.receiver.has_message(tag, *peer)) ensure_link(node, peer);
-  Call& call = new_call(node, source, with_into);
-  on_started(call, node.endpoint.receive(peer, tag, with_into ? call.value->payload() : Payload{}));
+  std::vector<PeerPtr> peers;
+  for (int source : sources) {
+    const PeerPtr& peer = peers.emplace_back(node.members[source]);
+    if (!node.endpoint.receiver.has_message(tag, *peer)) ensure_link(node, peer);
+  }
+  Call& call = new_call(node, sources.size() == 1 ? sources.front() : kAnySource, with_into);
+  if (sources.size() > 1) call.members = sources;
+  on_started(call,
+             node.endpoint.receive(peers, tag, with_into ? call.value->payload() : Payload{}));
   call.transfer->collection_in_doubt = put_back_odds_ && random_.one_in(2);
 }
 
@@ -326,7 +343,7 @@ void Simulator::cancel(Node& node) {
 void Simulator::resize(Node& node) {
   auto shrink = [&](CheckedValue& value, uint64_t serial) {
     trace(node, "resizes a tensor of #", serial);
-    value.resize_to_zero(random_.below(value.schema.size()), !has_transports_);
+    value.resize_to_zero(random_.below(value.tensor_count()), !has_transports_);
   };
   if (!publications_.empty() && random_.one_in(4)) {
     Publication& publication = pick_publication();
@@ -347,9 +364,10 @@ void Simulator::close(Node& node) {
   }
 }
 
-Call& Simulator::new_call(Node& node, int peer, bool with_value) {
+Call& Simulator::new_call(Node& node, int peer, bool with_value, bool is_into) {
   Call& call = checker_.calls.emplace_back(++last_serial_, node.number, peer);
-  if (with_value) call.value.emplace(random_.pick_from(schemas_), random_, odds_);
+  const bool may_tie = is_into && random_.one_in(2);
+  if (with_value) call.value.emplace(random_.pick_from(schemas_), random_, odds_, may_tie);
   return call;
 }
 
@@ -558,6 +576,9 @@ void Simulator::on_collected(Node& node, Call& call) {
   const std::optional<Error>& error = call.transfer->error;
   trace(node, call, error ? " fails: " : " succeeds", error ? error->what() : "");
   checker_.on_end(call);
+  if (!error && call.takes_any_tag()) ++outcomes_["receives for any tag succeeded"];
+  if (!error && !call.members.empty()) ++outcomes_["receives from a list succeeded"];
+  if (!error && call.value && call.value->tied) ++outcomes_["tied tensors were filled"];
   call.transfer->payload.clear();
   if (call.transfer->match) call.transfer->match->finish();
   const bool reusable = call.kind() == TransferKind::kSend && !error && !call.value->resized;

@@ -55,8 +55,9 @@ class Simulator {
   void cancel(Node& node);
   void resize(Node& node);
   void close(Node& node);
-  Call& new_call(Node& node, int peer, bool with_value);
-  void post_receive(Node& node, int source, const std::string& tag, bool with_into);
+  Call& new_call(Node& node, int peer, bool with_value, bool is_into = true);
+  void post_receive(Node& node, const std::vector<int>& sources, const std::string& tag,
+                    bool with_into);
   void on_started(Call& call, TransferPtr transfer);
   Publication& pick_publication();
   void on_released(Publication& publication);
@@ -105,11 +106,10 @@ class Simulator {
   std::vector<CheckedValue::Schema> schemas_;
   std::vector<std::string> tags_;
   std::vector<Action> actions_;
-  std::set<int> with_ample_budget_;  // nodes whose receive budget fits every message
   Fabric fabric_{random_};
   Preferences preferences_;
   CheckedValue::Odds odds_;
-  uint64_t put_back_odds_ = 0;
+  uint64_t put_back_odds_ = 0, any_tag_odds_ = 0, list_odds_ = 0;
   // Whether the run has a backend or GPU tensors, and whether some transfer cannot fall back on
   // plain frames over the link.
   bool has_transports_ = false, needs_transports_ = false;

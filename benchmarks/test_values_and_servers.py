@@ -1,0 +1,124 @@
+"""What a codec or a wildcard adds to a transfer. The two cases of each take turns in one run."""
+
+import pickle
+import time
+from statistics import median
+
+import numpy as np
+import pytest
+import torch
+
+import tensorxfer as tx
+from benchmarks.libraries import connected_pair
+from benchmarks.report import VALUES_AND_SERVERS, duration
+
+SECONDS = 1.5
+ROUTES = {"same_host": "shm", "tcp": "tcp"}
+
+
+def take_turns(side, *rounds, repeat=10):
+    """Returns the median time of each kind of round."""
+    times = [[] for _ in rounds]
+    end = time.perf_counter() + SECONDS
+    while all([going := time.perf_counter() < end, side.swap(going)]):
+        for run_round, seconds in zip(rounds, times, strict=True):
+            run_round()
+            for _ in range(repeat):
+                start = time.perf_counter()
+                run_round()
+                seconds.append(time.perf_counter() - start)
+    return list(map(median, times))
+
+
+def one_way(side, value, into=None):
+    """A round in which the value crosses, and an empty reply comes back."""
+    endpoint, peer = side.adapter.endpoint, side.adapter.peer
+
+    def run_round():
+        if side.sends:
+            endpoint.send(value, peer)
+            return endpoint.recv(peer)
+        received = endpoint.recv(peer, into=into)
+        endpoint.send(None, peer)
+        return received
+
+    return run_round
+
+
+def add_ratio(results, title, setting, function, *args, against):
+    with connected_pair("tensorxfer", setting) as pair:
+        ours, base = pair.run(function, *args)[0]
+    results.add_cost(
+        f"{title}, {ROUTES[setting]}",
+        f"{duration(ours)}, or {ours / base:.2f} times {against}",
+        table=VALUES_AND_SERVERS,
+    )
+
+
+def jagged_times(side, count, width, in_place):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    offsets = torch.cat([torch.zeros(1, dtype=int), torch.randint(1, 512, [count]).cumsum(0)])
+    values = torch.rand(offsets[-1], width)
+    batch = torch.nested.nested_tensor_from_jagged(values, offsets)
+    rounds = [one_way(side, one, one if in_place else None) for one in (batch, values)]
+    if (received := rounds[0]()) is not None:
+        assert torch.equal(received.values(), values)
+        assert torch.equal(received.offsets(), offsets)
+    return take_turns(side, *rounds)
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "in_place"),
+    [(1000, 2, False), (10_000, 2, False), (1000, 64, False), (1000, 64, True)],
+)
+def test_jagged(results, count, width, in_place):
+    title = f"{count:,} jagged sequences, {4 * width} B a token{' with `into=`' * in_place}"
+    arguments = jagged_times, count, width, in_place
+    add_ratio(results, title, "same_host", *arguments, against="their flat values")
+
+
+def string_times(side, count):
+    random = np.random.default_rng(0)
+    strings = np.array([random.bytes(random.integers(5, 50)).hex() for _ in range(count)], object)
+    ours = one_way(side, strings)
+    assert side.sends == ((received := ours()) is None)
+    assert side.sends or np.array_equal(received, strings)
+
+    def pickled():
+        return side.sends and pickle.loads(pickle.dumps(strings, pickle.HIGHEST_PROTOCOL))
+
+    return take_turns(side, ours, pickled)
+
+
+@pytest.mark.parametrize("count", [10_000, 100_000])
+def test_strings(results, count):
+    title, against = f"{count:,} strings in an object array", "pickling and unpickling them"
+    add_ratio(results, title, "same_host", string_times, count, against=against)
+
+
+def request_times(side, tag, in_place):
+    endpoint, peer = side.adapter.endpoint, side.adapter.peer
+    value, into = torch.ones(20), torch.zeros(20) if in_place else None
+
+    def request():
+        endpoint.send(value, peer)
+        endpoint.recv(peer, into=into)
+
+    def serve_by_recv():
+        endpoint.send(endpoint.recv(into=into), peer)
+
+    def serve_by_recv_from():
+        received, client, its_tag = endpoint.recv_from(tag=tag, into=into)
+        endpoint.send(received, client, tag=its_tag)
+
+    rounds = (request, request) if side.sends else (serve_by_recv_from, serve_by_recv)
+    return take_turns(side, *rounds, repeat=1000)
+
+
+@pytest.mark.parametrize("setting", ROUTES)
+@pytest.mark.parametrize(("tag", "in_place"), [(0, False), (0, True), (tx.ANY_TAG, True)])
+def test_recv_from(results, setting, tag, in_place):
+    options = "tag=ANY_TAG, " * (tag is tx.ANY_TAG) + "into=" * in_place
+    title = f"80 B and a reply through `recv_from({options})`"
+    add_ratio(results, title, setting, request_times, tag, in_place, against="through `recv`")

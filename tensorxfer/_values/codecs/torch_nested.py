@@ -1,0 +1,106 @@
+"""Codecs for torch's nested tensors, in the jagged layout and in the strided one.
+
+A jagged tensor's offsets and lengths are attributes, so they arrive in new memory and are validated
+before any tensor has them, even with `into`.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nested._internal.nested_tensor import NestedTensor
+
+from tensorxfer._values.codecs.interface import Codec, Container
+
+__all__ = ["JAGGED", "STRIDED", "NestedTensor"]
+
+# torch combines two jagged tensors only if their offsets are one object. Offsets that the sender
+# shared arrive as several objects over one memory, so this keeps the first for each memory.
+_indices_by_memory: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+def _flatten_jagged(tensor: Any) -> Container:
+    bounds = tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
+    attributes = tensor._offsets, tensor._lengths, tensor._ragged_idx, *bounds
+    return Container({"values": tensor._values}, attributes, "a jagged tensor")
+
+
+def _unflatten_jagged(contents: dict[str, Any], attributes: Any) -> Any:
+    values, (offsets, lengths, ragged_dim, shortest, longest) = contents["values"], attributes
+    if not 1 <= ragged_dim <= values.ndim:
+        raise ValueError(f"a jagged tensor has no dimension {ragged_dim}")
+    sizes = _checked_sizes(offsets, lengths, values.shape[ragged_dim - 1])
+    if lengths is not None:
+        lengths = _shared(lengths, values.device)
+    tensor = NestedTensor(
+        values, _shared(offsets, values.device), lengths=lengths, _ragged_idx=ragged_dim
+    )
+    # Kernels trust these bounds, and padding depends on the upper one. Each is a tensor's size.
+    if shortest is not None and shortest <= sizes.min(initial=shortest):
+        tensor._min_seqlen_tensor = torch.empty((shortest, 0), device="cpu")
+    if longest is not None and longest >= sizes.max(initial=0):
+        tensor._max_seqlen_tensor = torch.empty((longest, 0), device="cpu")
+    return tensor
+
+
+def _checked_sizes(offsets: Any, lengths: Any, total: int) -> NDArray[Any]:
+    """Returns the length of each sequence, having checked that all of them lie in the values."""
+    starts = _integers(offsets)
+    sizes: NDArray[Any]
+    if lengths is None:
+        sizes = starts[1:] - starts[:-1]
+        fits = len(starts) and starts[0] >= 0 and starts[-1] <= total
+        fits = fits and not (starts[1:] < starts[:-1]).any()
+    else:
+        sizes = _integers(lengths)
+        fits = len(sizes) == len(starts) - 1 and ((starts >= 0) & (starts <= total)).all()
+        fits = fits and ((sizes >= 0) & (sizes <= total - starts[:-1].astype(np.int64))).all()
+    if not fits:
+        raise ValueError(f"the sequences of a jagged tensor do not lie within its {total} values")
+    return sizes
+
+
+def _integers(tensor: Any) -> NDArray[Any]:
+    array: NDArray[Any] = tensor.numpy(force=True)
+    if array.ndim != 1 or array.dtype.kind != "i":
+        raise ValueError("the offsets or lengths of a jagged tensor are not a row of integers")
+    return array
+
+
+def _shared(indices: torch.Tensor, device: torch.device) -> torch.Tensor:
+    key = indices.data_ptr(), indices.shape, indices.dtype, device
+    first = _indices_by_memory.get(key)
+    if first is None or getattr(first, "_received", first).data_ptr() != key[0]:
+        first = _indices_by_memory[key] = indices.to(device)
+        if first is not indices:
+            first._received = indices  # type: ignore[attr-defined]  # keeps the key's address taken
+    return first
+
+
+def _fill_jagged(target: Any, received: Any) -> Any:
+    """Other tensors may share the target's offsets, so those are replaced and never written."""
+    same = target._ragged_idx == received._ragged_idx and all(
+        a is b or (a is not None and b is not None and torch.equal(a, b))
+        for a, b in ((target._offsets, received._offsets), (target._lengths, received._lengths))
+    )
+    if same:
+        target._metadata_cache = received._metadata_cache
+    else:
+        vars(target).update(vars(received))
+    return target
+
+
+def _flatten_strided(tensor: torch.Tensor) -> Container:
+    return Container(list(tensor.detach().unbind()), tensor.dtype, "a nested tensor")
+
+
+def _unflatten_strided(members: list[torch.Tensor], dtype: torch.dtype) -> Any:
+    return torch.nested.nested_tensor(members, dtype=dtype)
+
+
+JAGGED = Codec("jagged", _flatten_jagged, _unflatten_jagged, _fill_jagged)
+STRIDED = Codec("nested", _flatten_strided, _unflatten_strided, lambda target, _: target)
