@@ -78,9 +78,9 @@ def test_jagged(results, count, width, in_place):
     add_ratio(results, title, "same_host", *arguments, against="their flat values")
 
 
-def string_times(side, count):
+def string_times(side, count, length):
     random = np.random.default_rng(0)
-    strings = np.array([random.bytes(random.integers(5, 50)).hex() for _ in range(count)], object)
+    strings = np.array([random.bytes(n).hex() for n in random.integers(1, length, count)], object)
     ours = one_way(side, strings)
     assert side.sends == ((received := ours()) is None)
     assert side.sends or np.array_equal(received, strings)
@@ -91,10 +91,13 @@ def string_times(side, count):
     return take_turns(side, ours, pickled)
 
 
-@pytest.mark.parametrize("count", [10_000, 100_000])
-def test_strings(results, count):
-    title, against = f"{count:,} strings in an object array", "pickling and unpickling them"
-    add_ratio(results, title, "same_host", string_times, count, against=against)
+@pytest.mark.parametrize(
+    ("count", "length"), [(10_000, 10), (10_000, 50), (10_000, 1000), (100_000, 50)]
+)
+def test_strings(results, count, length):
+    title = f"{count:,} strings of about {length:,} characters in an object array"
+    arguments = string_times, count, length
+    add_ratio(results, title, "same_host", *arguments, against="pickling and unpickling them")
 
 
 def request_times(side, tag, in_place):

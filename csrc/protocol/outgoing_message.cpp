@@ -12,6 +12,9 @@ void OutgoingMessage::describe(const Payload& payload, std::string_view tag) {
     size += payload.regions[i].view.size;
     if (payload.locations[i] == kLocationInline) inline_size_ += payload.regions[i].view.size;
   }
+  // Growing a long head would copy it, and fault in new pages for each copy.
+  head.reserve(2 * sizeof(uint32_t) + tag.size() + payload.manifest.encoded_size() +
+               tensor_count_ * sizeof(uint64_t));
   Writer out(head);
   out.text(tag);
   tag_end_ = head.size();

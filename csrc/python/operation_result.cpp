@@ -134,7 +134,7 @@ void Operation::share_references() {
 }
 
 bool Operation::clear() {
-  constexpr size_t kLargestKept = 256 * KiB;
+  constexpr size_t kLargestKept = 2 * MiB;
   if (!transfer->done || transfer.use_count() > 1 || registered_ ||
       transfer->payload.manifest.encoded_size() +
               std::max(transfer->message.head.size(), transfer->head.capacity()) >

@@ -33,39 +33,35 @@ def _unflatten_jagged(contents: dict[str, Any], attributes: Any) -> Any:
     values, (offsets, lengths, ragged_dim, shortest, longest) = contents["values"], attributes
     if not 1 <= ragged_dim <= values.ndim:
         raise ValueError(f"a jagged tensor has no dimension {ragged_dim}")
-    sizes = _checked_sizes(offsets, lengths, values.shape[ragged_dim - 1])
-    if lengths is not None:
-        lengths = _shared(lengths, values.device)
-    tensor = NestedTensor(
-        values, _shared(offsets, values.device), lengths=lengths, _ragged_idx=ragged_dim
-    )
+    starts, ends = _checked_spans(offsets, lengths, values.shape[ragged_dim - 1])
+    device = values.device
+    lengths = None if lengths is None else _shared(lengths, device)
+    tensor = NestedTensor(values, _shared(offsets, device), lengths=lengths, _ragged_idx=ragged_dim)
     # Kernels trust these bounds, and padding depends on the upper one. Each is a tensor's size.
-    if shortest is not None and shortest <= sizes.min(initial=shortest):
+    if shortest is not None and not np.count_nonzero(ends - starts < shortest):
         tensor._min_seqlen_tensor = torch.empty((shortest, 0), device="cpu")
-    if longest is not None and longest >= sizes.max(initial=0):
+    if longest is not None and not np.count_nonzero(ends - starts > longest):
         tensor._max_seqlen_tensor = torch.empty((longest, 0), device="cpu")
     return tensor
 
 
-def _checked_sizes(offsets: Any, lengths: Any, total: int) -> NDArray[Any]:
-    """Returns the length of each sequence, having checked that all of them lie in the values."""
-    starts = _integers(offsets)
-    sizes: NDArray[Any]
-    if lengths is None:
-        sizes = starts[1:] - starts[:-1]
-        fits = len(starts) and starts[0] >= 0 and starts[-1] <= total
-        fits = fits and not (starts[1:] < starts[:-1]).any()
-    else:
-        sizes = _integers(lengths)
-        fits = len(sizes) == len(starts) - 1 and ((starts >= 0) & (starts <= total)).all()
-        fits = fits and ((sizes >= 0) & (sizes <= total - starts[:-1].astype(np.int64))).all()
-    if not fits:
+def _checked_spans(offsets: Any, lengths: Any, total: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns where each sequence starts and ends, having checked that all lie in the values."""
+    bounds = _integers(offsets)
+    starts, ends = bounds[:-1], bounds[1:]
+    fits = len(bounds) > 0 and bounds[0] >= 0 and bounds[-1] <= total
+    if lengths is not None:
+        sizes = _integers(lengths).astype(np.int64)
+        fits = fits and len(sizes) == len(starts) and bounds.min() >= 0
+        ends = starts + sizes if fits else ends  # a sum that overflows is before its start
+        fits = fits and ends.max(initial=0) <= total
+    if not fits or np.count_nonzero(ends < starts):
         raise ValueError(f"the sequences of a jagged tensor do not lie within its {total} values")
-    return sizes
+    return starts, ends
 
 
 def _integers(tensor: Any) -> NDArray[Any]:
-    array: NDArray[Any] = tensor.numpy(force=True)
+    array: NDArray[Any] = (tensor if tensor.is_cpu else tensor.cpu()).numpy()
     if array.ndim != 1 or array.dtype.kind != "i":
         raise ValueError("the offsets or lengths of a jagged tensor are not a row of integers")
     return array

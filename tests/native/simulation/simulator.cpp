@@ -540,6 +540,30 @@ bool Simulator::step_all() {
   return worked;
 }
 
+// Returns the earliest transfer that has ended. But a receive with a wildcard may be delayed by a
+// message that is then withdrawn, and get a later message of a lane than a later receive has got.
+// Those two are collected in the order of their messages.
+uint64_t Simulator::next_to_collect(const Node& node) const {
+  const std::vector<uint64_t>& ended = node.endpoint.transfers.unclaimed;
+  auto delivered = [&](uint64_t id) -> const Transfer* {
+    const Transfer* transfer =
+        node.calls.contains(id) ? node.calls.at(id)->transfer.get() : nullptr;
+    return transfer && transfer->kind == TransferKind::kReceive && transfer->done &&
+                   !transfer->error && !(transfer->match && transfer->match->put_back)
+               ? transfer
+               : nullptr;
+  };
+  uint64_t next = *std::ranges::min_element(ended);
+  for (uint64_t id : ended) {
+    const Transfer *first = delivered(next), *other = delivered(id);
+    if (first && other && other->peer == first->peer && other->arrival < first->arrival &&
+        other->message_tag() == first->message_tag()) {
+      next = id;
+    }
+  }
+  return next;
+}
+
 // Collects the transfers that have ended, in posting order. One step may end several receives of a
 // lane, so a message may be put back after later messages have been delivered.
 void Simulator::collect(Node& node) {
@@ -549,7 +573,7 @@ void Simulator::collect(Node& node) {
   checker_.routes_may_run_out =
       needs_transports_ && (fabric_.has_failed || fabric_.leases_may_expire);
   for (std::vector<uint64_t>& ended = endpoint.transfers.unclaimed; !ended.empty();) {
-    const uint64_t id = *std::ranges::min_element(ended);
+    const uint64_t id = next_to_collect(node);
     std::erase(ended, id);
     check(node.calls.contains(id), "order: a transfer ends twice");
     Call& call = *node.calls[id];

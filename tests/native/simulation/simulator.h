@@ -80,6 +80,7 @@ class Simulator {
   bool step_tasks(Node& node);
   bool step_request(Node& node);
   bool step_all();
+  uint64_t next_to_collect(const Node& node) const;
   void collect(Node& node);
   void on_collected(Node& node, Call& call);
 
