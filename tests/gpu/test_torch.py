@@ -136,6 +136,39 @@ def test_a_model_takes_on_the_weights_of_another(a, b, tied, way):
     deliver(a, b, lambda: state(0, "sender"), assert_holds_model, into=into, way=way)
 
 
+@on_each_kind_of_route
+def test_different_values_for_tied_targets_write_nothing(a, b, way):
+    def into():
+        return [marked(LARGE, TORCH), *[marked(LARGE, TORCH)] * 2]
+
+    with pytest.raises(tx.Mismatch, match="same memory"):
+        deliver(a, b, lambda: [numbered(n, LARGE, TORCH) for n in range(3)], into=into, way=way)
+    assert b.run(lambda _: all(map(gpu.is_marked, remote.kept.into)))
+
+
+@on_auto
+@pytest.mark.parametrize("place", ["new", "cpu", "into"])
+def test_a_jagged_tensor_keeps_its_offsets_on_the_device_of_its_values(a, b, place):
+    def make(split, device):
+        from torch.nested._internal.nested_tensor import NestedTensor
+
+        values = torch.arange(40_000.0 + split)[split:]
+        return NestedTensor(values.to(device), torch.tensor([0, split, 40_000]).to(device))
+
+    def look(got):
+        return (
+            got._values.device.type,
+            got._offsets.device.type,
+            got._offsets.cpu().tolist(),
+            got._values.cpu()[0].item(),
+        )
+
+    options = {"cpu": {"device": "cpu"}, "into": {"into": lambda: make(1, "cuda")}}.get(place, {})
+    source, device = "cpu" if place == "into" else "cuda", "cpu" if place == "cpu" else "cuda"
+    got = deliver(a, b, lambda: make(7, source), look, **options)
+    assert got.value == (device, device, [0, 7, 40_000], 7)
+
+
 @on_auto
 def test_tied_weights_fill_targets_on_the_host_and_on_the_device(a, b):
     def into():

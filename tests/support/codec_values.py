@@ -260,6 +260,8 @@ def numpy_arrays(seed):
     return [
         objects("a" * seed, None, [1] * seed, {seed: {2}}, (), date.max, shape=(2, 3)).T,
         objects(data, counting(3, seed), [data[0], seed]),
+        objects(*(f"{seed}é\0🙂\udc80" * n for n in range(200)), shape=(2, -1)),
+        objects("a" * 999, *["b" * 999] * 99, np.str_("c"), seed),
         objects(seed, shape=()),
         objects(shape=(0, 2)),
         np.array([["", "é" * seed], [None, "a\0"]], strings),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,32 @@ from numpy.typing import NDArray
 from tensorxfer._values.arrays.numpy import build_dtype, describe_dtype
 from tensorxfer._values.codecs.interface import Codec, Container, by_name
 
+_LONG_STRING = 128  # characters; shorter strings are quicker to send one by one
+
 
 def _flatten_string_dtype(dtype: Any) -> dict[str, Any]:
     return {name: getattr(dtype, name) for name in ("coerce", "na_object") if hasattr(dtype, name)}
 
 
 def _flatten_objects(array: NDArray[Any]) -> Container:
-    signature = f"{array.dtype}{list(array.shape)}"
-    return Container(array.ravel().tolist(), (array.dtype, array.shape), signature)
+    elements, ends = array.ravel().tolist(), None
+    if _are_long_strings(elements):  # one long string moves as a tensor does, with fewer copies
+        elements, ends = "".join(elements), np.cumsum(list(map(len, elements)), 0, "<i8").tobytes()
+    return Container(
+        elements, (array.dtype, array.shape, ends), f"{array.dtype}{list(array.shape)}"
+    )
 
 
-def _unflatten_objects(elements: list[Any], attributes: Any) -> NDArray[Any]:
-    dtype, shape = attributes
+def _are_long_strings(elements: list[Any]) -> bool:
+    sample = [len(one) if type(one) is str else 0 for one in elements[:: len(elements) // 16 + 1]]
+    return sum(sample) > _LONG_STRING * len(sample) and set(map(type, elements)) == {str}
+
+
+def _unflatten_objects(elements: Any, attributes: Any) -> NDArray[Any]:
+    dtype, shape, ends = attributes
+    if ends is not None:
+        bounds = itertools.pairwise([0, *np.frombuffer(ends, "<i8").tolist()])
+        elements = [elements[start:end] for start, end in bounds]
     # np.array would make an element that is a sequence into another axis.
     array = np.array(elements, dtype) if dtype.kind == "T" else np.fromiter(elements, object)
     return array.reshape(shape)
