@@ -8,6 +8,8 @@ constexpr size_t kRememberedPeers = 4096;
 constexpr size_t kLinksAlwaysPolled = 4;
 constexpr Duration kIdleAfter = 5ms;
 constexpr Duration kShortestRedialPause = 5ms;
+// For this long, a receive from a list relies on a dial that has found nothing at a "host:port".
+constexpr Duration kAliasLossLifetime = 100ms;
 
 std::string describe(const Link& link) {
   const ReceiveState& receive_state = link.receive_state;
@@ -132,7 +134,11 @@ void ConnectionManager::start_list_receive(const TransferPtr& receive) {
       if (PeerPtr known = resolve_alias(member, *receive)) member = known;
     }
     member->listed = true;
-    if (!member->lost || member->loss_turn == 0) watch_source(member, receive->tag);
+    const bool may_have_started = member->role == Peer::Role::kAlias &&
+                                  receive->started_at - member->lost_at > kAliasLossLifetime;
+    if (!member->lost || member->loss_turn == 0 || may_have_started) {
+      watch_source(member, receive->tag);
+    }
   }
   receiver_.receive(receive);
 }
@@ -233,6 +239,7 @@ void ConnectionManager::on_unreachable(const PeerPtr& peer, const Error& cause, 
   // A receive from a list may never wait long enough for a dial, if other members keep sending.
   if (peer->listed) {
     receiver_.keep_loss(*peer);
+    peer->lost_at = Clock::now();
     remembered_.push_back(peer);
   }
   lose(peer, error);

@@ -71,7 +71,14 @@ void Engine::start(const TransferPtr& transfer, std::span<const std::string_view
   transfers_.open(*transfer);
   transfer->detached = detached;
   transfer->started_at = Clock::now();
-  connections_->start(transfer);
+  const long owners = transfer.use_count();
+  if (const std::optional<Error> error = error_of([&] { connections_->start(transfer); })) {
+    // A transfer that nothing has queued would never end, and the table would outlive it.
+    if (transfer->done || transfer.use_count() > owners) throw *error;
+    transfers_.fail(*transfer, transfer->peer && error->code() == ErrorCode::kPeerLost
+                                   ? error_about("Lost", transfer->history()->name, *error)
+                                   : *error);
+  }
   follow_up();
   // A receive that has not matched yet is usually waited for at once, so it wakes no thread.
   bool under_way = transfer->kind != TransferKind::kReceive || transfer->match;
@@ -170,6 +177,11 @@ void Engine::collect(const Transfer& receive) {
   if (!receiver_.has_put_back()) return;
   Progress::Lock lock = progress_.lock();
   receiver_.collect(receive);
+}
+
+bool Engine::fits_budget(const Incoming& message) {
+  Progress::Lock lock = progress_.lock();
+  return receiver_.fits_budget(message);
 }
 
 void Engine::note_kept_message(const Transfer& receive, const Error& why) {

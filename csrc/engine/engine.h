@@ -67,6 +67,7 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   void match_again(const TransferPtr& receive);
   bool overtakes(const Transfer& receive);
   void collect(const Transfer& receive);
+  bool fits_budget(const Incoming& message);
   // Logs why a receive could not put its message back.
   void note_kept_message(const Transfer& receive, const Error& why);
   bool is_open();

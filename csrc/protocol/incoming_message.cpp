@@ -280,18 +280,22 @@ void IncomingMessage::add_backup_copies(std::vector<Placement>& placements) {
   }
 }
 
-void IncomingMessage::copy_to_blocks(const Download& download) {
+void IncomingMessage::back_up(const Download& download) {
   std::vector<pool::Block> copies(locations_.size());
   for (size_t i = 0; i < locations_.size(); ++i) {
-    if (is_inline(i)) continue;
-    if ((copies[i] = blocks[i])) continue;
+    if ((copies[i] = blocks[i]) || is_inline(i)) continue;
     const Region& from = destinations_[i];
     std::byte* to = (copies[i] = pool::allocate(from.view.size)).get();
     if (from.intact()) from.on_gpu() ? download(from, to) : pack(from.view, 0, from.view.size, to);
     if (!from.intact()) throw into_moved();
   }
   blocks = std::move(copies);
+}
+
+void IncomingMessage::copy_to_blocks(const Download& download) {
+  back_up(download);
   for (size_t i = 0; i < locations_.size(); ++i) {
+    if (is_inline(i)) blocks[i] = {};
     if (!blocks[i]) continue;
     destinations_[i] = Region({blocks[i].get(), manifest.tensors[i].size});
     if (binding.wants_block(i)) manifest.tensors[i].signs = 0;  // place() has applied them

@@ -97,10 +97,12 @@ class IncomingMessage {
   // Releases `into`'s memory, and keeps the blocks.
   void finish() { destinations_.clear(); }
 
-  // These two let a message that was received in place be put back. The first adds to step 4 a
+  // These three let a message that was received in place be put back. The first adds to step 4 a
   // backup of the host tensors in blocks. The second, after step 4 and before finish(), copies
-  // those that still have no block; if it throws, the message is unchanged.
+  // those that still have no block; if it throws, the message is unchanged. The third does that
+  // too, and then unbinds the message.
   void add_backup_copies(std::vector<Placement>& placements);
+  void back_up(const Download& download);
   void copy_to_blocks(const Download& download);
 
   std::string_view tag;

@@ -117,7 +117,7 @@ uint32_t Manifest::contents_of(uint32_t node) const {
 }
 
 uint32_t Manifest::unwrap(uint32_t node) const {
-  while (nodes[node].kind == Kind::kCustom) node = contents_of(node);
+  while (nodes[node].kind == Kind::kCustom && !is_custom_leaf(node)) node = contents_of(node);
   return node;
 }
 
@@ -134,6 +134,11 @@ std::string_view Manifest::short_name_of(uint32_t node) const {
 bool Manifest::holds_targets(uint32_t node) const {
   return std::any_of(nodes.begin() + node, nodes.begin() + nodes[node].end,
                      [](const Node& one) { return one.kind == Kind::kTensor || one.is_target; });
+}
+
+bool Manifest::is_custom_leaf(uint32_t node) const {
+  return nodes[node].kind == Kind::kCustom && !holds_targets(node) &&
+         (!nodes[node].is_custom_container() || !signature_of(node).empty());
 }
 
 // This also serves a manifest that is still being built, where an open branch's `end` is 0.
@@ -159,8 +164,7 @@ std::string Manifest::describe(uint32_t index) const {
   switch (node.kind) {
     case Kind::kCustom:
       if (!signature_of(index).empty()) return std::string(signature_of(index).substr(0, kLongest));
-      if (node.is_custom_container() || holds_targets(index)) return describe(contents_of(index));
-      return "a plain value";
+      return is_custom_leaf(index) ? "a plain value" : describe(contents_of(index));
     case Kind::kTensor: {
       const TensorSpec& tensor = tensors[node.value];
       std::string dimensions;

@@ -91,8 +91,8 @@ struct Manifest {
   std::span<const int64_t> shape(const TensorSpec& tensor) const {
     return {extents.data() + tensor.first_extent, tensor.rank};
   }
-  // These return the contents of a kCustom node; the second however deeply they are wrapped. Any
-  // other node is returned as is.
+  // These return the contents of a kCustom node; the second however deeply they are wrapped, up to
+  // a leaf. Any other node is returned as is.
   uint32_t contents_of(uint32_t node) const;
   uint32_t unwrap(uint32_t node) const;
   // A container of `into` that has a signature fits only one with the same. Returns "" for none.
@@ -101,6 +101,9 @@ struct Manifest {
   std::string_view short_name_of(uint32_t node) const;
   // Whether the node, or one below it, is a tensor or a container that is a target.
   bool holds_targets(uint32_t node) const;
+  // Whether `select` and `describe` take a kCustom node whole, as they do a date. It holds no
+  // tensor, and is not a container like a dict or a list.
+  bool is_custom_leaf(uint32_t node) const;
 
   // Text for error messages. path_to() gives `["layers"][2]`, describe() gives `float32[768, 3]` or
   // `a dict`, and literal() gives a key such as `"bias"`.

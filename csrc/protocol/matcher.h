@@ -8,7 +8,7 @@
 // message leaves that lane while it is matched with a receive for its own tag, so that it does not
 // delay the receives for any tag.
 //
-// A receive from a list is queued once for each member. Every other step is O(log n).
+// Every step is O(log n). A receive from a list is added and removed once for each member.
 //
 // No I/O and no clock. Used under the engine's lock.
 #pragma once

@@ -48,10 +48,15 @@ class Pairer {
            into_.nodes[into_node].kind == Kind::kCustom) {
       const std::string_view signature = into_.signature_of(into_node);
       if (!signature.empty() && signature != message_.signature_of(message_node)) refuse();
-      if (into_.nodes[into_node].is_target) containers.push_back({message_node, into_node});
+      const bool is_target = into_.nodes[into_node].is_target;
+      if (is_target) containers.push_back({message_node, into_node});
+      // A codec can fill its target from a container of another type only if their contents match.
+      const bool is_strict = is_target && message_.nodes[message_node].is_custom_container() &&
+                             message_.short_name_of(message_node) != into_.short_name_of(into_node);
       message_node = message_.contents_of(message_node);
       into_node = into_.contents_of(into_node);
-      if (!message_.holds_targets(message_node) && !into_.holds_targets(into_node)) return;
+      if (!is_strict && !message_.holds_targets(message_node) && !into_.holds_targets(into_node))
+        return;
     }
     const Node &sent = message_.nodes[message_node], &given = into_.nodes[into_node];
     Role role = role_of(sent);

@@ -46,6 +46,7 @@ struct Peer {
   bool listed = false;       // such a receive has named it
   uint64_t served_turn = 0;  // when such a receive last matched one of its messages
   uint64_t loss_turn = 0;    // when it was found to be lost; 0 once a receive has reported that
+  Time lost_at;              // when a dial last failed
 };
 using PeerPtr = std::shared_ptr<Peer>;
 

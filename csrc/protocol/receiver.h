@@ -102,6 +102,7 @@ class Receiver {
   }
   size_t queued_messages() const { return matcher_.message_count(); }
   std::vector<std::string_view> queued_tags(size_t most) const { return matcher_.tags(most); }
+  bool fits_budget(const Incoming& message) const { return budget_.fits(message); }
   uint64_t queued_bytes() const { return budget_.held(); }
 
  private:

@@ -63,13 +63,8 @@ class Excerpt {
 
   // Copies a node and its descendants. With `outline`, each tensor is replaced by its description.
   void copy(uint32_t index, bool outline) {
-    const Node& node = in_.nodes[index];
-    if (node.kind == Kind::kCustom && outline) {
-      // A value with no tensor, such as a date, stays as it is, unless it is like a dict or a list.
-      const bool is_like_a_leaf = !node.is_custom_container() || !in_.signature_of(index).empty();
-      const bool is_leaf = is_like_a_leaf && !in_.holds_targets(index);
-      return copy(is_leaf ? index : in_.contents_of(index), !is_leaf);
-    }
+    const Node& node = in_.nodes[outline ? index = in_.unwrap(index) : index];
+    outline &= node.kind != Kind::kCustom;
     if (node.kind == Kind::kTensor && outline) return add_text(Kind::kTensorInfo, outline_of(node));
     if (node.has_text()) return add_text(node.kind, in_.text_of(node));
     if (node.has_tensor()) return add_tensor(node, "", 0);

@@ -54,8 +54,8 @@ struct TransferState {
   uint64_t arrival = 0;                     // Incoming::arrival of the message that was delivered
   uint64_t moved = 0;                       // the tensor bytes that a send has moved
   Time progressed_at;                       // see TransferTable::follow()
-  bool followed = false;
-  std::vector<Watch*> watches;  // one for each wait_any() that waits for it
+  std::optional<size_t> followed_at;        // its position among the transfers that are followed
+  std::vector<Watch*> watches;              // one for each wait_any() that waits for it
 
   bool detached = false;  // the call that started it has returned, so its end must be reported
   bool awaited = false;   // an event loop awaits it, so its end must be reported at once

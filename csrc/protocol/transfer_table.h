@@ -75,14 +75,18 @@ class TransferTable {
 
   // While a transfer is followed, its `progressed_at` is the last time that new bytes moved, its
   // own or those of a transfer ahead of it in its lane. The endpoint's timeout counts from then.
-  // Only transfers that a thread waits for are followed, so the list is short.
+  // Only transfers that a thread waits for are followed.
   void follow(Transfer& transfer) {
-    if (!transfer.followed && !transfer.done) followed_.push_back(&transfer);
-    transfer.followed = !transfer.done;
+    if (transfer.followed_at || transfer.done) return;
+    followed_.push_back(&transfer);
+    transfer.followed_at = followed_.size() - 1;
   }
 
   void unfollow(Transfer& transfer) {
-    if (std::exchange(transfer.followed, false)) std::erase(followed_, &transfer);
+    if (!transfer.followed_at) return;
+    (followed_[*transfer.followed_at] = followed_.back())->followed_at = transfer.followed_at;
+    followed_.pop_back();
+    transfer.followed_at.reset();
   }
 
   // Follows the transfers until unwatch(), and fires the watch when one of them has ended.
@@ -100,9 +104,9 @@ class TransferTable {
       if (transfer->done) continue;
       progressed_at = std::max(progressed_at, transfer->progressed_at);
       std::erase(transfer->watches, &watch);
-      transfer->followed = !transfer->watches.empty() || std::ranges::count(blocked_on, transfer);
+      if (transfer->watches.empty() && !std::ranges::count(blocked_on, transfer))
+        unfollow(*transfer);
     }
-    std::erase_if(followed_, [](const Transfer* transfer) { return !transfer->followed; });
     return progressed_at;
   }
 

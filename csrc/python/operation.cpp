@@ -169,7 +169,10 @@ size_t Operation::wait_any(const std::vector<Operation*>& operations, nb::handle
   }
   struct StopWaiting {
     ~StopWaiting() {
-      for (Operation* operation : operations) operation->stop_waiting();
+      for (Operation* operation : operations) {
+        operation->stop_waiting();
+        error_of([&] { operation->keep_uncollected_message(); });
+      }
     }
     const std::vector<Operation*>& operations;
   } at_return{operations};

@@ -121,6 +121,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
 
   bool collect();
   void check_targets();
+  void keep_uncollected_message();
   bool copy_to_blocks();
   bool put_back(Error why);
   void mark_written();

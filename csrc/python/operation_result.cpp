@@ -52,6 +52,20 @@ void Operation::check_targets() {
   if (!is_receive() || !put_back(into_moved())) into_error_ = into_moved();
 }
 
+// For a receive that has filled `into`, but that wait_any() has not returned. As after a wait that
+// has timed out, its caller may reuse `into` and then drop it, so a message that fits the budget
+// gets a backup.
+void Operation::keep_uncollected_message() {
+  if (!is_receive() || !transfer->done || transfer->error || claim_ != Claim::kOpen ||
+      !transfer->has_into() || session_->engine->inherited()) {
+    return;
+  }
+  set_collection_in_doubt(true);
+  const IncomingPtr& message = transfer->match;
+  const bool is_on_host = std::ranges::none_of(transfer->payload.regions, &Region::on_gpu);
+  if (message && is_on_host && session_->engine->fits_budget(*message)) message->back_up(nullptr);
+}
+
 // Copies a delivered message out of this receive's tensors into blocks of the pool, so that another
 // receive can take it. Returns false if that cannot be done.
 bool Operation::copy_to_blocks() {

@@ -36,7 +36,8 @@ class Rebuilder {
       return build_new(index);
     }
     const nb::object target = references_.containers.at(containers_[next_container_++].into_node);
-    return call_python(kCodecs, "fill", nb::make_tuple(target, build(index)));
+    if (!written_) written_ = nb::set();
+    return call_python(kCodecs, "fill", nb::make_tuple(target, build(index), written_));
   }
 
  private:
@@ -145,6 +146,7 @@ class Rebuilder {
   const IncomingMessage* message_;
   const References& references_;
   const std::vector<Pair> containers_;
+  nb::object written_;  // a set that the calls of fill() share
   size_t next_pair_ = 0, next_container_ = 0;
 };
 

@@ -98,7 +98,8 @@ class Transport(TensorTransportManager):
             if any(tensor.is_cuda for tensor in rdt_object):
                 device = "cuda"
         # A tuple pickles several times as fast as a torch.Size, and compares equal to it.
-        return Contents([(tuple(t.shape), t.dtype) for t in rdt_object], device, source)
+        shapes = [((t.size(0),) if t.is_nested else tuple(t.shape), t.dtype) for t in rdt_object]
+        return Contents(shapes, device, source)
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: list[Any]) -> None:
         # On the driver this runs inside a ref's destructor, so it must take no lock.

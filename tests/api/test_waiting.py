@@ -75,6 +75,20 @@ def test_connect_does_not_wait_for_a_listener_that_will_never_do(endpoints, rese
             assert isinstance(connecting.exception(), tx.PeerLost)
 
 
+def test_a_list_does_not_report_an_old_failure_to_reach_a_port(endpoints, reserved):
+    (server,) = endpoints(1, token="shared")
+    members = [server.address, short_form(reserved)]
+    for call in (lambda: server.recv(members), lambda: server.send(1, members[1])):
+        with pytest.raises(tx.PeerLost):
+            call()
+    (worker,) = endpoints(1, token="shared", port=reserved.getsockname()[1])
+    with pytest.raises(tx.TransferTimeout):
+        server.recv(timeout=0.11)  # longer than such a failure is relied on
+    receive = server.irecv(members)
+    worker.send("started", server.address)
+    assert receive.wait() == "started"
+
+
 def test_a_socket_that_reaches_itself_is_no_peer(spawn):
     def connect_from_the_only_free_port(_):
         sandbox.enter_private_network()
@@ -116,6 +130,20 @@ def test_wait_any_collects_only_what_it_returns(a, b, size):
         send(a, b, tag, size, tag=tag)
     b.run(drop_the_others)
     assert recv(b, tag=tx.ANY_TAG) == 2
+
+
+@pytest.mark.parametrize("reuse", ["written", "received into"])
+def test_a_receive_that_wait_any_passed_over_keeps_its_message(endpoints, reuse):
+    ep, sender = endpoints(2)
+    first, second = ep.irecv(tag=0), ep.irecv(tag=1, into=(target := marked(LARGE)))
+    for number, tag in enumerate([0, 1, 1]):
+        sender.send(numbered(number, LARGE), ep.address, tag=tag)
+    assert eventually(lambda: not ep.pending())
+    assert tx.wait_any([first, second]) is first
+    if reuse == "written":
+        target[:] = 0
+        del second
+    assert [number_of(ep.recv(tag=1, into=target)) for _ in range(2)] == [1, 2]
 
 
 def test_wait_any_takes_any_kind_of_transfer_of_any_endpoint(endpoints):
@@ -173,7 +201,8 @@ def test_progress_and_tag_before_and_after(a, b, size):
     receive = b.keep(lambda ep: ep.irecv(tag="x", into=marked(size)))
     assert b.run(facts(receive)) == ("x", (0, None))
     sent = isend(a, b, 1, size, tag="x")
-    fetch = b.keep(lambda ep, ticket=a.ep.publish(numbered(1, size)): ep.ifetch(ticket))
+    ticket = a.ep.publish(numbered(1, size))
+    fetch = b.keep(lambda ep: ep.ifetch(ticket))
     for process, transfer, tag in [(a, sent, "x"), (b, receive, "x"), (b, fetch, None)]:
         process.run(lambda _, transfer=transfer: transfer.wait() is None)
         assert process.run(facts(transfer)) == (tag, (size, size))
@@ -252,3 +281,15 @@ def test_pending_says_why_each_transfer_is_stuck(a, peer):
     ]
     assert 0 < pending[-1]["seconds"] <= pending[0]["seconds"]
     assert json.loads(json.dumps(pending)) == pending
+
+
+def test_a_send_whose_first_write_fails_is_not_left_pending(spawn):
+    def send_in_vain(ep):
+        sandbox.forbid_sending()
+        with pytest.raises(tx.PeerLost) as caught:
+            ep.send(1, b.address)
+        return caught.value.peer, ep.pending()
+
+    a, b = spawn(fresh=True).open("tcp"), spawn().open()
+    connect(a, b)
+    assert a.run(send_in_vain) == (b.address, [])

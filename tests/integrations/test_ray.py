@@ -298,12 +298,24 @@ def test_what_cannot_be_sent_fails_its_task_and_says_why(actors):
         return tensor
 
     for make, reason in [
-        (lambda: torch.ones(3).to_sparse(), "to_dense"),
-        (lambda: torch.ones(3, device="meta"), "meta tensor"),
+        (lambda: torch.ones(3).to_mkldnn(), "to_dense"),
         (freed, "freed"),
     ]:
         with pytest.raises(TypeError, match=reason):
             run(actors.b, len, actors.a.make.remote(make))
+
+
+@on_auto_alone
+@in_driver
+def test_sparse_and_jagged_tensors_arrive_as_they_were(actors):
+    def make():
+        rows = [torch.ones(1), torch.ones(2)]
+        return torch.eye(2).to_sparse(), torch.nested.nested_tensor(rows, layout=torch.jagged)
+
+    def look(got):
+        return got[0].indices().tolist(), [row.tolist() for row in got[1].unbind()]
+
+    assert run(actors.b, look, actors.a.make.remote(make)) == ([[0, 1], [0, 1]], [[1], [1, 1]])
 
 
 @pytest.mark.slow

@@ -335,7 +335,7 @@ def test_pin_state_leaves_a_tensor_resizable():
         (None, "array is a NoneType"),
         (b"bytes", "array is a bytes"),
         ([np.zeros(3)], "array is a list"),
-        (np.array([None]), "array is an array of dtype object"),
+        (np.array([None]), "array has the dtype object"),
         (torch.empty(3, device="meta"), "array is a meta tensor"),
     ],
     ids=["None", "bytes", "list", "objects", "meta"],

@@ -296,7 +296,11 @@ def tensordicts(seed):
 def random_keys(seed):
     import jax
 
-    return [jax.random.key(seed), jax.random.split(jax.random.key(seed, impl="rbg"), (2, 3))]
+    return [
+        jax.numpy.bfloat16,
+        jax.random.key(seed),
+        jax.random.split(jax.random.key(seed, impl="rbg"), (2, 3)),
+    ]
 
 
 FILLABLE = [
@@ -309,6 +313,8 @@ RECIPES = [*FILLABLE, dtypes, random_keys]
 def parts_of(value):
     """What a user can see of a value, in types that `assert_same` knows."""
     cls, package = type(value), type(value).__module__.partition(".")[0]
+    if isinstance(value, type):
+        return repr(value)
     if package == "tensordict" or hasattr(cls, "_is_tensorclass"):
         return cls, _tensordict_parts(value)
     if isinstance(value, torch.Tensor):

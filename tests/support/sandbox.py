@@ -17,8 +17,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 # The audit architecture, and the numbers of system calls.
 _ABIS = {
-    "x86_64": (0xC000003E, {"seccomp": 317, "readv": 310, "writev": 311, "vmsplice": 278}),
-    "aarch64": (0xC00000B7, {"seccomp": 277, "readv": 270, "writev": 271, "vmsplice": 75}),
+    "x86_64": (
+        0xC000003E,
+        {"seccomp": 317, "readv": 310, "writev": 311, "vmsplice": 278, "sendmsg": 46},
+    ),
+    "aarch64": (
+        0xC00000B7,
+        {"seccomp": 277, "readv": 270, "writev": 271, "vmsplice": 75, "sendmsg": 211},
+    ),
 }
 _BPF_LOAD, _BPF_JUMP_IF_EQUAL, _BPF_RETURN = 0x20, 0x15, 0x06
 _SECCOMP_DATA_NR, _SECCOMP_DATA_ARCH = 0, 4
@@ -46,6 +52,11 @@ def forbid_direct_copy() -> None:
 def forbid_splicing() -> None:
     """Make `vmsplice` fail with EPERM, as some container runtimes do."""
     _forbid("vmsplice")
+
+
+def forbid_sending() -> None:
+    """Make `sendmsg` fail with EPERM, as a firewall's rule can."""
+    _forbid("sendmsg")
 
 
 def _forbid(*calls: str) -> None:

@@ -2,12 +2,14 @@
 
 import re
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from datetime import date
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tensorxfer as tx
 from tests.conftest import ROUTES
@@ -90,6 +92,29 @@ def ep(endpoints):
     return endpoints(1)[0]
 
 
+HASHABLE = st.one_of(
+    st.datetimes(timezones=st.none() | st.timezones()),
+    *(st.dates(), st.times(), st.timedeltas(), st.uuids(), st.text(), st.integers()),
+    st.complex_numbers(allow_nan=False),
+    st.frozensets(st.integers(0, 7)),
+)
+NESTED = st.recursive(
+    HASHABLE | st.sets(HASHABLE) | st.slices(9) | st.binary().map(bytearray),
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=3).map(deque),
+        st.lists(inner, max_size=3).map(lambda items: values.objects(*items)),
+        st.dictionaries(HASHABLE, inner, max_size=3).map(lambda items: defaultdict(list, items)),
+    ),
+    max_leaves=8,
+)
+
+
+@given(NESTED)
+def test_any_nesting_of_pythons_types(ep, value):
+    assert_arrived(echo(ep, value), value)
+    assert_arrived(echo(ep, [value, counting(2)], into=[value, torch.zeros(2)])[0], value)
+
+
 def test_a_value_with_no_tensor_fits_any_such_part_of_into(ep):
     value = {"w": counting(2), "leaves": [{1}, deque([1, 2]), date.max, values.objects("a", [1])]}
     for leaves in ([None] * 4, [[], {}, deque(), "old"]):
@@ -114,7 +139,75 @@ def test_jagged_tensors_that_shared_their_offsets_can_still_be_combined(ep):
     for into in (None, [torch.zeros_like(template), torch.zeros_like(template)]):
         first, second = echo(ep, pair(1), into=into)
         assert_same(list((first + second).unbind()), list((pair(1)[0] * 3).unbind()))
-    assert_arrived(template, pair(0)[0])
+
+
+WITH_ATTRIBUTES = {
+    "jagged": lambda seed: values.jagged(seed)[4],
+    "coo": lambda seed: values.sparse(seed)[0],
+    "csr": lambda seed: values.sparse(seed)[4],
+    "per channel": lambda seed: values.quantized(seed)[3],
+    "masked": lambda seed: np.ma.array([seed, 5, 6], mask=np.arange(3) == seed),
+}
+
+
+@pytest.mark.parametrize("make", WITH_ATTRIBUTES.values(), ids=WITH_ATTRIBUTES)
+@pytest.mark.parametrize("inference", [False, True], ids=["", "inference"])
+def test_the_tensor_behind_an_alias_gets_all_of_the_value(ep, make, inference):
+    buffer, value = make(0), make(1)
+    alias = buffer.detach() if torch.is_tensor(buffer) else buffer[:]
+    with torch.inference_mode(inference):
+        echo(ep, value, into=alias)
+    assert_arrived([buffer, alias], [value, value])
+    assert not (torch.is_tensor(alias) and alias.is_inference())
+
+
+SHARING_ATTRIBUTES = {
+    "jagged": torch.zeros_like,
+    "coo": lambda one: torch.sparse_coo_tensor(one.indices(), -one.values(), one.shape),
+    "csr": lambda one: torch.sparse_csr_tensor(
+        one.crow_indices(), one.col_indices(), -one.values(), one.shape
+    ),
+    "masked": lambda one: np.ma.array(-one.data, mask=one.mask),
+}
+
+
+@pytest.mark.parametrize("kind", SHARING_ATTRIBUTES)
+def test_targets_that_share_their_indices_each_get_their_own_value(ep, kind):
+    make = WITH_ATTRIBUTES[kind]
+    for seeds in ([0, 1], [1, 2]):
+        into = [first := make(0), SHARING_ATTRIBUTES[kind](first)]
+        echo(ep, list(map(make, seeds)), into=into)
+        assert_arrived(into, list(map(make, seeds)))
+
+
+def test_a_quantized_target_gets_its_scale_in_inference_mode(ep):
+    into = values.quantized(0)
+    with torch.inference_mode():
+        echo(ep, values.quantized(1), into=into)
+    assert_arrived(into, values.quantized(1))
+
+
+def test_the_children_of_a_pytree_match_by_name(ep):
+    from torch.fx.immutable_collections import immutable_dict
+
+    into = immutable_dict(b=torch.zeros(1), a=torch.zeros(1))
+    echo(ep, immutable_dict(a=counting(1, 1), b=counting(1, 2)), into=into)
+    assert (into["a"], into["b"]) == (1, 2)
+
+
+@on_one_route
+def test_stacks_that_do_not_fit_are_a_mismatch(a):
+    def run(ep):
+        from tensordict import NonTensorStack, TensorDict, lazy_stack
+
+        rows = [TensorDict(x=counting(2), batch_size=[2]) for _ in range(2)]
+        texts = [TensorDict(text=text, batch_size=[2]) for text in (NonTensorStack("a", "b"), "")]
+        for value, into in ([lazy_stack(rows, 0), lazy_stack(rows, 1)], texts):
+            with pytest.raises(tx.Mismatch):
+                echo(ep, value, into=into)
+            assert_arrived(ep.recv(), value)
+
+    a.run(run)
 
 
 MISMATCHES = {
@@ -163,6 +256,8 @@ def test_describe_and_select_keep_leaves_and_keys_whole(ep):
     ticket = ep.publish({values.Colour.RED: leaves, date.min: values.jagged(1)[4]})
     described = ep.describe(ticket)
     assert_arrived(described[values.Colour.RED], leaves)
+    with pytest.raises(tx.Mismatch):
+        ep.fetch(ticket, select={values.Colour.RED: {2: {0: ...}}})
     assert described[date.min]["values"].shape == (7,)
     assert_arrived(ep.fetch(ticket, select={date.min: ...}), {date.min: values.jagged(1)[4]})
 
@@ -188,6 +283,7 @@ def bad_csr(rows, columns):
 def good(kind):
     return {
         "jagged": lambda: bad_jagged([0, 2, 6]),
+        "lengths": lambda: bad_jagged([0, 2, 6], [1, 1]),
         "coo": lambda: bad_coo([0, 1]),
         "csr": lambda: bad_csr([0, 1, 2], [0, 1]),
     }[kind]()
@@ -199,8 +295,8 @@ INVALID = {
     "jagged backwards": lambda: bad_jagged([0, 2**62, 6]),
     "jagged floats": lambda: bad_jagged([0.0, 2.0, 6.0]),
     "jagged empty": lambda: bad_jagged([]),
-    "jagged too long": lambda: bad_jagged([0, 2, 6], [1, 2**63 - 1]),
-    "jagged negative length": lambda: bad_jagged([0, 2, 6], [1, -1]),
+    "lengths too long": lambda: bad_jagged([0, 2, 6], [1, 2**63 - 1]),
+    "lengths negative": lambda: bad_jagged([0, 2, 6], [1, -1]),
     "coo past the end": lambda: bad_coo([0, 2**40]),
     "coo negative": lambda: bad_coo([-1, 0]),
     "coo not coalesced": lambda: bad_coo([1, 1], is_coalesced=True),
@@ -256,14 +352,15 @@ def test_a_name_from_a_peer_is_never_imported(spawn, name):
 
 
 def test_a_class_that_only_the_sender_has_in_its_pytrees_arrives_once_the_receiver_has(spawn):
-    def define():
-        cls = type("LateNode", (values.Box,), {"__module__": "late"})
+    def define(module="late"):
+        cls = type("LateNode", (values.Box,), {"__module__": module})
         torch.utils._pytree.register_pytree_node(
             cls, lambda node: ([node.content], None), lambda one, _: cls(*one, None)
         )
         return cls
 
     def receive(ep):
+        define("another")
         with pytest.raises(tx.TransferError, match=r"late\.LateNode; import") as caught:
             ep.recv()
         cls = define()
@@ -288,6 +385,24 @@ def test_functions_may_serve_a_tensor_subclass(ep):
     )
     got = echo(ep, unflatten({"data": counting(2), "tag": "x"}))
     assert (type(got), got.tag, got.tolist()) == (Tagged, "x", [1, 2])
+
+
+def test_a_registered_mapping_keeps_its_slots_and_its_items_as_attributes(ep):
+    @tx.register_type
+    class Slotted(dict):
+        __slots__ = ("note", "unset")
+        __getattr__ = dict.get
+
+    @tx.register_type
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    (slotted := Slotted(a=1)).note = "kept"
+    slotted, attributes = echo(ep, [slotted, Attributes(a=1)])
+    attributes["a"] += 1
+    assert (slotted, slotted.note, attributes.a) == ({"a": 1}, "kept", 2)
 
 
 def test_errors_of_flatten_and_unflatten_lose_nothing(ep):

@@ -53,6 +53,12 @@ def pytree_with_a_function():
     return cls(1, 2)
 
 
+def static_pytree():
+    import jax
+
+    return jax.tree_util.register_static(type("Options", (), {}))()
+
+
 def packed():
     return torch.quantize_per_tensor(counting(8), 1, 0, torch.quint4x2)
 
@@ -88,6 +94,8 @@ REFUSED = {
     ),
     "attributes of a Hooked": (pytree_with_a_function, *register_functions("Hooked")),
     "Zone": (zoned_time, *register_functions("Zone", attrgetter("tzinfo"))),
+    "function print": (lambda: print, "its name", attrgetter("__name__")),
+    "static Options": (static_pytree, *register_functions("Options")),
     "Linear": (lambda: torch.nn.Linear(1, 1), *call("state_dict")),
     "factory": (lambda: collections.defaultdict(lambda: 0, a=1), "dict() of it", dict),
     "key that is a Tensor": (lambda: {counting(2): 1}, "a name", lambda value: {"name": 1}),

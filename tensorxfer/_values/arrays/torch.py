@@ -87,6 +87,9 @@ def _check(tensor: torch.Tensor) -> None:
         )
     if torch.nn.parameter.is_lazy(tensor):
         raise TypeError(f"is a {cls.__name__}. Run the lazy module once first.")
+    if tensor.is_nested or tensor.is_quantized or tensor.is_meta:  # these have codecs
+        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else "meta"
+        raise TypeError(f"is a {kind} tensor, and not one array of plain elements.")
     if tensor.layout != torch.strided:
         raise TypeError(f"is a tensor with layout {tensor.layout}. Pass its .to_dense().")
     if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):

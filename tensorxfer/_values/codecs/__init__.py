@@ -56,16 +56,16 @@ def join(name: str, *parts: Any) -> Any:
     return codec.unflatten(*parts) if len(parts) == 1 else codec.unflatten(parts[2], parts[1])
 
 
-def fill(target: Any, received: Any) -> Any:
+def fill(target: Any, received: Any, written: set[int]) -> Any:
     """Completes a container of `into`, and returns what stands for it in the result."""
     _, codec = _codec_for(target)
-    return codec.fill(target, received) if codec and codec.fill else received
+    return codec.fill(target, received, written) if codec and codec.fill else received
 
 
 def _codec_for(value: Any) -> tuple[str, Codec | None]:
     if codec := registered.codec_for(value):
         return "registered", codec
-    family = _family_of(value if isinstance(value, type) else type(value))
+    family = _family_of(value if type(value) is type else type(value))
     if codec := _family(family).codec_for(value):
         return family, codec
     return "pytrees", None if arrays.is_array(value) else pytrees.codec_for(value)

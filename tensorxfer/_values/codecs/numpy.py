@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorxfer._values.arrays.numpy import build_dtype, describe_dtype
-from tensorxfer._values.codecs.interface import Codec, Container, by_name
+from tensorxfer._values.codecs.interface import Codec, Container, by_name, keep_target
 
 _LONG_STRING = 128  # characters; shorter strings are quicker to send one by one
 
@@ -42,7 +42,7 @@ def _unflatten_objects(elements: Any, attributes: Any) -> NDArray[Any]:
     return array.reshape(shape)
 
 
-def _fill_objects(target: NDArray[Any], received: NDArray[Any]) -> NDArray[Any]:
+def _fill_objects(target: NDArray[Any], received: NDArray[Any], _: set[int]) -> NDArray[Any]:
     target[...] = received
     return target
 
@@ -76,14 +76,16 @@ def _unflatten_masked(contents: dict[str, Any], attributes: Any) -> Any:
     return array
 
 
-def _fill_masked(target: Any, received: Any) -> Any:
-    # Other arrays may share the target's mask without sharing its data, so it gets a new one.
-    target._mask, target._sharedmask = received.mask, False
+def _fill_masked(target: Any, received: Any, written: set[int]) -> Any:
+    """Writes the mask in place, for the array that the target may be a view of. It gets a new mask
+    if it has none to write, or if another array of `into` has the same one."""
+    mask = target.mask
+    if mask is np.ma.nomask or mask.ctypes.data in written or not mask.flags.writeable:
+        target._mask = received.mask
+    else:
+        mask[...] = received.mask
+        written.add(mask.ctypes.data)
     target._hardmask, target._fill_value = received.hardmask, received._fill_value
-    return target
-
-
-def _keep(target: Any, _received: Any) -> Any:
     return target
 
 
@@ -93,12 +95,12 @@ _STRING_DTYPE = Codec(
 )
 _SCALAR_TYPE = Codec("type", np.dtype, lambda dtype: dtype.type)
 _OBJECTS = Codec("objects", _flatten_objects, _unflatten_objects, _fill_objects)
-_FIELDS = Codec("fields", _flatten_fields, _unflatten_fields, _keep)
+_FIELDS = Codec("fields", _flatten_fields, _unflatten_fields, keep_target)
 _RECORDS = Codec(
     "recarray",
     lambda array: Container(array.view(np.ndarray)),
     lambda array, _: np.asarray(array).view(np.recarray),
-    _keep,
+    keep_target,
 )
 _MASKED = Codec("MaskedArray", _flatten_masked, _unflatten_masked, _fill_masked)
 _MASKED_CONSTANT = Codec("masked", lambda _: None, lambda _: np.ma.masked)

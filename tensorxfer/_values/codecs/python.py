@@ -46,7 +46,8 @@ def _flatten_defaultdict(items: defaultdict[Any, Any]) -> Container:
 
 
 def _zone_named(key: str) -> zoneinfo.ZoneInfo:
-    if key not in _zones():  # ZoneInfo would try to import a package with a name like the key
+    # For an unknown key, ZoneInfo would try to import a package with a name like it.
+    if key.removeprefix("posix/").removeprefix("right/") not in _zones():
         raise ValueError(f"this host has no time zone {key!r}; install tzdata")
     return zoneinfo.ZoneInfo(key)
 
@@ -83,6 +84,9 @@ _BY_CLASS: dict[type, Codec] = {
         _flatten_defaultdict,
         lambda items, name: defaultdict(_FACTORIES[name], items),
     ),
+    Counter: Codec(
+        "Counter", lambda items: Container(dict(items)), lambda items, _: Counter(items)
+    ),
     deque: Codec("deque", lambda items: Container(list(items), items.maxlen), deque),
     timezone: Codec("timezone", lambda zone: zone.__getinitargs__(), lambda args: timezone(*args)),
     zoneinfo.ZoneInfo: Codec("ZoneInfo", _key_of, _zone_named),
@@ -90,7 +94,6 @@ _BY_CLASS: dict[type, Codec] = {
 }
 _BY_CLASS.update(
     [
-        _as(Counter, dict),
         _as(set, list),
         # It may be a key, which `into` and `select` have to find whatever a process's hashes are.
         _as(frozenset, lambda items: sorted(items, key=repr)),

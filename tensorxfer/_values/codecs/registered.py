@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable
-from types import BuiltinFunctionType, NoneType
+from types import BuiltinFunctionType, MemberDescriptorType, NoneType
 from typing import Any, TypeVar
 
-from tensorxfer._values.codecs.interface import Codec, Container, class_named, name_of
+from tensorxfer._values.codecs.interface import Codec, Container, name_of
 
 _Class = TypeVar("_Class", bound=type)
 # The core handles these before it looks for a codec.
@@ -56,9 +57,11 @@ def codec_for(value: Any) -> Codec | None:
 def codec_named(name: str) -> Codec:
     if name in _by_name:
         return _by_name[name]
-    if cls := class_named(name, _by_class):
-        return _by_class[cls]
+    # One file is `__main__` in one process, and `__mp_main__` or an imported module in another.
     short = name.rpartition(".")[2]
+    alike = [codec for codec in _by_name.values() if codec.name.rpartition(".")[2] == short]
+    if len(alike) == 1:
+        return alike[0]
     raise TypeError(f"it holds a {name}; call tensorxfer.register_type({short}) here too")
 
 
@@ -71,6 +74,8 @@ def advice_for(value: Any, attribute_of: Any) -> str:
     if attribute_of is not None:
         cls = type(attribute_of)
         what += f", among the attributes of a {cls.__name__}"
+    elif callable(value) and hasattr(value, "__qualname__"):
+        return f"is the class or function {value.__qualname__}. Pass its name."
     elif callable(getattr(cls, "state_dict", None)):
         return f"{what}. Pass its .state_dict()."
     return f"{what}. {functions_needed(cls)}"
@@ -136,10 +141,31 @@ def _check_fields(cls: type, names: Any) -> None:
         raise ValueError(f"{name_of(cls)} has the fields {here} here, but {tuple(names)} there")
 
 
+def _vars(value: Any) -> dict[str, Any]:
+    """Does not call __getattr__, which a mapping may send to its items."""
+    return vars(value) if type(value).__dictoffset__ else {}
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: Any) -> dict[str, Any]:
+    members = (
+        item
+        for base in cls.__mro__[::-1]
+        if "__slots__" in vars(base)
+        for item in vars(base).items()
+    )
+    return {name: member for name, member in members if type(member) is MemberDescriptorType}
+
+
 def _other_attributes(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """What __post_init__ has set beside the fields, since it does not run again."""
-    attributes = getattr(value, "__dict__", {}).items()
-    return {name: one for name, one in attributes if name not in fields and name[:2] != "__"}
+    """What __init__ or __post_init__ has set beside the fields, since it does not run again."""
+    attributes = dict(_vars(value))
+    for name, slot in _slots(value.__class__).items():
+        with contextlib.suppress(AttributeError):  # it is not set
+            attributes[name] = slot.__get__(value)
+    return {
+        name: one for name, one in attributes.items() if name not in fields and name[:2] != "__"
+    }
 
 
 def _builtin_base(cls: type) -> Any:
@@ -153,8 +179,11 @@ def _instance_of(cls: type, fields: dict[str, Any], attributes: dict[str, Any] |
     instance = _builtin_base(cls).__new__(cls)
     for name in _field_names(cls):
         object.__setattr__(instance, name, fields[name])
-    if attributes:
-        vars(instance).update(attributes)
+    for name, value in attributes.items() if attributes else ():
+        if slot := _slots(cls).get(name):
+            slot.__set__(instance, value)
+        else:
+            vars(instance)[name] = value
     return instance
 
 
@@ -176,8 +205,9 @@ def _flatten_mapping(value: Any) -> Container:
     is_user_dict = isinstance(value, UserDict)
     items = dict(value.data if is_user_dict else _dict_base(value).items(value))
     fields = _fields_of(value)
-    attributes = _other_attributes(value, fields)
-    if is_user_dict:
+    # None says that its items are its attributes, as after `self.__dict__ = self`.
+    attributes = None if _vars(value) is value else _other_attributes(value, fields)
+    if is_user_dict and attributes:
         attributes.pop("data", None)
     # A field goes in the contents, for `into` to fill, unless it is None or its name is taken.
     in_contents = {n: f for n, f in fields.items() if f is not None and items.get(n, f) is f}
@@ -194,6 +224,8 @@ def _unflatten_mapping(cls: type, contents: dict[Any, Any], state: Any) -> Any:
     else:
         for key, value in items:
             _dict_base(instance).__setitem__(instance, key, value)
+    if attributes is None:
+        object.__setattr__(instance, "__dict__", instance)
     return instance
 
 

@@ -33,7 +33,9 @@ def _unflatten_tensordict(entries: dict[str, Any], attributes: Any) -> Any:
 
 def _flatten_stack(stack: Any) -> Container:
     attributes = stack.stack_dim, list(stack.batch_size), stack._td_dim_name
-    return Container(list(stack.tensordicts), attributes)
+    is_lazy = type(stack) is LazyStackedTensorDict
+    signature = f"a lazy stack along dimension {stack.stack_dim}" if is_lazy else None
+    return Container(list(stack.tensordicts), attributes, signature)
 
 
 def _unflatten_stack(cls: type, members: list[Any], attributes: Any) -> Any:
@@ -52,21 +54,25 @@ def _unflatten_non_tensor(cls: type, data: Any, batch_size: list[int]) -> Any:
     return cls(data=data, batch_size=batch_size)
 
 
-def _fill_non_tensor(target: Any, received: Any) -> Any:
+def _fill_non_tensor(target: Any, received: Any, _: set[int]) -> Any:
     """Writes in place, so that every TensorDict that shares the entry sees that."""
-    if type(target) is NonTensorStack:
-        # One object may stand at several positions, which now get different values.
-        seen = set()
-        members = received.tensordicts if type(received) is NonTensorStack else None
-        for position, member in enumerate(target.tensordicts if members else ()):
-            if id(member) in seen:
-                target.tensordicts[position] = member.clone()
-            seen.add(id(member))
-            _fill_non_tensor(target.tensordicts[position], members[position])  # type: ignore[index]
-        return received
     data = received.tolist() if type(received) is NonTensorStack else received
     data = received.data if isinstance(received, _NON_TENSORS) else data
     target.update_(type(target)(data=data, batch_size=target.batch_size))
+    return received
+
+
+def _fill_non_tensor_stack(target: Any, received: Any, written: set[int]) -> Any:
+    """One object may stand at several positions, which have just been given different values."""
+    members = target.tensordicts
+    values = received.tensordicts if type(received) is NonTensorStack else received
+    seen = set()
+    for position, member in enumerate(members if type(values) is list else ()):
+        if id(member) in seen:
+            members[position] = member.clone()
+        seen.add(id(member))
+        fill = _fill_non_tensor_stack if type(member) is NonTensorStack else _fill_non_tensor
+        fill(members[position], values[position], written)
     return received
 
 
@@ -85,7 +91,7 @@ def _unflatten_tensorclass(cls: Any, entries: Any, others: dict[str, Any]) -> An
     return instance
 
 
-def _fill_tensorclass(target: Any, received: Any) -> Any:
+def _fill_tensorclass(target: Any, received: Any, _: set[int]) -> Any:
     if type(received) is type(target):
         target._non_tensordict.update(received._non_tensordict)
     return received
@@ -109,7 +115,7 @@ _NON_TENSORS = NonTensorData, getattr(tensordict, "MetaData", NonTensorData)
 _BY_CLASS = {
     TensorDict: Codec("TensorDict", _flatten_tensordict, _unflatten_tensordict),
     LazyStackedTensorDict: _stack_codec(LazyStackedTensorDict),
-    NonTensorStack: _stack_codec(NonTensorStack, _fill_non_tensor),
+    NonTensorStack: _stack_codec(NonTensorStack, _fill_non_tensor_stack),
     **{cls: _non_tensor_codec(cls) for cls in _NON_TENSORS},
 }
 if hasattr(getattr(tensordict, "UnbatchedTensor", None), "_base_tensor"):
@@ -123,6 +129,8 @@ def codec_for(value: Any) -> Codec | None:
     cls = type(value)
     if cls in _BY_CLASS:
         return _BY_CLASS[cls]
+    if cls.__name__.startswith("MetaData["):  # a class that is made for each type of data
+        return _BY_CLASS[tensordict.MetaData]
     if isinstance(value, tensordict.TensorDictBase):
         raise TypeError(f"is a {cls.__name__}. Pass its .to_tensordict().")
     return _tensorclass_codec(cls) if getattr(cls, "_is_tensorclass", False) else None

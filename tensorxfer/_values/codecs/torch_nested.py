@@ -14,7 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nested._internal.nested_tensor import NestedTensor
 
-from tensorxfer._values.codecs.interface import Codec, Container
+from tensorxfer._values.codecs.interface import Codec, Container, keep_target
+from tensorxfer._values.codecs.torch_attributes import write_in_place
 
 __all__ = ["JAGGED", "STRIDED", "NestedTensor"]
 
@@ -26,7 +27,9 @@ _indices_by_memory: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.Wea
 def _flatten_jagged(tensor: Any) -> Container:
     bounds = tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
     attributes = tensor._offsets, tensor._lengths, tensor._ragged_idx, *bounds
-    return Container({"values": tensor._values}, attributes, "a jagged tensor")
+    signature = f"a jagged tensor of {tensor._size[0]} sequences in dimension {tensor._ragged_idx}"
+    signature += "" if tensor._lengths is None else ", with lengths"
+    return Container({"values": tensor._values}, attributes, signature)
 
 
 def _unflatten_jagged(contents: dict[str, Any], attributes: Any) -> Any:
@@ -77,14 +80,14 @@ def _shared(indices: torch.Tensor, device: torch.device) -> torch.Tensor:
     return first
 
 
-def _fill_jagged(target: Any, received: Any) -> Any:
-    """Other tensors may share the target's offsets, so those are replaced and never written."""
-    same = target._ragged_idx == received._ragged_idx and all(
-        a is b or (a is not None and b is not None and torch.equal(a, b))
-        for a, b in ((target._offsets, received._offsets), (target._lengths, received._lengths))
-    )
-    if same:
-        target._metadata_cache = received._metadata_cache
+def _indices_of(tensor: Any) -> list[torch.Tensor]:
+    return [one for one in (tensor._offsets, tensor._lengths) if one is not None]
+
+
+def _fill_jagged(target: Any, received: Any, written: set[int]) -> Any:
+    if write_in_place(_indices_of(target), _indices_of(received), written):
+        target._metadata_cache.clear()  # its aliases have the same dict
+        target._metadata_cache.update(received._metadata_cache)
     else:
         vars(target).update(vars(received))
     return target
@@ -99,4 +102,4 @@ def _unflatten_strided(members: list[torch.Tensor], dtype: torch.dtype) -> Any:
 
 
 JAGGED = Codec("jagged", _flatten_jagged, _unflatten_jagged, _fill_jagged)
-STRIDED = Codec("nested", _flatten_strided, _unflatten_strided, lambda target, _: target)
+STRIDED = Codec("nested", _flatten_strided, _unflatten_strided, keep_target)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tensorxfer._values.codecs.interface import Codec, Container
+from tensorxfer._values.codecs.torch_attributes import write_in_place
 
 _INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 _PACKED = torch.quint4x2, torch.quint2x4  # several elements share a byte
@@ -56,8 +57,13 @@ def _unflatten(contents: dict[str, Any], attributes: Any) -> torch.Tensor:
     return tensor.set_(integers.untyped_storage(), integers.storage_offset(), shape, strides)
 
 
-def _fill(target: torch.Tensor, received: torch.Tensor) -> torch.Tensor:
-    target.data = received  # the same memory, with the message's scales and zero points
+def _fill(target: torch.Tensor, received: torch.Tensor, written: set[int]) -> torch.Tensor:
+    contents, (dtype, shape, *quantizer), _ = _flatten(received)
+    *own, axis = _flatten(target).attributes[2:]
+    if axis is None or axis != quantizer[2] or not write_in_place(own, quantizer[:2], written):
+        # torch has no way to change the scale of a whole tensor for its aliases too.
+        with torch.inference_mode(target.is_inference()):
+            target.data = _unflatten(contents, (dtype, shape, *quantizer))
     return target
 
 

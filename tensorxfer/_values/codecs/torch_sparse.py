@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tensorxfer._values.codecs.interface import Codec, Container
+from tensorxfer._values.codecs.torch_attributes import write_in_place
 
 _BY_ROW = torch.sparse_csr, torch.sparse_bsr
 LAYOUTS = torch.sparse_coo, *_BY_ROW, torch.sparse_csc, torch.sparse_bsc
@@ -65,13 +66,15 @@ def _sorted_within_rows(compressed: torch.Tensor, plain: torch.Tensor) -> torch.
     return plain.gather(-1, rows.argsort(stable=True))
 
 
-def _fill(target: torch.Tensor, received: torch.Tensor) -> torch.Tensor:
-    """Other tensors may share the target's indices, so those are replaced and never written."""
-    if target.is_sparse:
-        target.data = received
-    elif not all(map(torch.equal, _indices_of(target), _indices_of(received))):
-        # Setting .data has no effect in a compressed layout.
-        torch._C._swap_tensor_impl(target, received.requires_grad_(target.requires_grad))
+def _fill(target: torch.Tensor, received: torch.Tensor, written: set[int]) -> torch.Tensor:
+    with torch.inference_mode(target.is_inference()):
+        if not write_in_place(_indices_of(target), _indices_of(received), written):
+            # Setting .data has no effect in a compressed layout.
+            own = _unflatten(_flatten(target).contents, _flatten(received).attributes)
+            torch._C._swap_tensor_impl(target, own.requires_grad_(target.requires_grad))
+        elif target.is_sparse:
+            with torch.no_grad():
+                target._coalesced_(received.is_coalesced())
     return target
 
 
