@@ -70,7 +70,7 @@ void Engine::start(const TransferPtr& transfer, std::span<const std::string_view
   if (transfer->ticket.owner.id) transfer->peer = connections_->publisher(transfer->ticket);
   transfers_.open(*transfer);
   transfer->detached = detached;
-  transfer->started_at = Clock::now();
+  transfer->started_at = coarse_now();
   const long owners = transfer.use_count();
   if (const std::optional<Error> error = error_of([&] { connections_->start(transfer); })) {
     // A transfer that nothing has queued would never end, and the table would outlive it.

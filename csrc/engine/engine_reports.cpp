@@ -16,7 +16,7 @@ PeerPtr known_peer(const Transfer& transfer) {
 
 std::optional<std::string> known_tag(const Transfer& transfer) {
   if (transfer.kind > TransferKind::kReceive) return std::nullopt;
-  if (transfer.tag != kAnyTag) return transfer.tag;
+  if (!is_any_tag(transfer.tag)) return transfer.tag;
   if (transfer.done) return transfer.error ? std::nullopt : std::optional(transfer.matched_tag);
   return transfer.match ? std::optional<std::string>(transfer.match->tag) : std::nullopt;
 }
@@ -97,7 +97,7 @@ std::string Engine::awaited_message(const Transfer& receive) const {
     names += concat(names.empty() ? "" : " or ", source ? source->history->name : "any peer");
   }
   const std::string others = other_messages();
-  return concat("a message with ", receive.tag == kAnyTag ? "any tag" : "tag " + receive.tag,
+  return concat("a message with ", is_any_tag(receive.tag) ? "any tag" : "tag " + receive.tag,
                 " from ", names, others.empty() ? "" : "; the messages that are waiting ", others);
 }
 

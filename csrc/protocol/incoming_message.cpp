@@ -28,7 +28,7 @@ IncomingMessage::IncomingMessage(std::string head) : head_(std::move(head)) {
   Reader in(head_);
   tag = in.text();
   require(tag.size() <= kMaxTag, "a tag is too long");
-  require(tag != kAnyTag, "a message has no tag");
+  require(!is_any_tag(tag), "a message has no tag");
   manifest = Manifest::decode(in);
   locations_ = in.array<uint64_t>();
   require(locations_.size() == manifest.tensors.size(), "a tensor has no location");

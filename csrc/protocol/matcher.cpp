@@ -28,7 +28,7 @@ TransferPtr earlier_of(TransferPtr a, TransferPtr b) {
 void Matcher::add(const IncomingPtr& message) {
   message->arrival = message->turn = next_number();
   messages_.emplace(key_of(*message), message);
-  if (fits_any_tag(message->tag)) by_age_.emplace(any_tag_key_of(*message), message);
+  add_by_age(message);
   index_first(message->tag, message->peer.get());
 }
 
@@ -44,16 +44,19 @@ void Matcher::add_again(const IncomingPtr& message) {
 
 void Matcher::remove(Incoming& message) {
   unindex(message, message.tag);
-  unindex(message, kAnyTag);
-  by_age_.erase(any_tag_key_of(message));
+  if (has_any_tag_lanes_) {
+    unindex(message, kAnyTag);
+    by_age_.erase(any_tag_key_of(message));
+  }
   messages_.erase(key_of(message));
   index_first(message.tag, message.peer.get());
 }
 
 void Matcher::mark_matched(Incoming& message) {
   unindex(message, message.tag);
+  if (!has_any_tag_lanes_) return;
   unindex(message, kAnyTag);
-  if (message.receive->tag != kAnyTag && by_age_.erase(any_tag_key_of(message))) {
+  if (!is_any_tag(message.receive->tag) && by_age_.erase(any_tag_key_of(message))) {
     index_first(kAnyTag, message.peer.get());
   }
 }
@@ -64,9 +67,18 @@ void Matcher::requeue(const IncomingPtr& message) {
   index_first(message->tag, message->peer.get());
 }
 
-// Adds a message that may be older than the others of its peer.
+void Matcher::start_any_tag_lanes() {
+  has_any_tag_lanes_ = true;
+  for (const auto& [key, message] : messages_) {
+    if (message->receive) continue;
+    add_by_age(message);
+    index_first(kAnyTag, message->peer.get());
+  }
+}
+
+// The message may be older than the others of its peer, so index_first() has to follow.
 void Matcher::add_by_age(const IncomingPtr& message) {
-  if (!fits_any_tag(message->tag)) return;
+  if (!has_any_tag_lanes_ || !fits_any_tag(message->tag)) return;
   if (const IncomingPtr oldest = first(kAnyTag, message->peer.get())) unindex(*oldest, kAnyTag);
   by_age_.emplace(any_tag_key_of(*message), message);
 }
@@ -74,11 +86,11 @@ void Matcher::add_by_age(const IncomingPtr& message) {
 // Makes the lane's first message matchable if it can be, and the peer's oldest too.
 void Matcher::index_first(std::string_view tag, const Peer* peer) {
   const IncomingPtr message = first(tag, peer);
-  if (message && !message->receive && (tag != kAnyTag || is_first(*message))) {
-    matchable_.try_emplace({nullptr, tag == kAnyTag ? kAnyTag : message->tag, message->turn},
+  if (message && !message->receive && (!is_any_tag(tag) || is_first(*message))) {
+    matchable_.try_emplace({nullptr, is_any_tag(tag) ? kAnyTag : message->tag, message->turn},
                            message);
   }
-  if (tag != kAnyTag) index_first(kAnyTag, peer);
+  if (has_any_tag_lanes_ && !is_any_tag(tag)) index_first(kAnyTag, peer);
 }
 
 void Matcher::unindex(const Incoming& message, std::string_view tag) {
@@ -95,11 +107,13 @@ void Matcher::add(const TransferPtr& receive) {
   for (const PeerPtr& source : receive->sources()) {
     receives_.emplace(Key{source.get(), receive->tag, receive->id}, receive);
   }
-  any_tag_receives_ += receive->tag == kAnyTag;
+  if (!is_any_tag(receive->tag)) return;
+  ++any_tag_receives_;
+  if (!has_any_tag_lanes_) start_any_tag_lanes();
 }
 
 std::vector<IncomingPtr> Matcher::remove(const Transfer& receive) {
-  const bool takes_any_tag = receive.tag == kAnyTag;
+  const bool takes_any_tag = is_any_tag(receive.tag);
   any_tag_receives_ -= takes_any_tag;
   std::vector<IncomingPtr> released;
   for (const PeerPtr& source : receive.sources()) {
@@ -113,8 +127,8 @@ TransferPtr Matcher::choose_receive(const IncomingPtr& message) {
   const Peer* peer = message->peer.get();
   if (message->receive) return nullptr;
   TransferPtr earliest = earliest_receive(message->tag, peer);
-  if (!earliest || !is_first(*message)) return nullptr;
-  if (earliest->tag != kAnyTag || first(kAnyTag, peer) == message) return earliest;
+  if (!earliest || (has_any_tag_lanes_ && !is_first(*message))) return nullptr;
+  if (!is_any_tag(earliest->tag) || first(kAnyTag, peer) == message) return earliest;
 
   if (const TransferPtr later = receive_for(message->tag, peer)) {
     const Peer* source = earliest->sources().front() ? peer : nullptr;
@@ -140,7 +154,7 @@ void Matcher::release_deferred(const Peer* source, std::vector<IncomingPtr>& rel
 // ---- Queries ----
 
 IncomingPtr Matcher::first(std::string_view tag, const Peer* peer) const {
-  return first_in(tag == kAnyTag ? by_age_ : messages_, tag, peer);
+  return first_in(is_any_tag(tag) ? by_age_ : messages_, tag, peer);
 }
 
 IncomingPtr Matcher::first_from_anyone(std::string_view tag) const {
@@ -160,13 +174,22 @@ TransferPtr Matcher::receive_naming(std::string_view tag, const Peer* peer) cons
   return first_in(receives_, tag, peer);
 }
 
+bool Matcher::has_message(std::string_view tag, const Peer* peer) const {
+  if (!is_any_tag(tag) || has_any_tag_lanes_) return first(tag, peer) != nullptr;
+  for (auto next = messages_.lower_bound({peer, "", 0});
+       next != messages_.end() && get<0>(next->first) == peer; ++next) {
+    if (fits_any_tag(next->second->tag) && !next->second->receive) return true;
+  }
+  return false;
+}
+
 std::vector<IncomingPtr> Matcher::messages() const { return values_of(messages_); }
 
 std::vector<std::string_view> Matcher::tags(size_t most) const {
   std::vector<std::string_view> tags;
   for (auto next = matchable_.begin(); next != matchable_.end() && tags.size() < most;) {
     const std::string_view tag = get<1>(next->first);
-    if (tag != kAnyTag) tags.push_back(tag);
+    if (!is_any_tag(tag)) tags.push_back(tag);
     next = matchable_.upper_bound({nullptr, tag, last_number_});
   }
   return tags;

@@ -6,7 +6,8 @@
 //
 // kAnyTag names one more lane of each peer, which has its messages of all tags, oldest first. A
 // message leaves that lane while it is matched with a receive for its own tag, so that it does not
-// delay the receives for any tag.
+// delay the receives for any tag. These lanes cost time for each message, so they are kept only
+// from the first receive for any tag on.
 //
 // Every step is O(log n). A receive from a list is added and removed once for each member.
 //
@@ -44,9 +45,9 @@ class Matcher {
   void add(const TransferPtr& receive);
   // Returns the messages that were deferred for this receive, whose lanes must be matched again.
   [[nodiscard]] std::vector<IncomingPtr> remove(const Transfer& receive);
-  // Returns the receive that gets this message now, or null. If the earliest receive for it takes
-  // any tag, and has to take an older message first, the message is deferred: no later receive may
-  // have it until that one has been removed.
+  // Returns the receive that gets the first message of a lane now, or null. If the earliest receive
+  // for it takes any tag, and has to take an older message first, the message is deferred: no later
+  // receive may have it until that one has been removed.
   TransferPtr choose_receive(const IncomingPtr& message);
 
   // Each of these five returns null if there is none.
@@ -61,6 +62,7 @@ class Matcher {
   // The earliest receive with exactly this tag and source; null stands for a receive from anyone.
   TransferPtr receive_naming(std::string_view tag, const Peer* peer) const;
 
+  bool has_message(std::string_view tag, const Peer* peer) const;
   std::vector<IncomingPtr> messages() const;
   // A receive from a list appears once for each member.
   std::vector<TransferPtr> receives() const;
@@ -73,6 +75,7 @@ class Matcher {
 
  private:
   bool is_first(const Incoming& message) const;
+  void start_any_tag_lanes();
   void add_by_age(const IncomingPtr& message);
   void index_first(std::string_view tag, const Peer* peer);
   void unindex(const Incoming& message, std::string_view tag);
@@ -86,6 +89,7 @@ class Matcher {
   // The keys are the source of the receive for any tag, the id of the later receive that would get
   // the message, and the message's arrival.
   std::map<std::tuple<const Peer*, uint64_t, uint64_t>, std::weak_ptr<Incoming>> deferred_;
+  bool has_any_tag_lanes_ = false;
   size_t any_tag_receives_ = 0;
   uint64_t last_number_ = 0;
 };

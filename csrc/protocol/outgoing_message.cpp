@@ -13,8 +13,9 @@ void OutgoingMessage::describe(const Payload& payload, std::string_view tag) {
     if (payload.locations[i] == kLocationInline) inline_size_ += payload.regions[i].view.size;
   }
   // Growing a long head would copy it, and fault in new pages for each copy.
-  head.reserve(2 * sizeof(uint32_t) + tag.size() + payload.manifest.encoded_size() +
-               tensor_count_ * sizeof(uint64_t));
+  const size_t described = 2 * sizeof(uint32_t) + tag.size() + payload.manifest.encoded_size() +
+                           tensor_count_ * sizeof(uint64_t);
+  if (described > head.capacity()) head.reserve(described);
   Writer out(head);
   out.text(tag);
   tag_end_ = head.size();

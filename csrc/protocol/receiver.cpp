@@ -222,10 +222,10 @@ bool Receiver::deliver_as_expected(ReceiveState& link, std::string& head) {
   if (!receive || !receive->has_into() || receive->payload.fence) return false;
   const OutgoingMessage& expected = receive->message;
   const std::string_view manifest = expected.head_after_tag();
-  const bool any_tag = receive->tag == kAnyTag;
+  const bool any_tag = is_any_tag(receive->tag);
   if (rest.size() != manifest.size() + expected.size || expected.has_offer() ||
       !rest.starts_with(manifest) || matcher_.first(tag, peer) ||
-      (any_tag && (tag == kAnyTag || tag.size() > kMaxTag || matcher_.first(kAnyTag, peer))) ||
+      (any_tag && (is_any_tag(tag) || tag.size() > kMaxTag || matcher_.first(kAnyTag, peer))) ||
       !unpack_all(rest.data() + manifest.size(), receive->payload.regions)) {
     return false;
   }

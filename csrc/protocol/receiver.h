@@ -98,7 +98,7 @@ class Receiver {
   bool pulling() const { return pulling_ > 0; }
 
   bool has_message(std::string_view tag, const Peer& peer) const {
-    return matcher_.first(tag, &peer) != nullptr;
+    return matcher_.has_message(tag, &peer);
   }
   size_t queued_messages() const { return matcher_.message_count(); }
   std::vector<std::string_view> queued_tags(size_t most) const { return matcher_.tags(most); }

@@ -50,7 +50,8 @@ void Receiver::match_list(const TransferPtr& receive) {
 }
 
 void Receiver::mark_dirty(std::string_view tag, PeerPtr peer) {
-  if (peer && tag != kAnyTag && matcher_.has_any_tag_receives()) dirty_.emplace_back(kAnyTag, peer);
+  if (peer && !is_any_tag(tag) && matcher_.has_any_tag_receives())
+    dirty_.emplace_back(kAnyTag, peer);
   dirty_.emplace_back(tag, std::move(peer));
 }
 

@@ -61,7 +61,7 @@ void Receiver::forget_put_back(const Incoming& message) {
 IncomingPtr Receiver::first_overtaken(const Transfer& receive) const {
   if (receive.error && receive.error->code() != ErrorCode::kPeerLost) return nullptr;
   const IncomingPtr overtaken = first_overtaken(receive, receive.tag);
-  if (overtaken || receive.tag != kAnyTag || receive.error) return overtaken;
+  if (overtaken || !is_any_tag(receive.tag) || receive.error) return overtaken;
   return first_overtaken(receive, receive.matched_tag);
 }
 
@@ -73,7 +73,7 @@ IncomingPtr Receiver::first_overtaken(const Transfer& receive, std::string_view 
     const IncomingPtr& message = next->second;
     const TransferPtr other = message->receive ? message->receive : message->delivered_to.lock();
     // A message is not in the lane of kAnyTag while it is matched with a receive for its own tag.
-    if (lane_tag == kAnyTag && message->receive && other->tag != kAnyTag) continue;
+    if (is_any_tag(lane_tag) && message->receive && !is_any_tag(other->tag)) continue;
     if (!other || other->id > receive.id) return message;
   }
   return nullptr;

@@ -347,7 +347,7 @@ void Receiver::finish_receive(const IncomingPtr& message) {
   receive->peer = message->peer;
   if (message->failure) return transfers_.fail(*receive, *message->failure);
   receive->arrival = message->arrival;
-  if (receive->tag == kAnyTag) receive->matched_tag = message->tag;
+  if (is_any_tag(receive->tag)) receive->matched_tag = message->tag;
   if (message->put_back) message->delivered_to = receive;
   transfers_.succeed(*receive,
                      BytesByRoute::of(message->route, message->size, message->bytes_by_transport),

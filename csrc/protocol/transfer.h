@@ -76,11 +76,11 @@ struct Transfer : TransferState {
   }
   // Whether a receive that is waiting could take a message of this lane.
   bool accepts(std::string_view lane_tag, const Peer* sender) const {
-    return (tag == kAnyTag ? fits_any_tag(lane_tag) : tag == lane_tag) &&
+    return (is_any_tag(tag) ? fits_any_tag(lane_tag) : tag == lane_tag) &&
            std::ranges::any_of(sources(), [&](auto& one) { return !one || one.get() == sender; });
   }
   // The tag of the message that a receive has got.
-  std::string_view message_tag() const { return tag == kAnyTag ? matched_tag : tag; }
+  std::string_view message_tag() const { return is_any_tag(tag) ? matched_tag : tag; }
   PeerHistory* history() const { return peer ? peer->history.get() : nullptr; }
 
   // Resets a send or a receive for another call. Its buffers keep their capacity.

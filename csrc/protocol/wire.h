@@ -116,6 +116,8 @@ constexpr size_t kMaxRequest = 64 * MiB;  // a Fetch, with all its fragments
 // A tag is its Python literal: `7` or `"name"`. A receive or a Want may have kAnyTag instead, which
 // stands for every tag except the library's own.
 constexpr std::string_view kAnyTag = "*";
+// Comparing the strings would call memcmp, several times for each message.
+constexpr bool is_any_tag(std::string_view tag) { return tag.size() == 1 && tag[0] == kAnyTag[0]; }
 constexpr bool fits_any_tag(std::string_view tag) { return !tag.starts_with("\"tensorxfer."); }
 
 // A head answers the Want for its tag, and that for any tag. Both sides then drop them.

@@ -83,7 +83,7 @@ def test_a_list_does_not_report_an_old_failure_to_reach_a_port(endpoints, reserv
             call()
     (worker,) = endpoints(1, token="shared", port=reserved.getsockname()[1])
     with pytest.raises(tx.TransferTimeout):
-        server.recv(timeout=0.11)  # longer than such a failure is relied on
+        server.recv(timeout=0.15)  # longer than such a failure is relied on
     receive = server.irecv(members)
     worker.send("started", server.address)
     assert receive.wait() == "started"

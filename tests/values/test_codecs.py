@@ -19,6 +19,8 @@ from tests.support.codec_values import FILLABLE, RECIPES, assert_arrived, assert
 from tests.support.values import WAYS, assert_equal, assert_same, counting, deliver
 
 on_one_route = pytest.mark.parametrize("route", [ROUTES["shm"]], ids=["shm"])
+# The other route needs processes of its own, which would import every library again.
+DIRECT = {name: route for name, route in ROUTES.items() if route.direct_copy}
 
 
 def each(recipes):
@@ -36,6 +38,7 @@ def echo(ep, value, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("route", DIRECT.values(), ids=DIRECT)
 def test_all_of_them_in_one_value(a, b):
     def check_filled(got):
         assert_filled(got, remote.kept.into, remote.kept.memory, all_of(FILLABLE, 1))
