@@ -12,11 +12,11 @@ import tensorxfer as tx
 from benchmarks.libraries import connected_pair
 from benchmarks.report import VALUES_AND_SERVERS, duration
 
-SECONDS = 1.5
+SECONDS = 3
 ROUTES = {"same_host": "shm", "tcp": "tcp"}
 
 
-def take_turns(side, *rounds, repeat=10):
+def take_turns(side, *rounds, repeat=3):
     """Returns the median time of each kind of round."""
     times = [[] for _ in rounds]
     end = time.perf_counter() + SECONDS
