@@ -34,9 +34,8 @@ enum class Kind : uint8_t {
   kDict,    // keys and values in turn
   kScalar,  // a NumPy scalar: its dtype (kStr), its bytes (kBytes), and the plain leaf that it
             // equals as a key, or None
-  // Any other type, as its codec has flattened it (see tensorxfer/_values/codecs). It has the
-  // codec's
-  // name (kStr) and its contents. A container has two more children between those: its signature
+  // Any other type, as its codec has flattened it (see tensorxfer/_values/codecs). Its children are
+  // the codec's name (kStr) and the contents. A container has two more between those: its signature
   // (kStr or None), and its attributes.
   kCustom,
 };

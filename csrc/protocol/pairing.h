@@ -23,8 +23,7 @@ std::string canonical_key(int64_t key);
 // lists and tuples match each other; any plain leaf matches any other, and a kCustom node that
 // holds no tensor counts as one. Throws kMismatch.
 std::vector<Pair> pair_up(const Manifest& message, const Manifest& into);
-// Likewise, for the containers of `into` that are targets. An outer one comes before its inner
-// ones.
+// Likewise, for the containers of `into` that are targets. Outer ones come first.
 std::vector<Pair> pair_up_containers(const Manifest& message, const Manifest& into);
 
 }  // namespace tx

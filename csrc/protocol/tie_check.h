@@ -1,5 +1,4 @@
-// Checks that a message has equal values for tensors of `into` that are tied, before any is
-// written.
+// Checks that a message has equal values for the tied tensors of `into`, before any is written.
 //
 // The values are read in rounds, into one temporary of about the size of the largest, and only
 // their digests are kept. If those agree, the whole message can be received in place.

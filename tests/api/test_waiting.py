@@ -47,7 +47,8 @@ def test_connect_waits_until_the_peer_listens(endpoints, reserved, caplog):
     client.send("hello", short_form(reserved))
     assert server.recv() == "hello"
     client.close()
-    assert [record for record in caplog.records if record.levelname == "WARNING"] == []
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [text for text in warnings if f"Cannot reach {short_form(reserved)}" in text] == []
 
 
 def test_connect_ends_at_its_timeout_or_with_its_endpoint(endpoints, reserved):

@@ -59,6 +59,22 @@ def static_pytree():
     return jax.tree_util.register_static(type("Options", (), {}))()
 
 
+def freed():
+    (tensor := counting(3)).untyped_storage().resize_(0)
+    return tensor
+
+
+def with_memory_again(tensor):
+    tensor.untyped_storage().resize_(12)
+    return tensor.zero_()
+
+
+def rationals():
+    from numpy._core._rational_tests import rational
+
+    return np.ones(2, rational)
+
+
 def packed():
     return torch.quantize_per_tensor(counting(8), 1, 0, torch.quint4x2)
 
@@ -109,6 +125,8 @@ REFUSED = {
         "Run the lazy module",
         lambda _: ((module := torch.nn.LazyLinear(1))(counting(2)), module.weight)[1],
     ),
+    "freed": (freed, "while it has its memory", with_memory_again),
+    "rational": (rationals, ".astype()", lambda value: value.astype(float)),
     "negated": (lambda: torch.arange(3)._neg_view(), *call("resolve_neg")),
     "65 dimensions": (lambda: torch.ones([1] * 65), "Reshape", lambda value: value.reshape(-1)),
     "deleted": (deleted_jax_array, "before that", lambda _: noise("jax", 3)),
@@ -178,6 +196,16 @@ def ep():
 def test_paths(ep, value, path):
     with pytest.raises(TypeError, match=re.escape(path)):
         ep.send(value, ep.address)
+
+
+def test_a_tensor_in_a_transform_is_refused_until_it_is_outside(ep):
+    def double(x):
+        with pytest.raises(TypeError, match=r"\[0\] is a tensor with no storage. Send outside"):
+            ep.send([x], ep.address)
+        return 2 * x
+
+    ep.send(torch.vmap(double)(counting(2)), ep.address)
+    assert ep.recv().tolist() == [2, 4]
 
 
 def test_a_jax_tracer_is_refused(spawn):
