@@ -11,9 +11,9 @@ import torch
 import tensorxfer as tx
 from benchmarks.libraries import connected_pair
 from benchmarks.report import VALUES_AND_SERVERS, duration
+from benchmarks.test_costs import ROUTES
 
 SECONDS = 3
-ROUTES = {"same_host": "shm", "tcp": "tcp"}
 
 
 def take_turns(side, *rounds, repeat=3):
@@ -119,7 +119,7 @@ def request_times(side, tag, in_place):
     return take_turns(side, *rounds, repeat=1000)
 
 
-@pytest.mark.parametrize("setting", ROUTES)
+@pytest.mark.parametrize("setting", ["same_host", "tcp"])
 @pytest.mark.parametrize(("tag", "in_place"), [(0, False), (0, True), (tx.ANY_TAG, True)])
 def test_recv_from(results, setting, tag, in_place):
     options = "tag=ANY_TAG, " * (tag is tx.ANY_TAG) + "into=" * in_place

@@ -233,8 +233,12 @@ void ConnectionManager::on_unreachable(const PeerPtr& peer, const Error& cause, 
   transfers_.note(peer->history.get(), is_expected ? Event::kInfo : Event::kWarning, error.what());
   std::erase_if(peer->waiting, [&](const auto& entry) {
     Transfer& transfer = *entry.second;
-    if (stays(transfer)) return transfer.why_unreachable = cause.what(), false;
-    return transfers_.fail(transfer, error), true;
+    if (stays(transfer)) {
+      transfer.why_unreachable = cause.what();
+      return false;
+    }
+    transfers_.fail(transfer, error);
+    return true;
   });
   // A receive from a list may never wait long enough for a dial, if other members keep sending.
   if (peer->listed) {

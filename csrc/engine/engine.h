@@ -54,7 +54,7 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   // that the caller can handle a signal, or make the GPU tensors that it returns. It sets
   // `progressed_at` to the transfer's last progress since the first wait.
   std::shared_ptr<Outputs> wait(Transfer& transfer, Time deadline, Time& progressed_at);
-  // As wait(), until any of the transfers is done, which it returns. It drives the first group's
+  // As wait(), but returns whether any of the transfers is done. It drives the first group's
   // engine, and leaves the others to their progress threads.
   static bool wait_any(std::span<const Group> groups, Time deadline, Time& progressed_at);
   // Must be called when a caller stops waiting for a transfer that has not ended.

@@ -5,7 +5,7 @@
 namespace tx {
 namespace {
 
-constexpr ptrdiff_t kNamesInText = 4;     // the most tags or peers that a text lists
+constexpr size_t kNamesInText = 4;        // the most tags or peers that a text lists
 constexpr Duration kStillMoving = 250ms;  // after this, an error calls a transfer stalled
 
 // Once a transfer is done, its `match` is not under the lock, so these three do not read it.
@@ -87,18 +87,20 @@ std::string Engine::waiting_for(const Transfer& transfer) const {
 }
 
 std::string Engine::awaited_message(const Transfer& receive) const {
-  std::string names;
-  for (const PeerPtr& source : receive.sources()) {
+  const std::span<const PeerPtr> sources = receive.sources();
+  for (const PeerPtr& source : sources) {
     if (source && receiver_.has_message(receive.tag, *source)) {
       return concat("an earlier receive from ", source->history->name, " to end");
     }
-    if (&source - receive.sources().data() == kNamesInText) names += " or others";
-    if (&source - receive.sources().data() >= kNamesInText) continue;
+  }
+  std::string names;
+  for (const PeerPtr& source : sources.first(std::min(sources.size(), kNamesInText))) {
     names += concat(names.empty() ? "" : " or ", source ? source->history->name : "any peer");
   }
+  if (sources.size() > kNamesInText) names += " or others";
   const std::string others = other_messages();
-  return concat("a message with ", is_any_tag(receive.tag) ? "any tag" : "tag " + receive.tag,
-                " from ", names, others.empty() ? "" : "; the messages that are waiting ", others);
+  return concat("a message with ", describe_tag(receive.tag), " from ", names,
+                others.empty() ? "" : "; the messages that are waiting ", others);
 }
 
 // Describes the messages that no receive has matched, or returns "" if there are none.

@@ -119,6 +119,9 @@ constexpr std::string_view kAnyTag = "*";
 // Comparing the strings would call memcmp, several times for each message.
 constexpr bool is_any_tag(std::string_view tag) { return tag.size() == 1 && tag[0] == kAnyTag[0]; }
 constexpr bool fits_any_tag(std::string_view tag) { return !tag.starts_with("\"tensorxfer."); }
+inline std::string describe_tag(std::string_view tag) {
+  return is_any_tag(tag) ? "any tag" : concat("tag ", tag);
+}
 
 // A head answers the Want for its tag, and that for any tag. Both sides then drop them.
 template <class Tags>

@@ -40,11 +40,11 @@ Error Operation::timed_out(const char* outcome) const {
   const std::string name = peer      ? peer->address.redacted()
                            : members ? concat("any of ", members, " peers")
                                      : "any peer";
-  const std::string tag = is_any_tag(transfer->tag) ? "any tag" : "tag " + transfer->tag;
-  const std::string what = transfer->kind == TransferKind::kSend    ? "The send to " + name
-                           : transfer->kind == TransferKind::kFetch ? "The fetch from " + name
-                           : is_receive() ? concat("The receive from ", name, " with ", tag)
-                                          : "Connecting to " + name;
+  const std::string what =
+      transfer->kind == TransferKind::kSend    ? "The send to " + name
+      : transfer->kind == TransferKind::kFetch ? "The fetch from " + name
+      : is_receive() ? concat("The receive from ", name, " with ", describe_tag(transfer->tag))
+                     : "Connecting to " + name;
   return Error(ErrorCode::kTimeout, what, " timed out. ", session_->usable().why_overdue(*transfer),
                " ", outcome);
 }

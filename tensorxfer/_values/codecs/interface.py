@@ -53,7 +53,8 @@ def name_of(cls: type) -> str:
 
 def class_named(name: str, classes: Iterable[type]) -> type | None:
     """Finds a peer's class among some of ours. The newest wins, as after a reload."""
-    alike = [cls for cls in classes if name_of(cls).rpartition(".")[2] == name.rpartition(".")[2]]
+    short = name.rpartition(".")[2]
+    alike = [cls for cls in classes if cls.__qualname__.rpartition(".")[2] == short]
     same = [cls for cls in alike if name_of(cls) == name]
     # One file is `__main__` in one process, and `__mp_main__` or an imported module in another.
     if not same and len(alike) == 1 and not alike[0].__module__.startswith(("torch.", "jax.")):

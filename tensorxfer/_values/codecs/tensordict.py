@@ -40,9 +40,10 @@ def _flatten_stack(stack: Any) -> Container:
 
 def _unflatten_stack(cls: type, members: list[Any], attributes: Any) -> Any:
     stack_dim, batch_size, name = attributes
-    if not members:  # the constructor then takes the batch size of the members to come
-        batch_size = batch_size[:stack_dim] + batch_size[stack_dim + 1 :]
-    options = {} if members else {"batch_size": batch_size}
+    # With no members, the constructor takes the batch size of those to come.
+    options = (
+        {} if members else {"batch_size": batch_size[:stack_dim] + batch_size[stack_dim + 1 :]}
+    )
     return cls(*members, stack_dim=stack_dim, stack_dim_name=name, **options)
 
 
