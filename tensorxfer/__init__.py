@@ -2,6 +2,8 @@
 
 from tensorxfer._values.codecs.registered import register_type
 from tensorxfer._values.pins import pin_state
+from tensorxfer._values.selection import at
+from tensorxfer._values.shared import empty
 from tensorxfer.address import Address, Ticket
 from tensorxfer.backends import Backend
 from tensorxfer.endpoint import Endpoint
@@ -42,6 +44,8 @@ __all__ = [
     "TransferError",
     "TransferTimeout",
     "Unauthorized",
+    "at",
+    "empty",
     "pin_state",
     "register_type",
     "wait_any",

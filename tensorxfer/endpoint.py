@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import inspect
 import numbers
 import operator
 import os
@@ -12,7 +13,7 @@ import re
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from tensorxfer import _core, _routes
 from tensorxfer._system import log, settings
@@ -24,6 +25,7 @@ from tensorxfer.transfer import Timeout, Transfer, _Receive
 
 _Source = str | Iterable[str] | None
 _Tag = int | str | _Wildcard
+_Method = TypeVar("_Method")
 
 _MAX_INLINE_BYTES = 2**27
 _MAX_PARTITION_SECONDS = 10**6  # the kernel counts milliseconds in an int
@@ -34,6 +36,22 @@ _STOP_TRANSPORTS_SECONDS = 2.0
 
 _exiting = threading.Event()
 _open: dict[_core.Endpoint, log.Log] = {}  # the oldest first
+
+
+class _Native:
+    def __init__(self, declaration: Any) -> None:
+        _, *parameters = inspect.signature(declaration).parameters.values()
+        bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
+        signature = f"($self, /, {str(bare)[1:]}".replace("Ellipsis", "...")
+        self._doc = f"{declaration.__name__}{signature}\n--\n\n{inspect.getdoc(declaration)}"
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, _core.native_method(owner, name, self._doc))
+
+
+def _native(declaration: _Method) -> _Method:
+    """Replaces a method's declaration with the built-in method of csrc/python/methods.h."""
+    return cast("_Method", _Native(declaration))
 
 
 class Endpoint:
@@ -115,18 +133,24 @@ class Endpoint:
         """What peers need to reach this endpoint. It holds a secret; share it by any channel."""
         return self._address
 
-    def send(self, value: Any, to: str, *, tag: int | str = 0, timeout: Timeout = ...) -> None:
+    @_native
+    def send(
+        self,
+        value: Any,
+        to: str,
+        *,
+        tag: int | str = 0,
+        share: bool = False,
+        timeout: Timeout = ...,
+    ) -> None:
         """Sends a value, connecting on first use.
 
         Returns once the caller may change or free the tensors, which may be before they are
-        received.
+        received. With `share`, a receiver on this host gets the same memory for each tensor from
+        `empty`, and not a copy.
         """
-        try:
-            self._core.send(value, to, tag, timeout)
-        except BaseException as error:
-            self._wrap_transfer(error)
-            raise
 
+    @_native
     def recv(
         self,
         source: _Source = None,
@@ -144,14 +168,9 @@ class Endpoint:
         them, and the message's plain leaves. `device` is where new tensors go, such as "cpu" or
         "cuda:1". Left out, host tensors stay on the host, and GPU tensors go to the current device.
         """
-        to = None if device is None and into is not None else gpu.output_device(device)
-        try:
-            return self._core.recv(source, tag, into, to, timeout)
-        except BaseException as error:
-            self._wrap_transfer(error)
-            raise
 
-    def recv_from(
+    @_native
+    def recv_from(  # type: ignore[empty-body]
         self,
         source: _Source = None,
         *,
@@ -161,12 +180,6 @@ class Endpoint:
         timeout: Timeout = ...,
     ) -> Message:
         """As `recv`, but returns the value with its sender's address and its tag."""
-        to = None if device is None and into is not None else gpu.output_device(device)
-        try:
-            return self._core.recv_from(source, tag, into, to, timeout)  # type: ignore[return-value]
-        except BaseException as error:
-            self._wrap_transfer(error)
-            raise
 
     def connect(self, peer: str | Ticket, *, timeout: Timeout = ...) -> None:
         """Connects to a peer, and waits until something listens at a "host:port".
@@ -176,13 +189,13 @@ class Endpoint:
         """
         self._core.connect(str(peer) if isinstance(peer, Ticket) else peer, timeout)
 
-    def publish(self, value: Any, *, copy: bool = False) -> Ticket:
+    def publish(self, value: Any, *, copy: bool = False, writable: bool = False) -> Ticket:
         """Lets any holder of the ticket fetch the value, any number of times, until `release`.
 
         Each fetch reads the tensors as they are then, with no call on this side. `copy=True`
-        publishes a snapshot instead.
+        publishes a snapshot instead. With `writable=True` the ticket also allows `write`.
         """
-        return Ticket(self._core.publish(value, bool(copy)))
+        return Ticket(self._core.publish(value, bool(copy), bool(writable)))
 
     def fetch(
         self,
@@ -204,6 +217,17 @@ class Endpoint:
             self._wrap_transfer(error)
             raise
 
+    def write(
+        self, ticket: Ticket | str, value: Any, *, select: Any = None, timeout: Timeout = ...
+    ) -> None:
+        """Puts the value's tensors where a `fetch` with this `select` would read, and returns once
+        they are there. The owner makes no call, but must have published with `writable=True`."""
+        try:
+            self._core.write(text_of(ticket), value, selection.encode(select), timeout)
+        except BaseException as error:
+            self._wrap_transfer(error)
+            raise
+
     def describe(self, ticket: Ticket | str, *, timeout: Timeout = ...) -> Any:
         """A published value, with a `TensorInfo` in place of each tensor. No tensor's bytes move.
 
@@ -215,17 +239,18 @@ class Endpoint:
             self._wrap_transfer(error)
             raise
 
-    def release(self, ticket: Ticket | str) -> None:
+    def release(self, ticket: Ticket | str, *, timeout: Timeout = ...) -> None:
         """Withdraws one of this endpoint's publications, if it has not been already.
 
         Afterwards the tensors may change: a fetch that had not read them all raises TicketExpired,
-        and may leave its `into` partly written.
+        and may leave its `into` partly written. No byte of a write lands once this has returned. If
+        a write cannot be stopped in time, it raises TransferTimeout, and has to be called again.
         """
-        self._core.release(text_of(ticket))
+        self._core.release(text_of(ticket), timeout)
 
-    def isend(self, value: Any, to: str, *, tag: int | str = 0) -> Transfer:
+    def isend(self, value: Any, to: str, *, tag: int | str = 0, share: bool = False) -> Transfer:
         """Starts a `send`, and returns at once."""
-        return Transfer(self, self._core.isend(value, to, tag))
+        return Transfer(self, self._core.isend(value, to, tag, bool(share)))
 
     def irecv(
         self, source: _Source = None, *, tag: _Tag = 0, into: Any = None, device: Any = None
@@ -238,6 +263,10 @@ class Endpoint:
     ) -> Transfer:
         """Starts a `fetch`, and returns at once."""
         return Transfer(self, self._core.ifetch(*_fetch_arguments(ticket, select, into, device)))
+
+    def iwrite(self, ticket: Ticket | str, value: Any, *, select: Any = None) -> Transfer:
+        """Starts a `write`, and returns at once."""
+        return Transfer(self, self._core.iwrite(text_of(ticket), value, selection.encode(select)))
 
     def stats(self) -> dict[str, Any]:
         """The endpoint's counters, as plain JSON values."""
@@ -259,7 +288,7 @@ class Endpoint:
         return f"{redact(str(peer).strip())}\n{explanation}"
 
     def close(self, timeout: Timeout = ...) -> None:
-        """Delivers what `send` and `isend` accepted, or raises: TransferTimeout at the deadline,
+        """Delivers the sends and writes that have started, or raises: TransferTimeout at the deadline,
         or PeerLost if a peer dies meanwhile without its message.
 
         Either way the endpoint is closed: pending receives raise Closed, and its tickets stop
@@ -303,8 +332,7 @@ class Endpoint:
 def _fetch_arguments(
     ticket: Ticket | str, select: Any, into: Any, device: Any
 ) -> tuple[str, object, object, object]:
-    part = None if select is None else selection.encode(select)
-    return text_of(ticket), part, into, gpu.output_device(device)
+    return text_of(ticket), selection.encode(select), into, gpu.output_device(device)
 
 
 def _close(core: _core.Endpoint, timeout: Timeout) -> None:

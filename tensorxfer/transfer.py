@@ -1,4 +1,4 @@
-"""`Transfer`, the handle of a send, receive or fetch in the background, and `wait_any`."""
+"""`Transfer`, the handle of a transfer in the background, and `wait_any`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _Endpoint(Protocol):
 
 
 class Transfer:
-    """A send, receive or fetch that `isend`, `irecv` or `ifetch` has started.
+    """What `isend`, `irecv`, `ifetch` or `iwrite` has started.
 
     Leave its tensors alone until it is done. It can be awaited; cancelling the task that awaits it
     cancels it too.
@@ -66,13 +66,13 @@ class Transfer:
     def peer(self) -> Address | None:
         """The other side's address; None while a receive from several has no message.
 
-        For a fetch it comes without the owner's secret, which a ticket does not grant.
+        For a fetch or a write it comes without the owner's secret, which a ticket does not grant.
         """
         return cast("Address | None", self._operation.peer())
 
     @property
     def tag(self) -> int | str | None:
-        """The message's tag; None for a fetch, and while a receive of ANY_TAG has no message."""
+        """The message's tag; None for a ticket, and while a receive of ANY_TAG has no message."""
         return cast("int | str | None", self._operation.tag())
 
     @property

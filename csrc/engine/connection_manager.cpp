@@ -26,8 +26,10 @@ bool same_host(std::string_view a, std::string_view b) {
 }  // namespace
 
 ConnectionManager::ConnectionManager(const Options& options, Poller& poller, Receiver& receiver,
-                                     Transports& transports, const Publications& publications)
+                                     Writes& writes, Transports& transports,
+                                     const Publications& publications)
     : receiver_(receiver),
+      writes_(writes),
       transports_(transports),
       transfers_(transports.transfers),
       publications_(publications),
@@ -111,7 +113,7 @@ void ConnectionManager::start(const TransferPtr& transfer) {
   }
   Link* link = transfer->link = peer->links.front();
   activate(*link);  // an answer may follow
-  if (transfer->kind == TransferKind::kSend) {
+  if (transfer->is_outgoing()) {
     if (link->sender.epoch == 0) link->sender.epoch = ++last_epoch_;
     link->sender.send(transfer);
   }
@@ -153,7 +155,7 @@ void ConnectionManager::watch_source(const PeerPtr& source, std::string_view tag
 
 void ConnectionManager::cancel(const TransferPtr& transfer) {
   Link* link = transfer->link;
-  if (transfer->kind == TransferKind::kSend && link) return link->sender.cancel(*transfer);
+  if (transfer->is_outgoing() && link) return link->sender.cancel(*transfer);
   if (transfer->kind == TransferKind::kProbe && link)
     return transfers_.fail(*transfer, *transfer->cancellation);
   if (transfer->peer && transfer->peer->waiting.erase(transfer->id)) {
@@ -166,6 +168,7 @@ void ConnectionManager::withdraw(uint64_t publication) {
   for (const auto& [id, link] : links_) {
     if (!link->receive_state.peer) link->sender.withdraw(publication);
   }
+  writes_.cancel(publication);
 }
 
 // ---- Dialling ----
@@ -182,7 +185,7 @@ void ConnectionManager::dial(const PeerPtr& peer) {
 
 void ConnectionManager::on_opened(Link::Opening opening, bool dialled) {
   auto& link = links_[opening.id];
-  link = std::make_unique<Link>(std::move(opening), receiver_, transports_, publications_);
+  link = std::make_unique<Link>(std::move(opening), receiver_, writes_, transports_, publications_);
   activate(*link);
   const PeerPtr& peer = link->receive_state.peer;
   PeerHistory& history = *link->history;
@@ -399,16 +402,20 @@ void ConnectionManager::stop_receiving(const Error& error) {
     Link& link = *(next++)->second;
     if (!link.receive_state.peer || link.receive_state.peer->role != Peer::Role::kPublisher)
       continue;
-    link.send_bye();
-    drop(link, error);
+    if (link.sender.is_idle()) {
+      link.send_bye();
+      drop(link, error);
+    } else {  // it has writes to deliver
+      receiver_.fail_fetches(link.receive_state, error);
+    }
   }
   for (const auto& [text, entry] : peers_) {
     PeerPtr peer = entry.lock();
     if (!peer) continue;
     std::erase_if(peer->waiting, [&](const auto& entry) {
       const TransferPtr& transfer = entry.second;
-      if (transfer->kind != TransferKind::kSend) transfers_.fail(*transfer, error);
-      return transfer->kind != TransferKind::kSend;
+      if (!transfer->is_outgoing()) transfers_.fail(*transfer, error);
+      return !transfer->is_outgoing();
     });
   }
   receiver_.shut(error);

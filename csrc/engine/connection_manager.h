@@ -9,7 +9,7 @@ namespace tx {
 
 class ConnectionManager final : Connector::Listener {
  public:
-  ConnectionManager(const Options& options, Poller& poller, Receiver& receiver,
+  ConnectionManager(const Options& options, Poller& poller, Receiver& receiver, Writes& writes,
                     Transports& transports, const Publications& publications);
 
   const Address& address() const { return connector_.address(); }
@@ -39,7 +39,7 @@ class ConnectionManager final : Connector::Listener {
   bool is_streaming() const;
   void trim();
 
-  // The steps of closing, in order. The first fails every transfer except the sends.
+  // The steps of closing, in order. The first fails every transfer except the sends and the writes.
   void stop_receiving(const Error& error);
   void send_byes();
   size_t undelivered_bytes() const;
@@ -80,6 +80,7 @@ class ConnectionManager final : Connector::Listener {
   void deactivate_idle_links(Time now);
 
   Receiver& receiver_;
+  Writes& writes_;
   Transports& transports_;
   TransferTable& transfers_;
   const Publications& publications_;

@@ -324,7 +324,7 @@ void Connector::continue_accepted(uint64_t token) {
     Purpose purpose = accepted.handshake.hello().purpose;
     bool ring = accepted.route == LinkRoute::kShm && purpose != Purpose::kIdentify;
     accepted.memory = ring ? create_shm_memory() : Fd();
-    if (!send_short(accepted.socket, accepted.handshake.output(), accepted.memory)) {
+    if (!send_short(accepted.socket, accepted.handshake.output(), accepted.memory.get())) {
       throw socket_failure(errno);
     }
     if (purpose == Purpose::kMessages) {

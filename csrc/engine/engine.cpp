@@ -20,7 +20,7 @@ Engine::Engine(const Options& options, std::unique_ptr<Platform> platform)
     : platform_(std::move(platform)),
       transports_(options.profile, *platform_, transfers_),
       receiver_(transports_, progress_.copier(), options.recv_budget) {
-  connections_.emplace(options, progress_.poller(), receiver_, transports_, publications_);
+  connections_.emplace(options, progress_.poller(), receiver_, writes_, transports_, publications_);
   address_ = connections_->address();
   transports_.scheduler.completions->set_wakeup([this] { progress_.interrupt(); });
 }
@@ -94,7 +94,7 @@ std::shared_ptr<Outputs> Engine::wait(Transfer& transfer, Time deadline, Time& p
   transfers_.blocked_on.push_back(&transfer);
   transfers_.follow(transfer);
   // A sender yields, since the receiver's copy threads may need the core that it would spin on.
-  progress_.wait(lock, transfer.needs_caller, deadline, transfer.kind == TransferKind::kSend);
+  progress_.wait(lock, transfer.needs_caller, deadline, transfer.is_outgoing());
   transfers_.blocked_on.erase(std::ranges::find(transfers_.blocked_on, &transfer));
   if (transfer.done) return nullptr;
   progressed_at = transfer.progressed_at;
@@ -226,7 +226,7 @@ Ticket Engine::publish(Payload payload) {
   return ticket;
 }
 
-void Engine::release(const Ticket& ticket) {
+bool Engine::release(const Ticket& ticket) {
   if (ticket.owner.id != address_.id) {
     throw Error(ErrorCode::kBadValue,
                 "Only a ticket's owner can release it, and this one belongs to ",
@@ -236,10 +236,17 @@ void Engine::release(const Ticket& ticket) {
     throw Error(ErrorCode::kBadValue, "This endpoint did not issue this ticket, or it is damaged.");
   }
   Progress::Lock lock = progress_.lock();
-  if (!publications_.live.erase(ticket.publication)) return;
-  connections_->withdraw(ticket.publication);
-  follow_up();
-  progress_.after_call(false);
+  if (publications_.live.erase(ticket.publication)) {
+    connections_->withdraw(ticket.publication);
+    follow_up();
+    progress_.after_call(false);
+  }
+  return !writes_.has_writes_to(ticket.publication);
+}
+
+bool Engine::wait_for_writes(uint64_t publication, Time deadline) {
+  Progress::Lock lock = progress_.lock();
+  return drive_until(lock, deadline, [&] { return !writes_.has_writes_to(publication); });
 }
 
 RunningTransportPtr Engine::start_transport(const TransportSpec& spec) {
@@ -296,7 +303,7 @@ bool Engine::drain(Time deadline, Time& progressed_at) {
   const std::atomic<bool> never = false;
   Progress::Lock lock = progress_.lock();
   while (state_ < State::kStopping) {
-    if (state_ == State::kDraining && transfers_.pending_sends == 0) {
+    if (state_ == State::kDraining && transfers_.pending_sends == 0 && writes_.empty()) {
       state_ = State::kByeSent;
       connections_->send_byes();
       connections_->write();
@@ -329,7 +336,7 @@ std::string Engine::finish_closing(Time deadline) {
   connections_->hang_up(closed());
   connections_.reset();
   transports_.close();
-  auto over = [this] { return !receiver_.copying() && transports_.stopped(); };
+  auto over = [this] { return !receiver_.copying() && writes_.empty() && transports_.stopped(); };
   auto finish = [this, over](Progress::Lock& lock) {
     drive_until(lock, kNever, over);
     stop(lock);
@@ -344,6 +351,8 @@ std::string Engine::finish_closing(Time deadline) {
       })) {
     finish(lock);
   }
+  if (!writes_.empty())
+    undelivered_ = "a backend was still writing a peer's bytes to a publication";
   state_ = State::kClosed;
   transfers_.has_unclaimed.notify_all();
   return undelivered_;
@@ -355,6 +364,7 @@ void Engine::stop(Progress::Lock& lock) {
   progress_.stop(lock);
   platform_->on_stopped();
   pool_.reset();
+  if (!pool::CacheUser::exists()) shared::trim(kNever);
 }
 
 bool Engine::poll(std::span<const epoll_event> events, Time now) {
@@ -372,6 +382,7 @@ bool Engine::poll(std::span<const epoll_event> events, Time now) {
     next_trim_ = now + kTrimInterval;
     if (connections_) connections_->trim();
     pool_->trim();
+    shared::trim(now - pool::kIdleTime);
   }
   for (auto& [condition, is_met] : conditions_) is_met = condition();
   return worked;

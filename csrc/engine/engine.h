@@ -1,7 +1,7 @@
 // An endpoint, below Python: it owns the lock, the links, both halves of the protocol and the
 // transports, and its poll() is one turn of the progress loop.
 //
-// Every method is thread-safe, and none needs the GIL. Only wait(), wait_any(),
+// Every method is thread-safe, and none needs the GIL. Only wait(), wait_any(), wait_for_writes(),
 // stop_unused_transports(), drain(), finish_closing() and take_unclaimed() block.
 #pragma once
 
@@ -81,8 +81,10 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
 
   Ticket publish(Payload payload);
   // After this the engine does not touch the publication's memory, and a fetch that had not read
-  // its last byte fails.
-  void release(const Ticket& ticket);
+  // its last byte fails. That holds at once only if it returns true. Otherwise a write may still be
+  // landing, until wait_for_writes() has returned true.
+  bool release(const Ticket& ticket);
+  bool wait_for_writes(uint64_t publication, Time deadline);
 
   // The calls from here to why_overdue() are in engine_reports.cpp.
   Status status();
@@ -115,8 +117,8 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   // Closing has three steps, so that the wait in the middle can be interrupted. The first returns
   // false if the engine is closed already.
   bool begin_closing();
-  // Returns true once every accepted send has been delivered. It sets `progressed_at` as wait()
-  // does.
+  // Returns true once every accepted send has been delivered, and no peer's write is landing. It
+  // sets `progressed_at` as wait() does.
   bool drain(Time deadline, Time& progressed_at);
   // Returns a description of what was not delivered, or "". A transport's read that cannot be
   // stopped may outlast the deadline; a background thread then waits for it.
@@ -151,6 +153,7 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   Transports transports_;
   Publications publications_;
   Receiver receiver_;
+  Writes writes_{receiver_, transports_, publications_};
   std::optional<ConnectionManager> connections_;
   std::optional<pool::CacheUser> pool_{std::in_place};
   Address address_;

@@ -25,7 +25,7 @@ Engine::Bytes bytes_moved(const Transfer& transfer) {
   if (transfer.done && !transfer.error) {
     return {transfer.bytes_by_route.total(), transfer.bytes_by_route.total()};
   }
-  if (transfer.kind == TransferKind::kSend) return {transfer.moved, transfer.message.size};
+  if (transfer.is_outgoing()) return {transfer.moved, transfer.message.size};
   if (transfer.done || !transfer.match) return {0, std::nullopt};
   const Incoming& message = *transfer.match;
   const uint64_t arrived = message.is_checking_ties() ? 0 : message.arrived();
@@ -81,8 +81,7 @@ std::string Engine::waiting_for(const Transfer& transfer) const {
                : concat(name, " to listen (", without_full_stop(transfer.why_unreachable), ")");
   }
   if (transfer.kind == TransferKind::kReceive) return awaited_message(transfer);
-  if (transfer.kind == TransferKind::kSend)
-    return transfer.link->sender.waiting_for(transfer, name);
+  if (transfer.is_outgoing()) return transfer.link->sender.waiting_for(transfer, name);
   return name + " to answer";
 }
 
@@ -171,7 +170,7 @@ std::string Engine::why_overdue(const Transfer& transfer) {
         "The peer is stopped or out of reach, or its recv_budget is used up and it is not "
         "receiving.";
   }
-  if (transfer.kind != TransferKind::kSend) return "0 bytes had moved. " + why;
+  if (!transfer.is_outgoing()) return "0 bytes had moved. " + why;
   return concat(transfer.moved, " of its ", transfer.message.size, " bytes had moved. ", why);
 }
 

@@ -8,6 +8,25 @@
 #include "base/error.h"
 
 namespace tx {
+namespace {
+
+// One side of a call of process_vm_readv. It is kept on the stack, since a helper thread could not
+// report a failed allocation.
+struct Runs {
+  void add(const View& view, int64_t offset, size_t size) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(view.data) + offset;
+    if (count == 0 || address != end) runs[count++] = {reinterpret_cast<void*>(address), 0};
+    runs[count - 1].iov_len += size;
+    end = address + size;
+  }
+  bool full() const { return count == runs.size(); }
+
+  std::array<iovec, kPiecesPerSlice> runs;
+  size_t count = 0;
+  uintptr_t end = 0;
+};
+
+}  // namespace
 
 Probe Probe::of(const Secret& word) {
   return {reinterpret_cast<uintptr_t>(&word), derive(word, "probe")};
@@ -37,20 +56,31 @@ DirectCopy::DirectCopy(pid_t process, std::vector<Read> reads)
 }
 
 int DirectCopy::copy(std::span<const Piece> slice) {
-  // On the stack, since a helper thread could not report a failed allocation.
-  std::array<iovec, kPiecesPerSlice> local{}, remote{};
+  Runs local, remote;
   size_t total = 0;
-  for (size_t i = 0; i < slice.size(); ++i) {
-    auto [item, offset, size] = slice[i];
-    const Read& read = reads_[item];
-    if (!read.to.intact()) return EFAULT;
-    local[i] = {read.to.view.data + offset, size};
-    remote[i] = {reinterpret_cast<void*>(read.address + offset), size};
-    total += size;
+  auto flush = [&] {
+    const ssize_t copied =
+        process_vm_readv(process_, local.runs.data(), std::exchange(local.count, 0),
+                         remote.runs.data(), std::exchange(remote.count, 0), 0);
+    return copied < 0 ? errno : size_t(copied) < std::exchange(total, 0) ? EFAULT : 0;
+  };
+  for (auto [item, offset, size] : slice) {
+    const auto& [from, to, mapping] = reads_[item];
+    if (!to.intact()) return EFAULT;
+    if (mapping) {
+      copy_between(from, to.view, offset, size);
+      continue;
+    }
+    for (const size_t end = offset + size; offset < end;) {
+      const auto [source, destination, step] = common_run(from, to.view, offset, end - offset);
+      remote.add(from, source, step);
+      local.add(to.view, destination, step);
+      offset += step;
+      total += step;
+      if (const int code = local.full() || remote.full() ? flush() : 0) return code;
+    }
   }
-  ssize_t copied =
-      process_vm_readv(process_, local.data(), slice.size(), remote.data(), slice.size(), 0);
-  return copied < 0 ? errno : size_t(copied) < total ? EFAULT : 0;
+  return total > 0 ? flush() : 0;
 }
 
 }  // namespace tx

@@ -1,4 +1,5 @@
-// The direct copy: reading another process's memory with process_vm_readv(2).
+// The direct copy: reading another process's memory with process_vm_readv(2), or from a mapping of
+// it if that process shares the memory.
 //
 // Only the receiver copies. If the sender wrote a part of the bytes, a sender that was stopped and
 // later resumed could write into memory that the receiver had already reused. Thread-safe.
@@ -8,6 +9,7 @@
 
 #include <string>
 
+#include "base/bytes.h"
 #include "base/copier.h"
 #include "base/secret.h"
 #include "memory/region.h"
@@ -31,11 +33,16 @@ std::string probe_direct_copy(pid_t process, const Probe& probe);
 // Explains an errno of process_vm_readv to the user.
 std::string why_direct_copy_failed(int code);
 
+// The kernel pins the pages of each of the source's runs separately. For shorter runs than this,
+// that costs more than having the owner gather them.
+constexpr size_t kShortestDirectRun = 8 * KiB;
+
 class DirectCopy final : public Job {
  public:
   struct Read {
-    uint64_t address;  // in the other process
-    Region to;         // contiguous
+    View from;  // in the other process, unless there is a `mapping`
+    Region to;
+    std::shared_ptr<void> mapping = {};  // keeps `from` mapped in this process
   };
 
   DirectCopy(pid_t process, std::vector<Read> reads);

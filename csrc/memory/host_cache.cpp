@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "memory/pool.h"
+#include "memory/shared_pool.h"
 
 namespace tx {
 namespace {
@@ -26,8 +26,9 @@ void HostCache::set_limit(size_t bytes) {
 }
 
 Allocation HostCache::range_for(const Region& region, size_t total) {
-  const Allocation own{reinterpret_cast<uintptr_t>(region.view.data), region.view.size};
-  Allocation whole = pool::allocation_at(region.view.data);
+  const Allocation own = region.bounds();
+  Allocation whole = pool::allocation_at(reinterpret_cast<std::byte*>(own.start));
+  if (whole.size == 0) whole = shared::allocation_at(reinterpret_cast<std::byte*>(own.start));
   if (whole.size == 0) whole = region.allocation();
   const bool inside = whole.start <= own.start && own.start + own.size <= whole.start + whole.size;
   return inside && (whole.hookable || total * kWorthwhilePart >= whole.size) ? whole : own;

@@ -35,8 +35,8 @@ class HostCache {
 
   void set_limit(size_t bytes);
 
-  // The range to register for a contiguous region, in a transfer of `total` bytes: the region's
-  // whole allocation if that is worthwhile, or else only the region's own bytes.
+  // The range to register for a region, in a transfer of `total` bytes: the region's whole
+  // allocation if that is worthwhile, or else only the region's bounds.
   static Allocation range_for(const Region& region, size_t total);
 
   // Returns a lasting registration that covers these bytes, or null. The caller counts the hit. An

@@ -19,8 +19,8 @@ void flip_signs(std::byte* elements, size_t size, SignFlip flip) {
 
 bool place(const Region& from, const Placement::Target& to, size_t offset, size_t size) {
   if (!from.intact() || !to.region.intact()) return false;
-  if (from.view.contiguous() && !to.flip.signs) {
-    unpack(from.view.data + offset, to.region.view, offset, size);
+  if (!to.flip.signs) {
+    copy_between(from.view, to.region.view, offset, size);
     return true;
   }
   std::byte scratch[16 * KiB];

@@ -13,17 +13,14 @@
 #include <mutex>
 
 #include "base/bytes.h"
-#include "base/clock.h"
 #include "base/fd.h"
 #include "base/thread.h"
 
 namespace tx::pool {
 namespace {
 
-constexpr size_t kAlignment = 64;
 constexpr size_t kLargestFromMalloc = 64 * KiB;  // up to this size, malloc reuses memory itself
 constexpr size_t kHugePage = 2 * MiB;
-constexpr Duration kIdleTime = 2s;
 
 struct Unmap {
   size_t size;
@@ -89,12 +86,6 @@ void evict_older_than(Time time) {
   Spares evicted;
   std::lock_guard lock(cache.mutex);
   evicted = cache.evict_while([&](const Spare& spare) { return spare.since < time; });
-}
-
-// Eight size classes per power of two, so that tensors of nearly the same size share blocks.
-size_t size_class(size_t size) {
-  size_t step = std::bit_floor(size) / 8;
-  return (size + step - 1) / step * step;
 }
 
 Mapping reuse(size_t size) {
@@ -198,7 +189,28 @@ Block allocate_small(size_t size) {
   return Block(header);
 }
 
+struct Adopted : Header {
+  static constexpr size_t kCapacity = SIZE_MAX;  // marks such a header
+
+  std::shared_ptr<void> owner;
+};
+
 }  // namespace
+
+// There are eight size classes for each power of two.
+size_t size_class(size_t size) {
+  size_t step = std::bit_floor(size) / 8;
+  return (size + step - 1) / step * step;
+}
+
+Block adopt(std::byte* data, std::shared_ptr<void> owner) {
+  auto header = std::make_unique<Adopted>();
+  header->references = 1;
+  header->data = data;
+  header->capacity = Adopted::kCapacity;
+  header->owner = std::move(owner);
+  return Block(static_cast<Header*>(header.release()));
+}
 
 Block allocate(size_t size) {
   if (size <= kLargestFromMalloc) return allocate_small(size);
@@ -217,6 +229,9 @@ Block allocate(size_t size) {
 
 void Block::recycle(Header* header) noexcept {
   if (header->capacity <= TinyBlocks::kLargest && tiny_blocks.keep(header)) return;
+  if (header->capacity == Adopted::kCapacity) {
+    return std::default_delete<Adopted>()(static_cast<Adopted*>(header));
+  }
   if (header->capacity > kLargestFromMalloc) keep_for_reuse({header->data, {header->capacity}});
   std::free(header);
 }
@@ -232,6 +247,11 @@ CacheUser::~CacheUser() {
   if (--cache.users == 0) evicted = cache.evict_while([](const Spare&) { return true; });
 }
 
+bool CacheUser::exists() {
+  std::lock_guard lock(cache.mutex);
+  return cache.users > 0;
+}
+
 void CacheUser::trim() { evict_older_than(Clock::now() - kIdleTime); }
 
 void set_limit(size_t bytes) {
@@ -239,6 +259,11 @@ void set_limit(size_t bytes) {
   std::lock_guard lock(cache.mutex);
   cache.limit = bytes;
   evicted = cache.evict_while([](const Spare&) { return cache.bytes > cache.limit; });
+}
+
+size_t limit() {
+  std::lock_guard lock(cache.mutex);
+  return cache.limit;
 }
 
 size_t cached_bytes() {

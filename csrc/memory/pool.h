@@ -7,13 +7,19 @@
 
 #include <atomic>
 #include <cstddef>
+#include <memory>
 #include <utility>
 
+#include "base/clock.h"
 #include "memory/region.h"
 
 namespace tx::pool {
 
-// Shared ownership of 64-byte aligned memory. Each block is a separate allocation, so keeping one
+// A cached block that is not reused for this long is returned to the system.
+constexpr Duration kIdleTime = 2s;
+constexpr size_t kAlignment = 64;
+
+// Shared ownership of aligned memory. Each block is a separate allocation, so keeping one
 // block keeps no other alive. Unlike a shared_ptr it fits in a void*, so C interfaces can hold it.
 class Block {
  public:
@@ -53,6 +59,11 @@ class Block {
 
 // Throws kLimitExceeded.
 Block allocate(size_t size);
+// Makes a block of memory that is not the pool's. It drops `owner` when it is freed.
+Block adopt(std::byte* data, std::shared_ptr<void> owner);
+// Rounds a size up, so that tensors of nearly the same size share blocks.
+size_t size_class(size_t size);
+
 // The pool caches large blocks only while a CacheUser exists. Whoever holds a CacheUser calls
 // trim() periodically.
 class CacheUser {
@@ -61,12 +72,14 @@ class CacheUser {
   CacheUser(const CacheUser&) = delete;
   ~CacheUser();
 
+  static bool exists();
   // Unmaps the cached blocks that have not been reused lately.
   void trim();
 };
 
 // Limits the total size of the cached large blocks. The limit is 0 until this is called.
 void set_limit(size_t bytes);
+size_t limit();
 size_t cached_bytes();
 
 // The large block that an address lies in, or an empty allocation.

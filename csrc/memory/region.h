@@ -72,6 +72,11 @@ class Region {
     return intact();
   }
 
+  // The range from its lowest byte to its highest.
+  Allocation bounds() const {
+    const auto [low, high] = view.bounds();
+    return {reinterpret_cast<uintptr_t>(view.data) + low, size_t(high - low)};
+  }
   // The allocation that the region lies in; empty if unknown. A movable region must be held first.
   Allocation allocation() const {
     if (!movable()) return array_allocation;
@@ -81,8 +86,9 @@ class Region {
 
   View view;
   int device = kHost;
-  int pinned_by = kHost;        // the GPU whose context has pinned all of this host memory
-  Allocation array_allocation;  // set if the memory is a NumPy array's
+  int pinned_by = kHost;                // the GPU whose context has pinned all of this host memory
+  Allocation array_allocation;          // set if the memory is a NumPy array's
+  uint32_t* version_counter = nullptr;  // autograd's, if peers may write to a torch tensor
 
  private:
   template <class T>

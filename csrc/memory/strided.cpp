@@ -107,6 +107,46 @@ void copy_box(const std::byte* from, std::byte* to, std::span<Loop> loops, size_
   }
 }
 
+template <bool kPack, size_t kRun>
+void copy_listed_runs(std::byte* strided, std::byte* packed, const Axis& axis, size_t run) {
+  for (int64_t i = 0; i < axis.extent; ++i, packed += run) {
+    std::byte* listed = strided + int64_t(axis.offset_of(i));
+    std::memcpy(kPack ? packed : listed, kPack ? listed : packed, kRun ? kRun : run);
+  }
+}
+
+// Copies `run` bytes at each index of the axes, which take `size` bytes in the packed form.
+template <bool kPack>
+void copy_axes(std::byte* strided, std::byte* packed, std::span<const Axis> axes, size_t size,
+               size_t run) {
+  if (std::ranges::none_of(axes, &Axis::indices)) {
+    std::array<Loop, kMaxRank> loops;
+    for (size_t i = 0; i < axes.size(); ++i) {
+      const int64_t count = axes[i].extent, stride = axes[i].stride, step = size /= count;
+      loops[i] = kPack ? Loop{count, stride, step} : Loop{count, step, stride};
+    }
+    copy_box(kPack ? strided : packed, kPack ? packed : strided, {loops.data(), axes.size()}, run);
+  } else if (axes.size() > 1) {
+    size /= axes[0].extent;
+    for (int64_t i = 0; i < axes[0].extent; ++i) {
+      copy_axes<kPack>(strided + int64_t(axes[0].offset_of(i)), packed + i * size, axes.subspan(1),
+                       size, run);
+    }
+  } else {
+    const auto copy = run == 4   ? copy_listed_runs<kPack, 4>
+                      : run == 8 ? copy_listed_runs<kPack, 8>
+                                 : copy_listed_runs<kPack, 0>;
+    copy(strided, packed, axes[0], run);
+  }
+}
+
+// Returns the lowest and the highest multiple of its stride that an axis reaches.
+std::pair<int64_t, int64_t> reach_of(const Axis& axis) {
+  if (!axis.indices) return {0, axis.extent - 1};
+  const auto [lowest, highest] = std::ranges::minmax(std::span(axis.indices, axis.extent));
+  return {lowest, highest};
+}
+
 // Cuts a range of the packed form into boxes, each as large as it can be: some steps along one
 // axis, with all of the axes inside that one. `slab` is the packed size of a step.
 template <bool kPack>
@@ -120,19 +160,18 @@ void copy_range(const View& view, size_t offset, size_t size, std::byte* packed)
       if (offset % larger != 0 || end - offset < larger) break;
       slab = larger;
     }
-    const size_t extent = axes[level].extent;
-    const size_t steps = std::min((end - offset) / slab, extent - offset / slab % extent);
+    const size_t extent = axes[level].extent, first = offset / slab % extent;
+    const size_t steps = std::min((end - offset) / slab, extent - first);
 
-    std::array<Loop, kMaxRank> loops;
-    int64_t step = slab;
-    for (size_t i = level; i < innermost; ++i) {
-      const int64_t count = i == level ? steps : axes[i].extent, stride = axes[i].stride;
-      loops[i - level] = kPack ? Loop{count, stride, step} : Loop{count, step, stride};
-      step /= axes[i + 1].extent;
-    }
-    std::byte* strided = view.data + offset_of(axes.data(), axes.size(), offset);
-    copy_box(kPack ? strided : packed, kPack ? packed : strided, {loops.data(), innermost - level},
-             level == innermost ? steps : axes.back().extent);
+    std::array<Axis, kMaxRank + 1> box;
+    std::ranges::copy(axes.subspan(level), box.begin());
+    box[0].extent = steps;
+    if (box[0].indices) box[0].indices += first;
+    // copy_axes() adds the offset of each step, which an index list gives even the first step.
+    uint64_t origin = offset_of(axes.data(), axes.size(), offset);
+    for (size_t i = 0; i < innermost - level; ++i) origin -= box[i].offset_of(0);
+    copy_axes<kPack>(view.data + int64_t(origin), packed, {box.data(), innermost - level},
+                     steps * slab, level == innermost ? steps : axes.back().extent);
     offset += steps * slab;
     packed += steps * slab;
   }
@@ -147,8 +186,9 @@ View::View(const void* first_element, size_t itemsize, std::span<const Axis> lay
 
   Axis inner{int64_t(itemsize), 1};
   for (auto axis = layout.rbegin(); axis != layout.rend(); ++axis) {
-    if (axis->extent == 1) continue;
-    if (axis->stride == inner.extent * inner.stride) {
+    if (axis->extent == 1) {
+      data += int64_t(axis->offset_of(0));
+    } else if (axis->stride == inner.extent * inner.stride && !axis->indices && !inner.indices) {
       inner.extent *= axis->extent;
     } else {
       axes.push_back(inner);
@@ -159,16 +199,36 @@ View::View(const void* first_element, size_t itemsize, std::span<const Axis> lay
   std::reverse(axes.begin(), axes.end());
 }
 
+Run View::run_at(size_t position, size_t limit) const {
+  limit = std::min(limit, size - position);
+  if (contiguous()) return {int64_t(position), limit};
+  auto offset_at = [&](size_t ahead) {
+    return offset_of(axes.data(), axes.size(), position + ahead);
+  };
+  Run run{offset_at(0), run_size() - position % run_size()};
+  while (run.size < limit && uint64_t(offset_at(run.size)) == run.offset + run.size) {
+    run.size += run_size();
+  }
+  return {run.offset, std::min(run.size, limit)};
+}
+
 std::pair<int64_t, int64_t> View::bounds() const {
   if (contiguous()) return {0, size};
   int64_t low = 0, high = 1;
-  for (const Axis& axis : axes) (axis.stride < 0 ? low : high) += (axis.extent - 1) * axis.stride;
+  for (const Axis& axis : axes) {
+    const auto [lowest, highest] = reach_of(axis);
+    low += (axis.stride < 0 ? highest : lowest) * axis.stride;
+    high += (axis.stride < 0 ? lowest : highest) * axis.stride;
+  }
   return {low, high};
 }
 
 bool View::overlaps_itself() const {
   std::vector<Axis> sorted = axes;
-  for (Axis& axis : sorted) axis.stride = std::abs(axis.stride);
+  for (Axis& axis : sorted) {
+    const auto [lowest, highest] = reach_of(axis);
+    axis = {highest - lowest + 1, std::abs(axis.stride)};
+  }
   std::sort(sorted.begin(), sorted.end(), [](Axis a, Axis b) { return a.stride < b.stride; });
   int64_t covered = 1;
   for (const Axis& axis : sorted) {
@@ -188,6 +248,32 @@ void unpack(const std::byte* from, const View& to, size_t offset, size_t size) {
   if (size == 0) return;
   if (to.contiguous()) return void(std::memcpy(to.data + offset, from, size));
   copy_range<false>(to, offset, size, const_cast<std::byte*>(from));
+}
+
+void copy_between(const View& from, const View& to, size_t offset, size_t size) {
+  if (from.contiguous()) return unpack(from.data + offset, to, offset, size);
+  if (to.contiguous()) return pack(from, offset, size, to.data + offset);
+  const bool has_long_runs = std::min(from.run_size(), to.run_size()) >= kShortestCopiedRun;
+  std::byte scratch[16 << 10];
+  for (const size_t end = offset + size; offset < end; offset += size) {
+    if (has_long_runs) {
+      const CommonRun run = common_run(from, to, offset, end - offset);
+      std::memcpy(to.data + run.to, from.data + run.from, size = run.size);
+    } else {
+      pack(from, offset, size = std::min(sizeof scratch, end - offset), scratch);
+      unpack(scratch, to, offset, size);
+    }
+  }
+}
+
+CommonRun common_run(const View& from, const View& to, size_t position, size_t limit) {
+  // Merging a long row of neighbours again for each short run of the other view would be quadratic.
+  limit = std::min(limit, std::max(from.run_size(), to.run_size()));
+  const bool source_first = from.run_size() < to.run_size();
+  const Run first = (source_first ? from : to).run_at(position, limit);
+  const Run second = (source_first ? to : from).run_at(position, first.size);
+  return {(source_first ? first : second).offset, (source_first ? second : first).offset,
+          second.size};
 }
 
 }  // namespace tx

@@ -1,6 +1,12 @@
 #include "protocol/binding.h"
 
 namespace tx {
+namespace {
+
+// What errors call the value that is written.
+const char* name_of(const Payload& into) { return into.writable ? "target" : "into"; }
+
+}  // namespace
 
 void Binding::bind(Payload* into, OutputLocation output_location) {
   into_ = nullptr;
@@ -28,13 +34,13 @@ void Binding::bind(Payload* into, OutputLocation output_location) {
 }
 
 void Binding::bind_into(Payload& into) {
-  pairs_ = pair_up(message_, into.manifest);
+  pairs_ = pair_up(message_, into.manifest, name_of(into));
   into_ = &into;
   filled_by_.resize(into.regions.size());
   for (const Pair& pair : pairs_) {
     const size_t target = into.manifest.nodes[pair.into_node].value;
     if (!into.regions[target].hold()) {
-      throw Error(ErrorCode::kBadValue, "into", into.manifest.path_to(pair.into_node),
+      throw Error(ErrorCode::kBadValue, name_of(into), into.manifest.path_to(pair.into_node),
                   " lost its memory while the call was waiting: its storage was resized. "
                   "Nothing was written.");
     }
@@ -52,8 +58,8 @@ void Binding::check_conflicts(const std::function<bool(size_t, size_t)>& equal) 
   for (const auto& [first, second] : conflicts_) {
     const size_t a = tensor_of(first), b = tensor_of(second);
     if (message_.tensors[a].signs == message_.tensors[b].signs && equal(a, b)) continue;
-    throw Error(ErrorCode::kMismatch, "into", into_->manifest.path_to(first.into_node), " and into",
-                into_->manifest.path_to(second.into_node),
+    throw Error(ErrorCode::kMismatch, name_of(*into_), into_->manifest.path_to(first.into_node),
+                " and ", name_of(*into_), into_->manifest.path_to(second.into_node),
                 " are the same memory, but the message has different values for them. "
                 "Nothing was written.");
   }

@@ -60,7 +60,9 @@ class Binding {
     for (const auto& [key, number] : output_numbers_) {
       visit(Target{key.first, outputs->regions[number], 0});
     }
-    for (const Pair* pair : filled_by_) visit(target_of(*pair));
+    for (const Pair* pair : filled_by_) {
+      if (pair) visit(target_of(*pair));  // a publication's long strings are not written
+    }
     for (const Conflict& conflict : accepted_) visit(target_of(conflict.second));
   }
 

@@ -11,7 +11,8 @@ constexpr size_t kStaleWants = 16;  // this many are not worth a frame to cancel
 
 // The grace period is a few times what the second copy would cost.
 Duration grace_for(const Incoming& offer) {
-  return std::min(kShortestGrace + 2ns * int64_t(offer.offered_size), kLongestGrace);
+  return std::min(kShortestGrace + 2ns * int64_t(offer.offered_size - offer.shareable_size),
+                  kLongestGrace);
 }
 
 }  // namespace

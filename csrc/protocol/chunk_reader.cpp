@@ -31,6 +31,7 @@ ChunkReader::ChunkReader(Task& task, Transports& transports, Importer* importer,
             {.host = connection_->host_access,
              .gpu = lease_flags & LeaseRequest::kStageGpu ? Access::kNone : connection_->gpu_access,
              .chunk_size = connection_->chunk_size,
+             .shortest_run = pushed_ ? SIZE_MAX : connection_->shortest_run,
              .counted = importer && !(lease_flags & LeaseRequest::kTrial)}) {}
 
 void ChunkReader::take_lease(uint64_t offer, std::string_view detail) {
@@ -50,8 +51,13 @@ void ChunkReader::take_lease(uint64_t offer, std::string_view detail) {
 
 bool ChunkReader::add(std::vector<RemotePieces> pieces) {
   size_t described = described_;
-  for (const RemotePieces& one : pieces) {
-    if ((described += one.descriptor.size * one.descriptor.count) > plan_.size()) return false;
+  for (RemotePieces& one : pieces) {
+    if (one.descriptor.strided) {
+      const auto layout = layouts_.find(described);
+      if (layout == layouts_.end() || layout->second->size != one.descriptor.size) return false;
+      one.layout = layout->second;
+    }
+    if ((described += one.descriptor.size) > plan_.size()) return false;
   }
   described_ = described;
   remote_.erase(remote_.begin(), remote_.begin() + std::exchange(next_remote_, 0));
@@ -157,18 +163,19 @@ bool ChunkReader::build(Batch& batch) {
   batch.start = batch.end = plan_.position();
   while (next_remote_ < remote_.size() && batch.reads.size() < kMaxChunkPieces &&
          batch.end - batch.start < batch_size() && !batch.ends_staged_chunk) {
-    const auto& [descriptor, key, ends_staged_chunk] = remote_[next_remote_];
-    const size_t space = batch_size() - (batch.end - batch.start);
-    const auto local = plan_.next(std::min(descriptor.size - piece_offset_, space), batch.staged);
+    const auto& [descriptor, key, ends_staged_chunk, layout] = remote_[next_remote_];
+    const size_t limit =
+        std::min(descriptor.size - piece_offset_, batch_size() - (batch.end - batch.start));
+    const Run run =
+        layout ? layout->run_at(piece_offset_, limit) : Run{int64_t(piece_offset_), limit};
+    const auto local = plan_.next(run.size, batch.staged);
     if (!local) break;
-    batch.reads.push_back({local->registration, local->address, nullptr,
-                           descriptor.address_of(next_piece_) + piece_offset_, local->size});
+    batch.reads.push_back(
+        {local->registration, local->address, nullptr, descriptor.base + run.offset, local->size});
     if (connection_->mode == Mode::kReadByKey) batch.keys.push_back(key);
     batch.end += local->size;
     if ((piece_offset_ += local->size) < descriptor.size) continue;
     piece_offset_ = 0;
-    if (++next_piece_ < descriptor.count) continue;
-    next_piece_ = 0;
     batch.ends_staged_chunk = ends_staged_chunk;
     ++next_remote_;
   }

@@ -43,6 +43,9 @@ class ChunkReader {
   ChunkReader(const ChunkReader&) = delete;
   ~ChunkReader() { unregister(); }
 
+  // Gives the owner's layout of the tensor that starts at a position of the stream. The layout must
+  // outlive the reader.
+  void add_layout(size_t position, const View& layout) { layouts_[position] = &layout; }
   // Takes the lease that the owner has granted on this offer, if it fits this read, and otherwise
   // sends a Lease frame. `detail` is what follows the LeaseRequest in that frame.
   void take_lease(uint64_t offer, std::string_view detail);
@@ -58,7 +61,7 @@ class ChunkReader {
   uint64_t moved() const;
 
   // The importer calls these as frames arrive. add() takes a chunk's pieces, and returns false if
-  // they would overrun the destinations.
+  // they do not fit the destinations.
   bool add(std::vector<RemotePieces> pieces);
   void on_launched();
   void on_released(std::string_view why_invalid);
@@ -122,8 +125,8 @@ class ChunkReader {
   std::vector<RemotePieces> remote_;
   size_t described_ = 0;  // in bytes
   size_t next_remote_ = 0;
-  uint32_t next_piece_ = 0;
   size_t piece_offset_ = 0;
+  std::map<size_t, const View*> layouts_;
   std::list<Batch> batches_;
 
   std::optional<Duration> stall_timeout_;

@@ -11,12 +11,6 @@ constexpr size_t kTrialSize = 64 * KiB;
 constexpr size_t kMaxListed = 256;  // routes in a list, or GPUs
 constexpr uint64_t kLargestPiece = uint64_t(1) << 48;
 
-struct DescriptorHeader {
-  uint64_t key, base, size;
-  int64_t stride;
-  uint32_t count, indexed;
-};
-
 bool lists(const std::vector<std::string>& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
@@ -97,44 +91,21 @@ std::string trial_bytes(const TrialPattern& pattern) {
   return bytes;
 }
 
-void append_piece(std::vector<Descriptor>& descriptors, uint64_t key, uint64_t address,
-                  uint64_t size) {
-  if (descriptors.empty() || descriptors.back().key != key || descriptors.back().size != size) {
-    return descriptors.push_back({key, address, size});
-  }
-  Descriptor& last = descriptors.back();
-  if (last.count == 1) last.stride = address - last.base;
-  if (last.indices.empty() && last.address_of(last.count) != address) {
-    for (int64_t piece = 0; piece < last.count; ++piece)
-      last.indices.push_back(piece * last.stride);
-    last.stride = 1;
-  }
-  if (!last.indices.empty()) last.indices.push_back(address - last.base);
-  ++last.count;
-}
-
 std::string encode_chunk(ChunkHeader header, std::span<const Descriptor> descriptors) {
   std::string body;
-  body.reserve(sizeof header + descriptors.size() * sizeof(DescriptorHeader));
+  body.reserve(sizeof header + descriptors.size_bytes());
   Writer out(body);
   out.put(header);
-  for (const auto& [key, base, size, stride, count, indices] : descriptors) {
-    out.put(DescriptorHeader{key, base, size, stride, count, !indices.empty()});
-    if (!indices.empty()) out.array(indices);
-  }
+  for (const Descriptor& descriptor : descriptors) out.put(descriptor);
   return body;
 }
 
 std::vector<Descriptor> decode_descriptors(Reader& in) {
   std::vector<Descriptor> descriptors;
-  for (size_t pieces = 0; !in.rest().empty();) {
-    const auto [key, base, size, stride, count, indexed] = in.get<DescriptorHeader>();
-    require(size > 0 && size <= kLargestPiece && count > 0 && (pieces += count) <= kMaxChunkPieces,
+  while (!in.rest().empty()) {
+    const uint64_t size = descriptors.emplace_back(in.get<Descriptor>()).size;
+    require(size > 0 && size <= kLargestPiece && descriptors.size() <= kMaxChunkPieces,
             "a chunk's pieces are out of range");
-    descriptors.push_back({key, base, size, stride, count});
-    if (!indexed) continue;
-    descriptors.back().indices = in.array<int64_t>();
-    require(descriptors.back().indices.size() == count, "a piece has no index");
   }
   return descriptors;
 }

@@ -60,7 +60,7 @@ namespace tx {
 
 // The number of a lease that the owner grants without being asked.
 constexpr uint64_t kGrantedLease = 0;
-// The limit for a chunk, and for a batch. A piece is one contiguous range of bytes.
+// The most descriptors in a chunk, and the most reads in a batch.
 constexpr size_t kMaxChunkPieces = 4096;
 
 using LeaseId = std::pair<uint64_t, uint64_t>;  // the offer, and a number that the reader chooses
@@ -141,23 +141,15 @@ struct ChunkHeader {
   uint64_t connection, flags;
 };
 
-// Describes pieces of the owner's memory that have one size and one key.
-// Piece i starts at base + stride * i or, if there are indices, at base + stride * indices[i].
+// Describes bytes of the owner's memory that have one key.
 struct Descriptor {
   uint64_t key;  // the serial number from a Key frame, or 0 if the memory needs no key
   uint64_t base, size;
-  int64_t stride = 0;
-  uint32_t count = 1;
-  std::vector<int64_t> indices = {};
-
-  uint64_t address_of(uint32_t piece) const {
-    return base + uint64_t(stride) * uint64_t(indices.empty() ? piece : indices[piece]);
-  }
+  // If nonzero, the bytes are one whole tensor, whose layout is in the head (see sources.h).
+  // Otherwise they are contiguous.
+  uint64_t strided = 0;
 };
 
-// Adds a piece. It joins the last descriptor if that has the same key and size.
-void append_piece(std::vector<Descriptor>& descriptors, uint64_t key, uint64_t address,
-                  uint64_t size);
 std::string encode_chunk(ChunkHeader header, std::span<const Descriptor> descriptors);
 std::vector<Descriptor> decode_descriptors(Reader& in);
 

@@ -60,7 +60,8 @@ class ControlLink::LinkConnection final : public Connection {
 
   RequestPtr read(std::vector<Read> reads) override {
     std::vector<DirectCopy::Read> copies;
-    for (const Read& read : reads) copies.push_back({read.from, region_of(read.to, read.size)});
+    for (const Read& read : reads)
+      copies.push_back({region_of(read.from, read.size).view, region_of(read.to, read.size)});
     return std::make_shared<JobRequest>(
         std::make_shared<DirectCopy>(link_.properties.process, std::move(copies)));
   }

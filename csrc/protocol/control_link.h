@@ -19,7 +19,7 @@ class ControlLink {
   struct Properties {
     LinkRoute route;
     PeerHistoryPtr history;
-    bool peer_has_only_a_ticket;
+    bool opened_by_ticket;
     pid_t process;
     bool direct_copy;
   };

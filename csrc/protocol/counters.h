@@ -24,7 +24,8 @@ struct Counters {
     std::map<std::string, uint64_t> transports;
   };
 
-  uint64_t messages_sent = 0, messages_received = 0, fetches = 0, fetches_served = 0, failures = 0;
+  uint64_t messages_sent = 0, messages_received = 0, fetches = 0, fetches_served = 0;
+  uint64_t writes = 0, writes_served = 0, failures = 0;
   ByRoute bytes_sent{}, bytes_received{};
 };
 

@@ -107,8 +107,7 @@ TransportSpec Exporter::check(const OpenRequest& request) const {
   const Profile& profile = link->transports.profile;
   const Preferences& preferences = profile.preferences;
   const std::string& route = request.route;
-  const bool restricted =
-      preferences.is_automatic(route) && link->properties.peer_has_only_a_ticket;
+  const bool restricted = preferences.is_automatic(route) && link->properties.opened_by_ticket;
   if (route == kOverLink) return {route};
   if (route == kCudaIpc || route == kNccl) {
     const bool to_itself = route == kCudaIpc && request.process == profile.process;

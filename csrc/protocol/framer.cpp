@@ -31,8 +31,7 @@ bool Framer::read(Handler& handler) {
     in_done_ += got;
     if (in_done_ < sizeof in_) continue;
     if (in_done_ == sizeof in_) {
-      require(in_.type <= FrameType::kReleased && in_.size <= kMaxBody,
-              "a frame is unknown or too long");
+      require(in_.type <= kLastFrameType && in_.size <= kMaxBody, "a frame is unknown or too long");
       if (in_.type != FrameType::kData) body_.resize(in_.size);
     }
     if (in_done_ == sizeof in_ + in_.size) {

@@ -45,6 +45,7 @@ struct RemotePieces {
   Descriptor descriptor;
   ImportedKeyPtr key;
   bool ends_staged_chunk = false;
+  const View* layout = nullptr;  // set by the reader, if the descriptor is strided
 };
 
 class Importer : public std::enable_shared_from_this<Importer> {

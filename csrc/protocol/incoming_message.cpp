@@ -24,7 +24,8 @@ Error into_moved() {
                "written. Wait for a transfer to end before changing its tensors.");
 }
 
-IncomingMessage::IncomingMessage(std::string head) : head_(std::move(head)) {
+IncomingMessage::IncomingMessage(std::string head, const FindSegment& find_segment)
+    : head_(std::move(head)) {
   Reader in(head_);
   tag = in.text();
   require(tag.size() <= kMaxTag, "a tag is too long");
@@ -46,7 +47,32 @@ IncomingMessage::IncomingMessage(std::string head) : head_(std::move(head)) {
       offered_size += bytes;
     }
   }
+  if (in.rest().empty()) return;
+  sources_ = read_sources(in, manifest, locations_, find_segment);
   require(in.rest().empty(), "a head has stray bytes");
+  is_shared_.resize(sources_.size());
+  for (const Source& source : sources_) shareable_size += source.share ? source.view.size : 0;
+}
+
+const Source& IncomingMessage::source_of(size_t tensor) const {
+  static const Source unknown;
+  return sources_.empty() ? unknown : sources_[tensor];
+}
+
+bool IncomingMessage::lacks_a_segment() const {
+  return std::ranges::any_of(sources_, [](const Source& one) { return one.share && !one.segment; });
+}
+
+const View* IncomingMessage::shared_view(size_t tensor) const {
+  return !is_shared_.empty() && is_shared_[tensor] ? &sources_[tensor].view : nullptr;
+}
+
+uint64_t IncomingMessage::shared_size() const {
+  uint64_t bytes = 0;
+  for (size_t i = 0; i < is_shared_.size(); ++i) {
+    bytes += is_shared_[i] && binding.wants_block(i) ? manifest.tensors[i].size : 0;
+  }
+  return bytes;
 }
 
 bool IncomingMessage::is_inline(size_t tensor) const {
@@ -54,7 +80,7 @@ bool IncomingMessage::is_inline(size_t tensor) const {
 }
 
 bool IncomingMessage::is_wanted(size_t tensor) const {
-  return !is_inline(tensor) && destinations_[tensor].view.size > 0;
+  return !is_inline(tensor) && destinations_[tensor].view.size > 0 && !shared_view(tensor);
 }
 
 std::string IncomingMessage::path_of(size_t tensor) const {
@@ -85,7 +111,9 @@ void IncomingMessage::choose_destinations(bool allow_in_place) {
     });
   }
   for (size_t i = 0; i < locations_.size(); ++i) {
-    if (!is_inline(i) && destinations_[i].view.size == 0) destinations_[i] = new_block(i);
+    if (is_inline(i) || destinations_[i].view.size > 0) continue;
+    const bool shares = source_of(i).share && binding.wants_block(i);
+    destinations_[i] = shares ? hold_shared_block(i) : new_block(i);
   }
 }
 
@@ -126,8 +154,26 @@ Region IncomingMessage::new_block(size_t tensor) {
   return Region({blocks[tensor].get(), manifest.tensors[tensor].size});
 }
 
+// The sender commits only after this, so the block is held before the sender can have dropped it.
+Region IncomingMessage::hold_shared_block(size_t tensor) {
+  const Source& source = sources_[tensor];
+  blocks[tensor] = pool::adopt(source.view.data, source.segment->hold(source.block));
+  is_shared_[tensor] = true;
+  return Region(source.view);
+}
+
+// Comparing and uploading need contiguous bytes, so a strided shared tensor is copied for them.
+void IncomingMessage::pack_if_strided(size_t tensor) {
+  if (!shared_view(tensor) || shared_view(tensor)->contiguous()) return;
+  const pool::Block held = blocks[tensor];
+  destinations_[tensor] = new_block(tensor);
+  is_shared_[tensor] = false;
+  copy_between(sources_[tensor].view, destinations_[tensor].view, 0, manifest.tensors[tensor].size);
+}
+
 void IncomingMessage::clear_destinations() {
-  in_place_ = checking_ties_ = false;
+  in_place_ = checking_ties_ = copied_directly_ = false;
+  is_shared_.assign(is_shared_.size(), false);
   read_ = Read::kNothing;
   for (size_t i = 0; i < locations_.size(); ++i) {
     if (!is_inline(i)) destinations_[i] = {};
@@ -148,6 +194,10 @@ uint64_t IncomingMessage::wanted_size() const {
 
 // ---- Step 3: who moves which tensor ----
 
+bool IncomingMessage::has_bytes_to_move() const {
+  return checking_ties_ || shared_size() < offered_size;
+}
+
 bool IncomingMessage::needs_lease() const {
   for (size_t i = 0; i < locations_.size(); ++i) {
     if (is_wanted(i) && needs_lease(i)) return true;
@@ -161,11 +211,14 @@ bool IncomingMessage::needs_lease(size_t tensor) const {
 }
 
 std::vector<IncomingMessage::Offered> IncomingMessage::offered() const {
+  static const Region nowhere;
   std::vector<Offered> offered;
   for (size_t i = 0; i < locations_.size(); ++i) {
     if (is_inline(i)) continue;
     const TensorSpec& spec = manifest.tensors[i];
-    offered.push_back({i, &destinations_[i], spec.device, spec.pinned_by, needs_lease(i)});
+    const View& source = source_of(i).view;
+    offered.push_back({i, is_wanted(i) ? &destinations_[i] : &nowhere, spec.device, spec.pinned_by,
+                       needs_lease(i), source.contiguous() ? nullptr : &source});
   }
   return offered;
 }
@@ -174,25 +227,42 @@ bool IncomingMessage::is_unread(size_t tensor) const {
   return is_wanted(tensor) && read_ != Read::kAll && !needs_lease(tensor);
 }
 
-bool IncomingMessage::is_direct(size_t tensor) const {
-  const View& view = destinations_[tensor].view;
-  return locations_[tensor] != kLocationOffered && is_unread(tensor) && view.contiguous() &&
-         view.size >= kSmallestDirectRead;
+bool IncomingMessage::is_direct(size_t tensor, bool may_read_process) const {
+  if (!is_unread(tensor)) return false;
+  const View& to = destinations_[tensor].view;
+  const Source& source = source_of(tensor);
+  return source.segment ||
+         (may_read_process && locations_[tensor] != kLocationOffered &&
+          to.size >= kSmallestDirectRead && to.run_size() >= kShortestCopiedRun &&
+          (source.view.contiguous() || source.view.run_size() >= kShortestDirectRun));
 }
 
-std::vector<DirectCopy::Read> IncomingMessage::direct_reads() const {
+std::vector<DirectCopy::Read> IncomingMessage::direct_reads(bool may_read_process) {
+  may_read_process_ = may_read_process;
   std::vector<DirectCopy::Read> reads;
   for (size_t i = 0; i < locations_.size(); ++i) {
-    if (is_direct(i)) reads.push_back({locations_[i], destinations_[i]});
+    if (!is_direct(i, may_read_process)) continue;
+    const Source& source = source_of(i);
+    const View plain(reinterpret_cast<void*>(locations_[i]), manifest.tensors[i].size);
+    reads.push_back({source.view.size ? source.view : plain, destinations_[i], source.segment});
   }
   return reads;
 }
 
-std::pair<std::string, Cursor> IncomingMessage::pull(bool after_direct_copy) const {
+uint64_t IncomingMessage::note_copied() {
+  copied_directly_ = true;
+  uint64_t bytes = 0;
+  for (size_t i = 0; i < locations_.size(); ++i) {
+    if (is_direct(i, may_read_process_) && !source_of(i).segment) bytes += manifest.tensors[i].size;
+  }
+  return bytes;
+}
+
+std::pair<std::string, Cursor> IncomingMessage::pull() const {
   std::string bits = empty_pull();
   std::vector<Region> regions;
   for (size_t i = 0; i < locations_.size(); ++i) {
-    if (!is_unread(i) || (after_direct_copy && is_direct(i))) continue;
+    if (!is_unread(i) || (copied_directly_ && is_direct(i, may_read_process_))) continue;
     bits[i / 8] |= 1 << i % 8;
     regions.push_back(destinations_[i]);
   }
@@ -219,8 +289,13 @@ class IncomingMessage::HostCopies {
 
 std::vector<Placement> IncomingMessage::place() {
   // Conflicts that are left belong to a message that has arrived whole, in its head and in blocks.
-  binding.check_conflicts(
-      [&](size_t a, size_t b) { return bytes_at(destinations_[a]) == bytes_at(destinations_[b]); });
+  binding.check_conflicts([&](size_t a, size_t b) {
+    for (size_t tensor : {a, b}) pack_if_strided(tensor);
+    return bytes_at(destinations_[a]) == bytes_at(destinations_[b]);
+  });
+  binding.for_each_target([&](const Binding::Target& target) {
+    if (target.region.on_gpu()) pack_if_strided(target.tensor);
+  });
   flips_in_place_ = false;
   uploads_ = {};
   flipped_.clear();
@@ -239,7 +314,7 @@ std::vector<Placement> IncomingMessage::place() {
 void IncomingMessage::copy_on_host(const Binding::Target& target, HostCopies& later) {
   const Region& from = destinations_[target.tensor];
   Placement::Target to{target.region, flip_for(target)};
-  const bool is_destination = to.region.view.data == from.view.data;
+  const bool is_destination = to.region.view == from.view;
   if (is_destination && !to.flip.signs) return;
   if (is_inline(target.tensor)) {
     if (!tx::place(from, to, 0, from.view.size)) throw into_moved();
@@ -296,7 +371,7 @@ void IncomingMessage::copy_to_blocks(const Download& download) {
   back_up(download);
   for (size_t i = 0; i < locations_.size(); ++i) {
     if (is_inline(i)) blocks[i] = {};
-    if (!blocks[i]) continue;
+    if (!blocks[i] || shared_view(i)) continue;
     destinations_[i] = Region({blocks[i].get(), manifest.tensors[i].size});
     if (binding.wants_block(i)) manifest.tensors[i].signs = 0;  // place() has applied them
   }

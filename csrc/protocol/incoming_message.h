@@ -5,7 +5,7 @@
 // 1. bind() pairs the tensors with those of `into`, or with new ones. See binding.h.
 // 2. choose_destinations() picks the memory that each offered tensor is first written to. That is
 //    one of its targets where possible ("in place"), and otherwise a block of the receive pool. An
-//    inline tensor is in the head already.
+//    inline tensor is in the head already, and a shared tensor stays where it is.
 // 3. offered(), direct_reads() and pull() divide the tensors among a transport, the direct copy
 //    and the link, in that order.
 // 4. place() copies each tensor from its destination to the rest of its targets.
@@ -24,6 +24,7 @@
 #include "memory/direct_copy.h"
 #include "memory/local_copy.h"
 #include "memory/pool.h"
+#include "protocol/sources.h"
 #include "protocol/tie_check.h"
 
 namespace tx {
@@ -43,18 +44,26 @@ class IncomingMessage {
     const Region* destination;
     int source, source_pinned_by;  // GPU ordinals in the owner's process, or kHost
     bool needs_lease;              // only a transport can move it
+    const View* layout;            // at the owner, if it is strided and the head has that
   };
   // Copies a tensor from a GPU to the host, and waits for that.
   using Download = std::function<void(const Region& on_gpu, std::byte* to)>;
 
   // Decodes and validates the head.
-  explicit IncomingMessage(std::string head);
+  explicit IncomingMessage(std::string head, const FindSegment& find_segment = {});
   IncomingMessage(const IncomingMessage&) = delete;  // it points into itself
 
   size_t head_size() const { return head_.size(); }
   uint64_t inline_size() const { return size - offered_size; }
   // Returns a tensor's path in the value, for errors.
   std::string path_of(size_t tensor) const;
+
+  // Whether a tensor is to be shared, but its segment could not be mapped.
+  bool lacks_a_segment() const;
+  // Returns the sender's own memory, if that is where the tensor's block lies. It may be strided.
+  const View* shared_view(size_t tensor) const;
+  // The bytes of the tensors that the receive gets as the sender's own memory.
+  uint64_t shared_size() const;
 
   // Step 1. `into` may be null. Throws kMismatch or kBadValue.
   void bind(Payload* into, OutputLocation output_location);
@@ -76,14 +85,18 @@ class IncomingMessage {
   void end_round(const Job& job);
 
   // Step 3.
+  bool has_bytes_to_move() const;
   bool needs_lease() const;
   // A tensor that is not to be read now has an empty destination.
   std::vector<Offered> offered() const;
   // Records that transports have read the tensors that need a lease or, with `all`, every tensor.
   void note_read(bool all) { read_ = all ? Read::kAll : Read::kLeased; }
-  std::vector<DirectCopy::Read> direct_reads() const;
+  // If process_vm_readv is not allowed, these are only the tensors in mapped segments.
+  std::vector<DirectCopy::Read> direct_reads(bool may_read_process);
+  // Records that the last direct_reads() have succeeded. Returns the bytes of process_vm_readv.
+  uint64_t note_copied();
   // Returns the body of the Pull for the tensors that are left, and where their Data goes.
-  std::pair<std::string, Cursor> pull(bool after_direct_copy) const;
+  std::pair<std::string, Cursor> pull() const;
   std::string empty_pull() const { return std::string((locations_.size() + 7) / 8, '\0'); }
 
   // Step 4. Copies the inline tensors at once, and returns the host copies that are left to do.
@@ -107,9 +120,10 @@ class IncomingMessage {
 
   std::string_view tag;
   Manifest manifest;
-  uint64_t size = 0;          // the bytes of all its tensors
-  uint64_t offered_size = 0;  // the bytes of those that are not inline
-  bool from_gpu = false;      // whether the owner has any of them on a GPU
+  uint64_t size = 0;            // the bytes of all its tensors
+  uint64_t offered_size = 0;    // the bytes of those that are not inline
+  uint64_t shareable_size = 0;  // the bytes of those that are to be shared
+  bool from_gpu = false;        // whether the owner has any of them on a GPU
   Binding binding{manifest};
   std::vector<pool::Block> blocks;  // for each tensor; empty if it has no block
 
@@ -122,10 +136,13 @@ class IncomingMessage {
   void choose_round_destinations();
   bool can_be_destination(const Binding::Target& target) const;
   Region new_block(size_t tensor);
+  Region hold_shared_block(size_t tensor);
+  void pack_if_strided(size_t tensor);
+  const Source& source_of(size_t tensor) const;
 
   bool needs_lease(size_t tensor) const;
   bool is_unread(size_t tensor) const;
-  bool is_direct(size_t tensor) const;
+  bool is_direct(size_t tensor, bool may_read_process) const;
 
   void copy_on_host(const Binding::Target& target, HostCopies& later);
   void copy_to_gpu(const Binding::Target& target, HostCopies& later);
@@ -134,11 +151,14 @@ class IncomingMessage {
   std::string head_;
   std::vector<uint64_t> locations_;   // for each tensor, as in wire.h
   std::vector<Region> destinations_;  // for each tensor
+  std::vector<Source> sources_;       // for each tensor, unless the head has no sources
+  std::vector<bool> is_shared_;       // likewise
   std::unique_ptr<TieCheck> tie_check_;
   bool checking_ties_ = false;
   bool in_place_ = false;
   bool flips_in_place_ = false;
   Read read_ = Read::kNothing;
+  bool may_read_process_ = false, copied_directly_ = false;
   Uploads uploads_;
   std::vector<pool::Block> flipped_;  // sources of uploads whose signs had to change
 };

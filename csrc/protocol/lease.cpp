@@ -26,11 +26,14 @@ Lease::Lease(std::shared_ptr<Exporter> exporter, LeaseId id, std::shared_ptr<Own
       end_(std::move(end)),
       tensors_(std::move(tensors)),
       pushed_(flags & LeaseRequest::kPushed),
-      plan_(link_.transports, end_->running->source, pointers_to(tensors_.regions),
-            {.host = end_->connection->host_access,
-             .gpu = flags & LeaseRequest::kStageGpu ? Access::kNone : end_->connection->gpu_access,
-             .chunk_size = end_->connection->chunk_size,
-             .counted = !(flags & LeaseRequest::kTrial)}),
+      plan_(
+          link_.transports, end_->running->source, pointers_to(tensors_.regions),
+          {.host = end_->connection->host_access,
+           .gpu = flags & LeaseRequest::kStageGpu ? Access::kNone : end_->connection->gpu_access,
+           .chunk_size = end_->connection->chunk_size,
+           .shortest_run =
+               pushed_ ? SIZE_MAX : std::max(end_->connection->shortest_run, kShortestDescribedRun),
+           .counted = !(flags & LeaseRequest::kTrial)}),
       announced_(id.second != kGrantedLease) {}
 
 bool Lease::grant() {
@@ -127,11 +130,11 @@ bool Lease::build(Chunk& chunk) {
   }
   if (!plan_.claim_buffer(chunk.staged, *this, end_.get())) return false;
   for (size_t pieces = 0; pieces < kMaxChunkPieces; ++pieces) {
-    const std::optional<Plan::Piece> piece = plan_.next(SIZE_MAX, chunk.staged);
+    const std::optional<Plan::Piece> piece = plan_.next_to_describe(chunk.staged);
     if (!piece) break;
     if (piece->registration) end_->send_key(*piece->registration);
-    append_piece(chunk.descriptors, piece->registration ? piece->registration->serial : 0,
-                 piece->address, piece->size);
+    chunk.descriptors.push_back({piece->registration ? piece->registration->serial : 0,
+                                 piece->address, piece->size, piece->strided});
   }
   plan_.copy(chunk.staged, Direction::kPack, *this);
   return chunk.built = true;
@@ -144,9 +147,7 @@ void Lease::send(Chunk& chunk) {
              encode_chunk({end_->number, flags}, chunk.descriptors));
   chunk.sent = true;
   for (const Descriptor& descriptor : std::exchange(chunk.descriptors, {})) {
-    for (uint32_t piece = 0; pushed_ && piece < descriptor.count; ++piece) {
-      unpushed_.push_back({descriptor.address_of(piece), descriptor.size});
-    }
+    if (pushed_) unpushed_.push_back({descriptor.base, descriptor.size});
   }
 }
 

@@ -2,7 +2,7 @@
 
 namespace tx {
 
-Link::Link(Opening opening, Receiver& receiver, Transports& transports,
+Link::Link(Opening opening, Receiver& receiver, Writes& writes, Transports& transports,
            const Publications& publications)
     : id(opening.id),
       framer(std::move(opening.channel)),
@@ -18,6 +18,7 @@ Link::Link(Opening opening, Receiver& receiver, Transports& transports,
       prefers_backend(opening.prefers_backend),
       history(std::move(opening.history)),
       receiver_(receiver),
+      writes_(writes),
       transports_(transports) {
   sender.read_by_backend = prefers_backend;
   sender.history = history.get();
@@ -27,6 +28,7 @@ Link::Link(Opening opening, Receiver& receiver, Transports& transports,
 void Link::close(const Error& error) {
   sender.fail_all(error);
   receiver_.close(receive_state, error);
+  writes_.on_link_closed(receive_state);
   if (sender.exporter) sender.exporter->on_link_closed();
   if (receive_state.importer) receive_state.importer->on_link_closed();
   if (control_) control_->on_link_closed();
@@ -36,7 +38,7 @@ const ControlLinkPtr& Link::control() {
   if (control_) return control_;
   const bool direct_copy =
       receive_state.route == LinkRoute::kShm && receive_state.why_not_direct.empty();
-  const ControlLink::Properties properties{receive_state.route, history, !receive_state.peer,
+  const ControlLink::Properties properties{receive_state.route, history, !is_between_members(),
                                            receive_state.process, direct_copy};
   return control_ = std::make_shared<ControlLink>(transports_, framer, sender, properties);
 }
@@ -52,16 +54,16 @@ Cursor* Link::sink(const Frame& frame, size_t size) {
 }
 
 void Link::handle(const Frame& frame, std::string& body) {
-  // On a link that a ticket opened, the ticket's holder may only fetch, and the owner may only
-  // answer.
+  // On a link that a ticket opened, the ticket's holder may only fetch and write, and the owner may
+  // only answer.
   const bool reader = !receive_state.peer;
-  const bool member = !reader && receive_state.peer->role == Peer::Role::kMember;
-  if (frame.type >= FrameType::kProfile) {
+  const bool member = is_between_members();
+  if (frame.type >= FrameType::kProfile && frame.type <= FrameType::kReleased) {
     require(receive_state.importer != nullptr, "an answer to nothing");
     return receive_state.importer->handle(frame, body, receive_state.offers.size());
   }
   if (frame.type >= FrameType::kQuery && frame.type < FrameType::kUseLink) {
-    require(reader || member, "a request from a ticket's owner");
+    require(reader || member || sender.has_written(), "a request from a ticket's owner");
     if (!sender.exporter) sender.exporter = std::make_shared<Exporter>(control());
     return sender.exporter->handle(frame, body, sender.offer(frame.id));
   }
@@ -70,7 +72,7 @@ void Link::handle(const Frame& frame, std::string& body) {
     case FrameType::kData:
     case FrameType::kCommit:
     case FrameType::kWithdraw:
-      require(!reader, "a message from a ticket's holder");
+      require(!reader || receive_state.last_write != 0, "a message from a ticket's holder");
       return receiver_.handle(receive_state, frame, body);
     case FrameType::kStarved:
       require(member, "flow control on a ticket's link");
@@ -83,6 +85,10 @@ void Link::handle(const Frame& frame, std::string& body) {
       require(reader, "a fetch on a link for messages");
       if (assemble(frame, body)) sender.handle(frame, std::exchange(request_, {}));
       return;
+    case FrameType::kWrite:
+      require(reader, "a write on a link for messages");
+      if (!assemble(frame, body)) return;
+      return writes_.on_write(receive_state, history, frame, std::exchange(request_, {}));
     case FrameType::kUseLink:
       sender.read_by_backend = false;
       return;
@@ -103,7 +109,7 @@ void Link::send_bye(std::string_view reason) noexcept try {
   // The peer will see the link end, and not know why.
 }
 
-// The fragments of a Fetch arrive in a row. Returns true after the last.
+// The fragments of a Fetch or a Write arrive in a row. Returns true after the last.
 bool Link::assemble(const Frame& frame, std::string_view fragment) {
   require(request_.size() + fragment.size() <= kMaxRequest, "a request is too long");
   request_ += fragment;

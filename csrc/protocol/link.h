@@ -1,10 +1,10 @@
 // A link: the authenticated connection to a peer. It checks that the peer may send each frame, and
-// passes the frame to the Sender, the Receiver, the Exporter or the Importer.
+// passes the frame to the Sender, the Receiver, the Exporter, the Importer or the Writes.
 // Used under the engine's lock.
 #pragma once
 
-#include "protocol/receiver.h"
 #include "protocol/sender.h"
+#include "protocol/writes.h"
 
 namespace tx {
 
@@ -24,7 +24,7 @@ class Link final : Framer::Handler {
     PeerHistoryPtr history = {};
   };
 
-  Link(Opening opening, Receiver& receiver, Transports& transports,
+  Link(Opening opening, Receiver& receiver, Writes& writes, Transports& transports,
        const Publications& publications);
 
   // Both throw if the link is to end, and return false if there was nothing to do.
@@ -56,14 +56,18 @@ class Link final : Framer::Handler {
     receiver_.note_head(receive_state, frame.id, body);
   }
 
+  bool is_between_members() const {
+    return receive_state.peer && receive_state.peer->role == Peer::Role::kMember;
+  }
   bool assemble(const Frame& frame, std::string_view fragment);
 
   const ControlLinkPtr& control();
 
   Receiver& receiver_;
+  Writes& writes_;
   Transports& transports_;
   ControlLinkPtr control_;  // null until a transport is needed
-  std::string request_;     // the fragments of a Fetch that is still arriving
+  std::string request_;     // the fragments of a Fetch or a Write that is still arriving
 };
 
 }  // namespace tx

@@ -126,6 +126,11 @@ class OfferRead final : public StoppableTask {
     reader_.emplace(*this, transports_, importer_.get(), end, std::move(destinations),
                     (whole ? uint64_t(LeaseRequest::kWhole) : 0) |
                         (stage_gpu ? uint64_t(LeaseRequest::kStageGpu) : 0));
+    size_t position = 0;
+    for (uint32_t i : group) {
+      if (tensors_[i].layout) reader_->add_layout(position, *tensors_[i].layout);
+      position += tensors_[i].destination->view.size;
+    }
     reader_->take_lease(offer_, bits);
   }
 

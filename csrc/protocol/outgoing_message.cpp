@@ -27,6 +27,7 @@ void OutgoingMessage::describe(const Payload& payload, std::string_view tag) {
 bool OutgoingMessage::fill(const Payload& payload, bool in_background) {
   keep_alive_ = payload.keep_alive;
   fence_ = payload.fence;
+  share_ = payload.share;
   size_t at = head.size();
   head.resize(at + inline_size_);
   for (size_t i = 0; i < tensor_count_; ++i) {
@@ -51,14 +52,24 @@ void OutgoingMessage::clear() {
   size = inline_size_ = 0;
 }
 
-bool OutgoingMessage::locate(bool with_addresses) {
+bool OutgoingMessage::locate(bool on_this_host, std::set<shared::SegmentPtr>& segments) {
+  SourceWriter sources;
   for (auto& [index, region, needs_lease] : offered_) {
     if (!region.hold()) return false;
-    if (with_addresses && region.view.contiguous() && !needs_lease) {
-      uint64_t address = reinterpret_cast<uintptr_t>(region.view.data);
+    const View& view = region.view;
+    const bool is_readable = on_this_host && !needs_lease;
+    if (is_readable && (view.contiguous() || has_long_runs(region))) {
+      uint64_t address = reinterpret_cast<uintptr_t>(view.data);
       std::memcpy(&head[locations_at_ + index * sizeof address], &address, sizeof address);
     }
+    if (const auto location = is_readable ? shared::locate(view) : std::nullopt) {
+      sources.add(index, view, &*location, share_);
+      segments.insert(location->segment);
+    } else if (!view.contiguous() && has_long_runs(region)) {
+      sources.add(index, view, nullptr, false);
+    }
   }
+  sources.append_to(head);
   return true;
 }
 

@@ -4,7 +4,10 @@
 // under the engine's lock. clear() keeps the buffers, so that reusing it allocates nothing.
 #pragma once
 
+#include <set>
+
 #include "protocol/payload.h"
+#include "protocol/sources.h"
 
 namespace tx {
 
@@ -18,9 +21,10 @@ class OutgoingMessage {
   bool fill(const Payload& payload, bool in_background);
   void clear();
 
-  // Holds the offered tensors where they are now and, for a peer that may use the direct copy,
-  // writes their addresses into the head. Returns false if a tensor has lost its memory.
-  bool locate(bool with_addresses);
+  // Holds the offered tensors where they are now, and completes the head. For a peer on this host
+  // that includes their addresses, and adds the shared segments that they lie in to `segments`.
+  // Returns false if a tensor has lost its memory.
+  bool locate(bool on_this_host, std::set<shared::SegmentPtr>& segments);
   bool intact() const;
   // Returns all the offered regions.
   std::vector<Region> offered() const;
@@ -50,6 +54,7 @@ class OutgoingMessage {
   std::vector<Offered> offered_;
   std::weak_ptr<void> keep_alive_;
   FencePtr fence_;
+  bool share_ = false;
   uint64_t inline_size_ = 0;
   size_t tensor_count_ = 0;
   size_t tag_end_ = 0, locations_at_ = 0;  // offsets in the head

@@ -24,7 +24,8 @@ Role role_of(const Node& node) {
 
 class Pairer {
  public:
-  Pairer(const Manifest& message, const Manifest& into) : message_(message), into_(into) {
+  Pairer(const Manifest& message, const Manifest& into, const char* name)
+      : message_(message), into_(into), name_(name) {
     tensors.reserve(into_.tensors.size());
     match(0, 0);
   }
@@ -34,7 +35,7 @@ class Pairer {
  private:
   template <class... Parts>
   [[noreturn]] void mismatch(uint32_t into_node, const Parts&... problem) const {
-    throw Error(ErrorCode::kMismatch, "into", into_.path_to(into_node), problem...,
+    throw Error(ErrorCode::kMismatch, name_, into_.path_to(into_node), problem...,
                 ". Nothing was written.");
   }
 
@@ -121,6 +122,7 @@ class Pairer {
 
   const Manifest& message_;
   const Manifest& into_;
+  const char* const name_;
 };
 
 }  // namespace
@@ -146,12 +148,12 @@ std::string canonical_key(int64_t key) {
   return identity;
 }
 
-std::vector<Pair> pair_up(const Manifest& message, const Manifest& into) {
-  return Pairer(message, into).tensors;
+std::vector<Pair> pair_up(const Manifest& message, const Manifest& into, const char* name) {
+  return Pairer(message, into, name).tensors;
 }
 
 std::vector<Pair> pair_up_containers(const Manifest& message, const Manifest& into) {
-  return Pairer(message, into).containers;
+  return Pairer(message, into, "into").containers;
 }
 
 }  // namespace tx

@@ -21,8 +21,8 @@ std::string canonical_key(int64_t key);
 
 // Returns the pairs, in the message's order. Dicts match by key, whatever their order or type;
 // lists and tuples match each other; any plain leaf matches any other, and a kCustom node that
-// holds no tensor counts as one. Throws kMismatch.
-std::vector<Pair> pair_up(const Manifest& message, const Manifest& into);
+// holds no tensor counts as one. Throws kMismatch, which calls `into` by `name`.
+std::vector<Pair> pair_up(const Manifest& message, const Manifest& into, const char* name);
 // Likewise, for the containers of `into` that are targets. Outer ones come first.
 std::vector<Pair> pair_up_containers(const Manifest& message, const Manifest& into);
 

@@ -18,7 +18,7 @@ using TransferPtr = std::shared_ptr<Transfer>;
 struct Peer {
   enum class Role {
     kMember,     // named by its address, so messages may go both ways
-    kPublisher,  // named by a ticket, so this endpoint may only fetch from it
+    kPublisher,  // named by a ticket, so this endpoint may only fetch from it and write to it
     kAlias,      // named as "host:port", so it stands for the member that answers there
   };
 

@@ -8,6 +8,8 @@ namespace {
 // One kernel launch packs any number of small GPU tensors, but up to this many are quicker to copy
 // one by one.
 constexpr size_t kFewTensors = 4;
+// Memory is registered for one transfer's runs only if they cover this part of it.
+constexpr size_t kSparsestTransient = 4;
 
 uintptr_t start_of(const Region& region) { return reinterpret_cast<uintptr_t>(region.view.data); }
 
@@ -66,20 +68,29 @@ Coverage Plan::look_up(const Region& region) const {
   const View& view = region.view;
   const Access access = region.on_gpu() ? options_.gpu : options_.host;
   if (region.on_gpu() && access == Access::kNone) return StagingReason::kOutOfReach;
-  if (!view.contiguous()) return StagingReason::kStrided;
+  if (!view.contiguous() && !can_move_runs(region)) return StagingReason::kStrided;
   if (access == Access::kNone) return StagingReason::kOutOfReach;
   if (!region.on_gpu() && access == Access::kRegistered) {
     if (view.size <= kLargestUnregistered &&
         HostCache::range_for(region, size_).size <= kLargestUnregistered) {
       return StagingReason::kSmall;
     }
-    return transports_.platform.host_cache().find(*domain_.transport, start_of(region), view.size);
+    const Allocation bounds = region.bounds();
+    return transports_.platform.host_cache().find(*domain_.transport, bounds.start, bounds.size);
   }
   if (view.size <= kLargestUnregistered && (!region.on_gpu() || regions_.size() > kFewTensors)) {
     return StagingReason::kSmall;
   }
   return access == Access::kDirect ? Coverage()
                                    : domain_.gpu_cache->find(start_of(region), view.size);
+}
+
+// On a GPU, one launch of the gather kernel is quicker than a copy for each run.
+bool Plan::can_move_runs(const Region& region) const {
+  if (region.on_gpu() || region.view.run_size() < options_.shortest_run) return false;
+  if (options_.host != Access::kRegistered) return true;
+  const Allocation range = HostCache::range_for(region, size_);
+  return range.hookable || range.size <= kSparsestTransient * size_;
 }
 
 bool Plan::is_unresolved(size_t index) const {
@@ -132,7 +143,7 @@ void Plan::register_the_rest() {
   for (size_t i = 0; i < regions_.size() && !abandoned_; ++i) {
     if (!is_unresolved(i)) continue;
     const Region& region = *regions_[i];
-    const uintptr_t address = start_of(region);
+    const Allocation bounds = region.bounds();
     const Allocation range =
         region.on_gpu() ? region.allocation() : HostCache::range_for(region, size_);
     Coverage& coverage = coverage_[i];
@@ -140,10 +151,10 @@ void Plan::register_the_rest() {
       coverage = known->second;
     } else if (region.on_gpu()) {
       coverage =
-          domain_.gpu_cache->acquire(*domain_.transport, address, region.view.size, region.device);
+          domain_.gpu_cache->acquire(*domain_.transport, bounds.start, bounds.size, region.device);
     } else {
-      coverage = transports_.platform.host_cache().acquire(*domain_.transport, address,
-                                                           region.view.size, range);
+      coverage = transports_.platform.host_cache().acquire(*domain_.transport, bounds.start,
+                                                           bounds.size, range);
     }
     if (coverage.staging && coverage.staging != StagingReason::kOverlap && range.start) {
       refused.emplace(range.start, *coverage.staging);
@@ -194,6 +205,13 @@ std::optional<Plan::Piece> Plan::next(size_t limit, StagedBytes& staged) {
     const Piece piece = stage(limit, staged);
     return piece.size ? std::optional(piece) : std::nullopt;
   }
+  if (const Region& region = *regions_[index_]; !region.view.contiguous()) {
+    const Run run = region.view.run_at(offset_, limit);
+    const Piece piece{coverage_[index_].registration.get(), start_of(region) + run.offset,
+                      run.size};
+    consume(run.size);
+    return piece;
+  }
   // Adjacent tensors under one registration are merged into one piece.
   Piece piece{coverage_[index_].registration.get(), start_of(*regions_[index_]) + offset_, 0};
   do {
@@ -202,7 +220,19 @@ std::optional<Plan::Piece> Plan::next(size_t limit, StagedBytes& staged) {
     consume(size);
   } while (piece.size < limit && piece.registration && index_ < regions_.size() &&
            coverage_[index_].registration.get() == piece.registration &&
+           regions_[index_]->view.contiguous() &&
            start_of(*regions_[index_]) == piece.address + piece.size);
+  return piece;
+}
+
+std::optional<Plan::Piece> Plan::next_to_describe(StagedBytes& staged) {
+  if (index_ == regions_.size() || coverage_[index_].staging ||
+      regions_[index_]->view.contiguous()) {
+    return next(SIZE_MAX, staged);
+  }
+  const Region& region = *regions_[index_];
+  const Piece piece{coverage_[index_].registration.get(), start_of(region), region.view.size, true};
+  consume(piece.size);
   return piece;
 }
 

@@ -30,6 +30,7 @@ class Plan {
   struct Options {
     Access host, gpu;
     size_t chunk_size;
+    size_t shortest_run;  // a strided tensor with shorter runs is staged
     bool counted = true;  // whether its staged bytes count in stats()
   };
 
@@ -38,6 +39,7 @@ class Plan {
     const Registration* registration;
     uintptr_t address;
     size_t size;
+    bool strided = false;  // it is a whole strided tensor instead, and `address` is View::data
   };
 
   // The regions must outlive the plan.
@@ -65,6 +67,8 @@ class Plan {
   // Returns the next piece, of up to `limit` bytes, and adds it to `staged` if it is staged.
   // Returns nothing at the end of the stream, or if the bounce buffer is full.
   std::optional<Piece> next(size_t limit, StagedBytes& staged);
+  // Like next() with no limit, but a strided tensor that stays in place is a single piece.
+  std::optional<Piece> next_to_describe(StagedBytes& staged);
   // Starts the copies between the tensors and the bounce buffer. They skip a tensor whose storage
   // has been freed or moved; the transfer then fails when it ends.
   void copy(StagedBytes& staged, Direction direction, Task& task);
@@ -73,6 +77,7 @@ class Plan {
 
  private:
   Coverage look_up(const Region& region) const;
+  bool can_move_runs(const Region& region) const;
   // Whether that region needs a registration that it lacks, and is not staged instead.
   bool is_unresolved(size_t index) const;
   void count_hits() const;

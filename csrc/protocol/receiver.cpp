@@ -1,33 +1,31 @@
 // The calls and the frames that reach the receiver.
 #include "protocol/receiver.h"
 
+#include "protocol/publications.h"
+
 namespace tx {
 namespace {
 
 constexpr Duration kReportInterval = 20ms;
 constexpr size_t kJobsPerPoll = 64;  // so that a poll's cost does not grow with the backlog
 
-Error fetch_refused(const ReceiveState& link, Withdrawal why, std::string_view detail) {
-  switch (why) {
-    case Withdrawal::kClosed:
-      return Error(ErrorCode::kPeerLost, "Lost ", link.peer->address.redacted(),
-                   ": it closed its endpoint.");
-    case Withdrawal::kBadSelection:
-      return Error(ErrorCode::kMismatch, detail);
-    case Withdrawal::kWrongKey:
-      return Error(ErrorCode::kUnauthorized,
-                   "The owner did not issue this ticket, or it is damaged.");
-    case Withdrawal::kMoved:
-      return Error(ErrorCode::kOther,
-                   "A published tensor has lost its memory: the owner resized its "
-                   "storage. Publish with copy=True to keep a snapshot.");
-    case Withdrawal::kOverloaded:
-      return Error(ErrorCode::kLimitExceeded,
-                   "This endpoint has too many fetches open at the owner. "
-                   "Wait for some of them first.");
-    default:
-      return Error(ErrorCode::kTicketExpired, "The owner has released this ticket.");
+// A peer passes the descriptor of a segment once, ahead of the first head that names it. Returns
+// null, and sets `why_not`, if the segment cannot be mapped.
+shared::SegmentPtr find_segment(ReceiveState& link, uint64_t id, std::optional<Error>& why_not) {
+  constexpr size_t kMaxSegments = 1024;
+  if (const auto known = link.segments.find(id); known != link.segments.end()) return known->second;
+  if (why_not) return nullptr;
+  for (const Fd& file : link.framer.channel().take_descriptors()) {
+    require(link.segments.size() < kMaxSegments, "too many segments");
+    why_not = error_of([&] {
+      const shared::SegmentPtr segment = shared::Segment::open(file);
+      link.segments.emplace(segment->id(), segment);
+    });
+    if (why_not && why_not->code() == ErrorCode::kPeerLost) throw *why_not;
   }
+  if (link.segments.contains(id)) return link.segments[id];
+  if (!why_not) why_not = os_error("accept shared memory", EMFILE);
+  return nullptr;
 }
 
 // Returns false, with nothing written, if the storage of a target has moved.
@@ -60,7 +58,7 @@ void Receiver::receive(const TransferPtr& receive) {
 
 void Receiver::fetch(const TransferPtr& fetch, ReceiveState& link) {
   link.fetches.emplace(fetch->id, fetch);
-  const Secret proof = derive(fetch->ticket.owner.secret, bytes_of(link.salt));
+  const Secret proof = Publications::proof_of(fetch->ticket.owner.secret, link.salt);
   link.framer.post(FrameType::kFetch, fetch->id, fetch->ticket.publication,
                    std::string(bytes_of(proof)) + fetch->request);
 }
@@ -80,6 +78,11 @@ void Receiver::cancel(const TransferPtr& transfer, ReceiveState* link) {
   match_all();
 }
 
+void Receiver::resume(Transfer& write) {
+  write.held_back = false;
+  if (write.match) advance(write.match);
+}
+
 // ---- Links and peers that end ----
 
 void Receiver::close(ReceiveState& link, const Error& error) {
@@ -92,6 +95,11 @@ void Receiver::close(ReceiveState& link, const Error& error) {
     advance(message);
   }
   match_all();
+}
+
+void Receiver::fail_fetches(ReceiveState& link, const Error& error) {
+  for (const auto& [id, fetch] : std::exchange(link.fetches, {})) transfers_.fail(*fetch, error);
+  while (!link.offers.empty()) fail(IncomingPtr(link.offers.begin()->second), error);
 }
 
 void Receiver::on_lost(const PeerPtr& peer) {
@@ -162,6 +170,11 @@ Cursor* Receiver::sink(ReceiveState& link, const Frame& frame, size_t size) {
 void Receiver::on_head(ReceiveState& link, const Frame& frame, std::string& body) {
   note_head(link, frame.id, body);
   std::string& partial = link.partial_head;
+  if (!link.peer && !link.fetches.contains(frame.id)) {  // its write has been refused
+    require(frame.id == link.last_write && frame.id != 0, "a message from a ticket's holder");
+    if (link.importer) link.importer->decline_grant(frame.id);
+    return std::string().swap(partial);
+  }
   if ((frame.flags & kMore) || !partial.empty()) {
     require(partial.empty() || frame.id == link.partial_id, "interleaved heads");
     require(partial.size() + body.size() <= kMaxHead, "a head is too long");
@@ -169,7 +182,7 @@ void Receiver::on_head(ReceiveState& link, const Frame& frame, std::string& body
     link.partial_id = frame.id;
     if (frame.flags & kMore) return;
   }
-  const bool fetched = link.peer->role == Peer::Role::kPublisher;
+  const bool fetched = !link.peer || link.peer->role == Peer::Role::kPublisher;
   if (!fetched) {
     // Messages that are still unread on a link that the sender has replaced would be out of order.
     require(frame.arg >= link.peer->epoch, "a message on a link that it has replaced");
@@ -177,7 +190,12 @@ void Receiver::on_head(ReceiveState& link, const Frame& frame, std::string& body
     if (partial.empty() && deliver_as_expected(link, body)) return;
   }
 
-  auto message = std::make_shared<Incoming>(std::exchange(partial.empty() ? body : partial, {}));
+  std::optional<Error> unmapped;
+  auto message = std::make_shared<Incoming>(
+      std::exchange(partial.empty() ? body : partial, {}),
+      [&](uint64_t segment) { return find_segment(link, segment, unmapped); });
+  if (unmapped) link.framer.post(FrameType::kUnmapped);
+  if (message->lacks_a_segment()) return refuse_unmapped(link, frame.id, *message, *unmapped);
   message->peer = link.peer;
   message->route = link.route;
   message->id = frame.id;
@@ -191,6 +209,19 @@ void Receiver::on_head(ReceiveState& link, const Frame& frame, std::string& body
     message->sender_is_blocked = frame.flags & kBlocking;
   }
   fetched ? add_answer(link, message) : add_message(link, message);
+}
+
+// A copy would not show the sender's later writes, so the send fails instead.
+void Receiver::refuse_unmapped(ReceiveState& link, uint64_t id, const Incoming& message,
+                               const Error& why) {
+  require(link.peer && link.peer->role == Peer::Role::kMember, "a ticket's link shares memory");
+  if (link.importer) link.importer->decline_grant(id);
+  link.framer.post(FrameType::kDecline, id, uint64_t(why.code()), why.what());
+  budget_.on_head(link, message.tag, message.head_size());
+  budget_.send_wants(message.tag, link.peer.get());
+  budget_.send_wants(kAnyTag, link.peer.get());
+  transfers_.note(link.peer->history.get(), Event::kWarning,
+                  "Refused a message with shared tensors. ", why.what());
 }
 
 // The answer to a fetch has that fetch's id. If the fetch has been cancelled, it is declined.
@@ -245,14 +276,14 @@ bool Receiver::deliver_as_expected(ReceiveState& link, std::string& head) {
 void Receiver::on_withdraw(ReceiveState& link, const Frame& frame, std::string_view detail) {
   if (link.importer) link.importer->decline_grant(frame.id);
   if (frame.id == link.partial_id) std::string().swap(link.partial_head);
-  if (auto fetch = link.fetches.extract(frame.id)) {
-    return transfers_.fail(*fetch.mapped(), fetch_refused(link, Withdrawal(frame.arg), detail));
-  }
+  const Error why =
+      refusal_of(Withdrawal(frame.arg), link.peer ? link.peer->address.redacted() : "", detail);
+  if (auto fetch = link.fetches.extract(frame.id)) return transfers_.fail(*fetch.mapped(), why);
   auto found = link.offers.find(frame.id);
   if (found == link.offers.end()) return;
   IncomingPtr message = found->second;
   end_offer(*message);
-  message->failure = fetch_refused(link, Withdrawal(frame.arg), detail);
+  message->failure = why;
   message->withdrawn = !message->fetched;
   advance(message);
 }
@@ -299,8 +330,8 @@ void Receiver::report_progress() {
     if (arrived <= message->reported || !message->link) continue;
     message->reported = arrived;
     if (message->receive) message->receive->progressed_at = transfers_.now;
-    if (message->fetched) continue;
-    transfers_.note_received(message->tag, message->peer.get());
+    if (message->fetched && message->peer) continue;  // no caller waits at a publisher
+    if (!message->fetched) transfers_.note_received(message->tag, message->peer.get());
     message->link->framer.post(FrameType::kProgress, message->id, arrived);
   }
 }

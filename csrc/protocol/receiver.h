@@ -50,6 +50,8 @@ class Receiver {
   void fetch(const TransferPtr& fetch, ReceiveState& link);
   // The transfer's `cancellation` must be set. `link` is null unless it is an unanswered fetch.
   void cancel(const TransferPtr& transfer, ReceiveState* link);
+  // Lets a served write that was held back go on.
+  void resume(Transfer& write);
 
   // ---- For a receive that has ended, and has not been collected ----
 
@@ -71,6 +73,8 @@ class Receiver {
 
   void open(ReceiveState& link) { budget_.open(link); }
   void close(ReceiveState& link, const Error& error);
+  // Fails the fetches on a link to a publisher, and leaves the link open.
+  void fail_fetches(ReceiveState& link, const Error& error);
   // The peer's `lost` must be set. Receives that name it fail once its messages have run out.
   void on_lost(const PeerPtr& peer);
   // Keeps the loss of a peer for the next receive from a list that names it. That receive reports
@@ -111,6 +115,7 @@ class Receiver {
   // receiver.cpp
   void on_head(ReceiveState& link, const Frame& frame, std::string& body);
   bool deliver_as_expected(ReceiveState& link, std::string& head);
+  void refuse_unmapped(ReceiveState& link, uint64_t id, const Incoming& message, const Error& why);
   void add_answer(ReceiveState& link, const IncomingPtr& message);
   void add_message(ReceiveState& link, const IncomingPtr& message);
   void on_withdraw(ReceiveState& link, const Frame& frame, std::string_view detail);
@@ -141,7 +146,7 @@ class Receiver {
   void on_read_ended(const IncomingPtr& message, ReadOutcome outcome);
   void start_copying(const IncomingPtr& message);
   void on_copy_ended(const IncomingPtr& message, const Job& job);
-  void start_pulling(const IncomingPtr& message, bool after_direct_copy);
+  void start_pulling(const IncomingPtr& message);
   void on_commit(const IncomingPtr& message);
   void on_compared(const IncomingPtr& message, const Job& job);
   void start_placing(const IncomingPtr& message);

@@ -37,7 +37,7 @@ void Receiver::advance(IncomingPtr message) {
     // It is too late to cancel: every byte is here, and only a local copy is left.
   } else if (is_cancelled(*message)) {
     on_cancelled(message, *message->receive->cancellation);
-  } else {
+  } else if (!message->receive->held_back) {
     deliver(message);
   }
 }
@@ -126,7 +126,8 @@ void Receiver::accept_offer(const IncomingPtr& message, bool allow_in_place) {
 
   message->bytes_by_transport.clear();
   message->read_bytes = message->reported = 0;
-  const bool needs_transport = message->link->reads_by_backend || message->needs_lease();
+  const bool needs_transport =
+      (message->link->reads_by_backend && message->has_bytes_to_move()) || message->needs_lease();
   needs_transport ? start_reading(message) : start_copying(message);
 }
 
@@ -164,9 +165,8 @@ void Receiver::on_read_ended(const IncomingPtr& message, ReadOutcome outcome) {
 void Receiver::start_copying(const IncomingPtr& message) {
   ReceiveState& link = *message->link;
   if (link.importer) link.importer->decline_grant(message->id);
-  std::vector<DirectCopy::Read> reads;
-  if (link.why_not_direct.empty()) reads = message->direct_reads();
-  if (reads.empty()) return start_pulling(message, false);
+  std::vector<DirectCopy::Read> reads = message->direct_reads(link.why_not_direct.empty());
+  if (reads.empty()) return start_pulling(message);
   start_job(message, Stage::kCopying, std::make_shared<DirectCopy>(link.process, std::move(reads)));
 }
 
@@ -178,18 +178,14 @@ void Receiver::on_copy_ended(const IncomingPtr& message, const Job& job) {
   if (code && code != EFAULT && code != ESRCH) {
     message->link->why_not_direct = why_direct_copy_failed(code);
   }
-  start_pulling(message, job.complete());
+  if (job.complete()) transfers_.counters.direct_bytes += message->note_copied();
+  start_pulling(message);
 }
 
 // ---- Pulling ----
 
-void Receiver::start_pulling(const IncomingPtr& message, bool after_direct_copy) {
-  auto [bits, cursor] = message->pull(after_direct_copy);
-  if (after_direct_copy) {
-    for (const DirectCopy::Read& read : message->direct_reads()) {
-      transfers_.counters.direct_bytes += read.to.view.size;
-    }
-  }
+void Receiver::start_pulling(const IncomingPtr& message) {
+  auto [bits, cursor] = message->pull();
   if (!std::exchange(message->eager, false)) {
     message->link->framer.post(FrameType::kPull, message->id, ++message->attempt, bits);
   }
@@ -205,7 +201,7 @@ void Receiver::on_commit(const IncomingPtr& message) {
     message->link->framer.post(FrameType::kPause, message->id, kPauseAfterRound);
     return start_job(message, Stage::kComparing, message->digest_round());
   }
-  message->link->framer.post(FrameType::kAck, message->id, 0, encode(message->bytes_by_transport));
+  message->link->framer.post(FrameType::kAck, message->id, 0, encode(message->bytes_off_link()));
   end_offer(*message);
   set_stage(*message, Stage::kArrived);
   advance(message);
@@ -350,7 +346,7 @@ void Receiver::finish_receive(const IncomingPtr& message) {
   if (is_any_tag(receive->tag)) receive->matched_tag = message->tag;
   if (message->put_back) message->delivered_to = receive;
   transfers_.succeed(*receive,
-                     BytesByRoute::of(message->route, message->size, message->bytes_by_transport),
+                     BytesByRoute::of(message->route, message->size, message->bytes_off_link()),
                      message->put_back);
 }
 

@@ -36,13 +36,19 @@ struct Incoming : IncomingMessage {
     if (stage == Stage::kCopying) return read_bytes + (job ? job->bytes_copied() : 0);
     return stage == Stage::kOffered ? 0 : wanted_size() - cursor.remaining();
   }
+  // The bytes that the link does not carry, by route.
+  BytesByTransport bytes_off_link() const {
+    BytesByTransport bytes = bytes_by_transport;
+    if (const uint64_t shared = shared_size()) bytes.emplace_back(kSharedRoute, shared);
+    return bytes;
+  }
 
   // Where it comes from.
   PeerPtr peer;
   LinkRoute route{};
   uint64_t id = 0;               // the offer's id in frames
   ReceiveState* link = nullptr;  // null once the offer has ended, or if there was none
-  bool fetched = false;          // it answers a fetch, so it bypasses the matcher and the budget
+  bool fetched = false;  // it is for a fetch or a write, so it bypasses the matcher and the budget
   bool sender_is_blocked = false;
 
   // Where it stands.
@@ -91,9 +97,15 @@ struct ReceiveState {
   std::string partial_head = {};  // the fragments of a head that is still arriving
   uint64_t partial_id = 0;
   std::unordered_map<uint64_t, IncomingPtr> offers = {};
-  std::unordered_map<uint64_t, TransferPtr> fetches = {};  // those that have had no answer yet
-  std::function<void()> add_importer = {};                 // sets `importer`
-  ImporterPtr importer = {};                               // null until a transport is needed
+  // The fetches and the served writes whose heads have not come yet.
+  std::unordered_map<uint64_t, TransferPtr> fetches = {};
+  std::function<void()> add_importer = {};               // sets `importer`
+  ImporterPtr importer = {};                             // null until a transport is needed
+  std::map<uint64_t, shared::SegmentPtr> segments = {};  // the peer's, by id
+
+  // For the peer's writes.
+  uint64_t last_write = 0;  // the id of the last Write frame
+  size_t open_writes = 0;
 
   // For the budget.
   uint64_t owed = 0;     // credit that has not been returned to the sender yet

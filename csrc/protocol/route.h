@@ -14,6 +14,8 @@ namespace tx {
 enum class LinkRoute : uint8_t { kShm, kTcp };
 
 constexpr std::array kLinkRouteNames = {"shm", "tcp"};
+// Counts the bytes that did not move, since the receiver got the sender's own memory.
+constexpr const char* kSharedRoute = "shared";
 
 // How many of a message's bytes each transport has carried.
 using BytesByTransport = std::vector<std::pair<std::string, uint64_t>>;

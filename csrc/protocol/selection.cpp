@@ -10,24 +10,11 @@
 namespace tx {
 namespace {
 
-using Index = std::vector<Subscript>;
-
-// Returns a slice's first position and its count, as Python's slice.indices() and range() do.
-std::pair<int64_t, int64_t> span_of(const Subscript& slice, int64_t extent) {
-  require(slice.step != 0 && slice.step != INT64_MIN, "a step is out of range");
-  const int64_t lowest = slice.step < 0 ? -1 : 0;
-  auto clamp = [&](int64_t end) {
-    return std::clamp(end < 0 ? end + extent : end, lowest, extent + lowest);
-  };
-  const int64_t start = clamp(slice.start), stop = clamp(slice.stop);
-  const int64_t length = slice.step < 0 ? start - stop : stop - start;
-  return {start, length > 0 ? (length - 1) / std::abs(slice.step) + 1 : 0};
-}
-
 // Builds a payload out of parts of another.
 class Excerpt {
  public:
-  explicit Excerpt(const Payload& whole) : whole_(whole) {
+  Excerpt(const Payload& whole, bool for_writing) : whole_(whole), indexer_(for_writing) {
+    part_.inline_bytes = whole.inline_bytes;
     part_.keep_alive = whole.keep_alive;
     part_.fence = whole.fence;
   }
@@ -37,8 +24,9 @@ class Excerpt {
     return std::move(part_);
   }
 
-  Payload select(Manifest selection) && {
-    selection_ = std::move(selection);
+  Payload select(Reader in) && {
+    selection_ = Manifest::decode(in);
+    while (!in.rest().empty()) arrays_.push_back(in.text());
     select(0, 0);
     return std::move(part_);
   }
@@ -92,9 +80,10 @@ class Excerpt {
       const std::string_view subscripts = selection_.text_of(request);
       if (subscripts.empty()) return copy(index, false);
       if (node.kind == Kind::kTensor) return add_tensor(node, subscripts, wanted);
-      mismatch(wanted, " is a slice, but the value has ", in_.describe(index),
+      mismatch(wanted, " is an index, but the value has ", in_.describe(index),
                " there. Give ... for all of it, or a dict of the entries to take");
     }
+    if (node.kind == Kind::kTensor && add_listed_rows(node, wanted)) return;
     if (request.kind == Kind::kDict && (sequence || node.kind == Kind::kDict)) {
       return select_entries(wanted, in_.unwrap(index));
     }
@@ -145,75 +134,60 @@ class Excerpt {
     close(copied);
   }
 
+  // A list that is empty, or holds NumPy's integers, could also be meant for a list of tensors. So
+  // it comes as a list of subscripts, and only here becomes an index array. Returns false if
+  // `wanted` is no such list.
+  bool add_listed_rows(const Node& node, uint32_t wanted) {
+    const Node& request = selection_.nodes[wanted];
+    if (request.kind != Kind::kList) return false;
+    std::string array, subscripts;
+    Writer(array).put(int64_t(1)).put(request.value);
+    for (uint32_t child = wanted + 1; child < request.end; ++child) {
+      const Node& item = selection_.nodes[child];
+      if (item.kind != Kind::kBytes || selection_.text_of(item).size() != sizeof(Subscript))
+        return false;
+      const auto subscript = Reader(selection_.text_of(item)).get<Subscript>();
+      if (subscript.kind != Subscript::Kind::kInteger) return false;
+      Writer(array).put(subscript.start);
+    }
+    Writer(subscripts).put(Subscript{Subscript::Kind::kArray, int64_t(arrays_.size()), 0, 0});
+    arrays_.push_back(made_here_.emplace_back(std::move(array)));
+    add_tensor(node, made_here_.emplace_back(std::move(subscripts)), wanted);
+    return true;
+  }
+
   // Nodes that share a tensor in the value, and have the same subscripts, share one in the result.
   void add_tensor(Node node, std::string_view subscripts, uint32_t wanted) {
     auto [known, is_new] = tensors_.try_emplace({node.value, subscripts}, out_.tensors.size());
     if (is_new) {
       TensorSpec spec = in_.tensors[node.value];
       Region region = whole_.regions[node.value];
-      std::vector<Axis> axes = axes_of(spec, region.view);
-      const std::byte* first = region.view.data + slice(axes, subscripts, wanted);
-      region.view = View(first, spec.itemsize, axes);
+      std::vector<int64_t> shape(in_.shape(spec).begin(), in_.shape(spec).end());
+      if (!subscripts.empty()) slice(region.view, shape, spec.itemsize, subscripts, wanted);
 
       spec.size = region.view.size;
       if (!region.view.contiguous()) spec.pinned_by = kHost;
       spec.dtype = out_.add_text(in_.view(spec.dtype));
       spec.first_extent = out_.extents.size();
-      spec.rank = axes.size();
-      for (const Axis& axis : axes) out_.extents.push_back(axis.extent);
+      spec.rank = shape.size();
+      out_.extents.insert(out_.extents.end(), shape.begin(), shape.end());
       out_.tensors.push_back(spec);
-      part_.locations.push_back(spec.size ? whole_.locations[node.value] : kLocationInline);
+      const bool fenced = whole_.locations[node.value] == kLocationFenced;
+      part_.locations.push_back(inlining_.location_for(region, fenced));
       part_.regions.push_back(std::move(region));
     }
     node.value = known->second;
     add(node);
   }
 
-  // Recovers a stride for each axis of the tensor's shape, since a View has merged adjacent axes.
-  // Each stride is the offset of the second element along that axis.
-  std::vector<Axis> axes_of(const TensorSpec& spec, const View& view) const {
-    const std::span<const int64_t> shape = in_.shape(spec);
-    std::vector<Axis> axes(shape.size());
-    uint64_t step = spec.itemsize;
-    for (size_t i = shape.size(); i-- > 0; step *= shape[i]) {
-      axes[i] = {shape[i],
-                 step < view.size ? offset_of(view.axes.data(), view.axes.size(), step) : 0};
-    }
-    return axes;
-  }
-
-  // Indexes the axes as NumPy does, and returns the offset of the first element.
-  int64_t slice(std::vector<Axis>& axes, std::string_view subscripts, uint32_t wanted) const {
-    Index index;
-    for (Reader in(subscripts); !in.rest().empty();) index.push_back(in.get<Subscript>());
-    const size_t used = std::ranges::count_if(
-        index, [](const Subscript& one) { return one.kind >= Subscript::Kind::kInteger; });
-    if (used > axes.size()) {
-      mismatch(wanted, " indexes ", used, " axes, but the tensor has ", axes.size());
-    }
-    std::vector<Axis> result;
-    size_t axis = 0, skipped = axes.size() - used;
-    int64_t offset = 0;
-    for (const Subscript& one : index) {
-      if (one.kind == Subscript::Kind::kNewAxis) {
-        result.push_back({1, 0});
-      } else if (one.kind < Subscript::Kind::kInteger) {
-        for (; skipped > 0; --skipped) result.push_back(axes[axis++]);
-      } else if (auto [extent, stride] = axes[axis++]; one.kind == Subscript::Kind::kInteger) {
-        if (one.start < -extent || one.start >= extent) {
-          mismatch(wanted, " has the index ", one.start, ", but axis ", axis - 1, " has ", extent);
-        }
-        offset += (one.start < 0 ? one.start + extent : one.start) * stride;
-      } else {
-        const auto [start, count] = span_of(one, extent);
-        offset += count > 0 ? start * stride : 0;
-        result.push_back({count, count > 1 ? one.step * stride : 0});
-      }
-    }
-    result.insert(result.end(), axes.begin() + axis, axes.end());
-    if (result.size() > kMaxRank) mismatch(wanted, " gives over ", kMaxRank, " axes");
-    axes = std::move(result);
-    return offset;
+  void slice(View& view, std::vector<int64_t>& shape, size_t itemsize, std::string_view subscripts,
+             uint32_t wanted) try {
+    Indexer::Result part = indexer_.apply(view, itemsize, shape, subscripts, arrays_);
+    view = std::move(part.view);
+    shape = std::move(part.shape);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kMismatch) throw;
+    mismatch(wanted, " ", error.what());
   }
 
   const Payload& whole_;
@@ -221,15 +195,20 @@ class Excerpt {
   Payload part_;
   Manifest& out_ = part_.manifest;
   Manifest selection_;
+  std::vector<std::string_view> arrays_;
+  std::deque<std::string> made_here_;  // the subscripts and arrays that are not in the request
+  Indexer indexer_;
+  Inlining inlining_{whole_.inline_bytes};
   std::map<std::pair<size_t, std::string_view>, size_t> tensors_;
 };
 
 }  // namespace
 
-Payload apply_request(const Payload& publication, std::string_view request) {
+Payload apply_request(const Payload& publication, std::string_view request, bool for_writing) {
   Reader in(request);
-  if (in.get<char>() == kDescribe) return Excerpt(publication).describe();
-  return Excerpt(publication).select(Manifest::decode(in));
+  Excerpt excerpt(publication, for_writing);
+  return in.get<char>() == kDescribe ? std::move(excerpt).describe()
+                                     : std::move(excerpt).select(in);
 }
 
 }  // namespace tx

@@ -54,8 +54,9 @@ void Sender::cancel(const Transfer& transfer) {
   auto queued = queued_.find(transfer.id);
   OutgoingPtr outgoing = queued != queued_.end() ? queued->second : started_.at(transfer.id);
   if (outgoing->head_ending && !outgoing->message.has_offer()) {
-    end(outgoing);  // too late: the head is the whole message, and it is being written
-  } else if (outgoing->stage != Stage::kCommitted) {
+    // It is too late: the head is the whole message, and it is being written.
+    if (outgoing->is(TransferKind::kSend)) end(outgoing);
+  } else if (outgoing->stage < Stage::kCommitted) {
     withdraw(outgoing, Withdrawal::kCancelled);
   }
 }
@@ -82,6 +83,7 @@ const OutgoingMessage* Sender::offer(uint64_t id) const {
 
 std::string Sender::waiting_for(const Transfer& send, std::string_view peer) const {
   const auto found = started_.find(send.id);
+  if (send.kind == TransferKind::kWrite) return concat(peer, " to put its bytes in place");
   if (found == started_.end() && credit_ <= 0) {
     return concat(peer, " to receive this or earlier messages, since no more fit its recv_budget");
   }
@@ -115,6 +117,7 @@ void Sender::mark_dirty() {
 void Sender::handle(const Frame& frame, std::string_view body) {
   dirty_ = true;
   if (frame.type == FrameType::kFetch) return on_fetch(frame, body);
+  if (frame.type == FrameType::kUnmapped) return passed_segments_.clear();
   if (frame.type == FrameType::kCredit) {
     require(frame.arg < uint64_t(kMaxCredit - credit_), "too much credit");
     credit_ += frame.arg;
@@ -133,7 +136,11 @@ void Sender::handle(const Frame& frame, std::string_view body) {
   if (auto found = queued_.find(frame.id); found != queued_.end()) outgoing = found->second;
   if (!outgoing) return;  // the frame crossed a Withdraw
 
-  if (frame.type == FrameType::kDecline && frame.arg != 0) {
+  if (frame.type == FrameType::kWritten || frame.type == FrameType::kRefused) {
+    on_write_ended(outgoing, frame, body);
+  } else if (frame.type == FrameType::kDecline && outgoing->is(TransferKind::kWrite)) {
+    // The owner says why once it has stopped writing.
+  } else if (frame.type == FrameType::kDecline && frame.arg != 0) {
     require(frame.arg <= uint64_t(ErrorCode::kBackendUnavailable), "an unknown fault");
     end(outgoing, Error(ErrorCode(frame.arg), "The receiver could not take the message. ", body));
   } else if (frame.type == FrameType::kDecline) {
@@ -148,14 +155,37 @@ void Sender::handle(const Frame& frame, std::string_view body) {
     outgoing->bytes_by_transport =
         decode_bytes_by_transport(body, outgoing->message.offered_size());
     if (outgoing->transfer) transfers_.note_sent(*outgoing->transfer);
-    end(outgoing);
+    on_delivered(outgoing);
   } else {
     on_pause(outgoing, frame);
   }
 }
 
+void Sender::on_delivered(const OutgoingPtr& outgoing) {
+  outgoing->is(TransferKind::kWrite) ? void(outgoing->stage = Stage::kDelivered) : end(outgoing);
+}
+
+void Sender::on_write_ended(const OutgoingPtr& outgoing, const Frame& frame,
+                            std::string_view body) {
+  require(outgoing->is(TransferKind::kWrite), "an answer to no write");
+  if (frame.type == FrameType::kWritten && frame.arg == 0) {
+    require(outgoing->stage == Stage::kDelivered, "a write ends before its last byte");
+    return end(outgoing);
+  }
+  framer_.post(FrameType::kWithdraw, frame.id);  // for a lease that was granted ahead of its head
+  if (frame.type == FrameType::kRefused) {
+    return end(outgoing, refusal_of(Withdrawal(frame.arg),
+                                    outgoing->transfer->peer->address.redacted(), body));
+  }
+  require(frame.arg <= uint64_t(ErrorCode::kBadValue), "an unknown fault");
+  const bool is_mismatch = ErrorCode(frame.arg) == ErrorCode::kMismatch;
+  end(outgoing,
+      Error(ErrorCode(frame.arg), is_mismatch ? "" : "The owner could not take the write. ", body));
+}
+
 void Sender::on_pause(const OutgoingPtr& outgoing, const Frame& frame) {
-  require(outgoing->stage >= Stage::kStreaming, "an unexpected pause");
+  require(outgoing->stage >= Stage::kStreaming && outgoing->stage <= Stage::kCommitted,
+          "an unexpected pause");
   if (std::exchange(outgoing->eager, false)) non_eager_offers_ = kNonEagerOffersAfterPause;
   if (frame.arg == kPauseAfterRound) outgoing->most_written = outgoing->most_reported = 0;
   outgoing->cursor.abandon();
@@ -174,7 +204,7 @@ void Sender::on_fetch(const Frame& frame, std::string_view body) {
   auto refuse = [&](Withdrawal why) {
     framer_.post(FrameType::kWithdraw, frame.id, uint64_t(why));
   };
-  if (!same_secret(in.get<Secret>(), derive(publications_.key_of(frame.arg), bytes_of(salt_)))) {
+  if (!publications_.accepts(in.get<Secret>(), frame.arg, salt_)) {
     refuse(Withdrawal::kWrongKey);
   } else if (queued_.size() + started_.size() >= kMaxOpenFetches || request_bytes_ > kMaxRequest) {
     refuse(Withdrawal::kOverloaded);
@@ -269,6 +299,7 @@ bool Sender::start_frame() {
 Sender::OutgoingPtr Sender::next_message() {
   if (queued_.empty()) return nullptr;
   const OutgoingPtr& first = queued_.begin()->second;
+  if (first->is(TransferKind::kWrite)) return started_.size() < kWriteWindow ? first : nullptr;
   if (credit_ > 0 || !first->transfer) return first;
 
   if (!std::exchange(said_starved_, true)) framer_.post(FrameType::kStarved);
@@ -303,7 +334,7 @@ bool Sender::prepare_answer(const OutgoingPtr& outgoing) {
   if (found == publications_.live.end()) return refuse(publications_.why_gone());
   std::optional<Payload> part;
   try {
-    if (!outgoing->request.empty()) part = apply_request(found->second, outgoing->request);
+    if (!outgoing->request.empty()) part = apply_request(found->second, outgoing->request, false);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kMismatch) throw;
     return refuse(Withdrawal::kBadSelection, std::string_view(error.what()).substr(0, kMaxBody));
@@ -315,8 +346,15 @@ bool Sender::prepare_answer(const OutgoingPtr& outgoing) {
 
 void Sender::announce(const OutgoingPtr& outgoing) {
   if (!outgoing->transfer && !prepare_answer(outgoing)) return;
-  const bool with_addresses = route_ == LinkRoute::kShm;
-  if (!outgoing->message.locate(with_addresses)) return withdraw(outgoing, Withdrawal::kMoved);
+  std::set<shared::SegmentPtr> segments;
+  if (!outgoing->message.locate(route_ == LinkRoute::kShm, segments)) {
+    return withdraw(outgoing, Withdrawal::kMoved);
+  }
+  for (const shared::SegmentPtr& segment : segments) {
+    if (passed_segments_.insert(segment->id()).second) {
+      framer_.channel().send_descriptor(segment->descriptor());
+    }
+  }
 
   started_.emplace(outgoing->id, outgoing);
   if (!outgoing->transfer) by_publication_.emplace(outgoing->publication, outgoing->id);
@@ -330,20 +368,25 @@ void Sender::announce(const OutgoingPtr& outgoing) {
   const std::string& head = outgoing->message.head;
   outgoing->cursor = Cursor(Cursor::Role::kSource, {Region({head.data(), head.size()})});
   announcing_ = outgoing;
-  // A lease that is granted unasked has frames that must go first, so the head starts in the next
-  // turn.
+  if (outgoing->is(TransferKind::kWrite)) {
+    const Ticket& ticket = outgoing->transfer->ticket;
+    const Secret proof = Publications::proof_of(ticket.owner.secret, salt_);
+    framer_.post(FrameType::kWrite, outgoing->id, ticket.publication,
+                 std::string(bytes_of(proof)) + outgoing->transfer->request);
+    has_written_ = true;
+  }
   if (exporter && outgoing->message.has_offer() &&
       exporter->grant(outgoing->id, outgoing->message)) {
     outgoing->eager = false;
-  } else {
-    start_head_fragment(outgoing);
   }
+  // Those frames must go first, so after them the head starts in the next turn.
+  if (!framer_.has_output()) start_head_fragment(outgoing);
 }
 
 void Sender::start_head_fragment(const OutgoingPtr& outgoing) {
   size_t size = std::min(outgoing->cursor.remaining(), kMaxBody);
   outgoing->head_ending = size == outgoing->cursor.remaining();
-  if (outgoing->head_ending && outgoing->transfer) {
+  if (outgoing->head_ending && outgoing->is(TransferKind::kSend)) {
     use_credit(outgoing->transfer->tag, outgoing->message.head.size());
   }
   uint16_t flags = !outgoing->head_ending ? kMore : outgoing->eager ? kEager : 0;
@@ -373,7 +416,7 @@ void Sender::frame_written(const OutgoingPtr& outgoing) {
     announcing_ = nullptr;
     outgoing->stage = Stage::kOffered;
     std::string().swap(outgoing->message.head);
-    if (!outgoing->message.has_offer()) return end(outgoing);
+    if (!outgoing->message.has_offer()) return on_delivered(outgoing);
     if (outgoing->eager) stream(outgoing, outgoing->message.offered());
   } else if (outgoing->stage == Stage::kStreaming) {
     bool more = outgoing->cursor.remaining() > 0;

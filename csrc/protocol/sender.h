@@ -9,6 +9,7 @@
 //   Committed     Ack                           the end
 //   any after Offered: Pause                    Offered
 //
+// A write does not end there, but is Delivered until the owner says how it has ended (writes.h).
 // Until Committed an offer can be withdrawn at once. After it, the receiver decides.
 // No I/O and no clock. Used under the engine's lock.
 #pragma once
@@ -20,22 +21,10 @@
 
 #include "protocol/exporter.h"
 #include "protocol/framer.h"
+#include "protocol/publications.h"
 #include "protocol/transfer_table.h"
 
 namespace tx {
-
-// An endpoint's published values, which all of its links serve.
-struct Publications {
-  // A ticket's key is derived and not stored, so an expired ticket can be told from a forged one.
-  Secret key_of(uint64_t publication) const { return derive(master_key, bytes_of(publication)); }
-
-  const Secret master_key = random_secret();
-  Withdrawal why_gone() const { return closed ? Withdrawal::kClosed : Withdrawal::kUnpublished; }
-
-  uint64_t last_id = 0;
-  bool closed = false;  // the endpoint has closed
-  std::unordered_map<uint64_t, Payload> live;
-};
 
 class Sender {
  public:
@@ -47,11 +36,15 @@ class Sender {
         route_(route),
         salt_(salt) {}
 
+  // Starts a send or a write.
   void send(const TransferPtr& transfer);
   void cancel(const Transfer& transfer);
   void withdraw(uint64_t publication);
   void fail_all(const Error& error);
 
+  bool is_idle() const { return queued_.empty() && started_.empty(); }
+  // Whether a write has been announced, so that the ticket's owner may ask for its bytes.
+  bool has_written() const { return has_written_; }
   // Returns null unless that offer stands and waits for its Pull.
   const OutgoingMessage* offer(uint64_t id) const;
   // Completes the sentence "The send is waiting for ...". `peer` is the receiver's name.
@@ -75,9 +68,20 @@ class Sender {
   PeerHistory* history = nullptr;      // the peer's
 
  private:
-  enum class Stage { kQueued, kAnnouncing, kOffered, kStreaming, kSpliced, kCommitted, kEnded };
+  enum class Stage {
+    kQueued,
+    kAnnouncing,
+    kOffered,
+    kStreaming,
+    kSpliced,
+    kCommitted,
+    kDelivered,
+    kEnded
+  };
 
   struct Outgoing {
+    bool is(TransferKind kind) const { return transfer && transfer->kind == kind; }
+
     uint64_t id;
     TransferPtr transfer;  // null in the answer to a fetch
     uint64_t publication = 0;
@@ -101,6 +105,8 @@ class Sender {
   void enqueue(Outgoing outgoing);
   void mark_dirty();
   void on_fetch(const Frame& frame, std::string_view body);
+  void on_write_ended(const OutgoingPtr& outgoing, const Frame& frame, std::string_view body);
+  void on_delivered(const OutgoingPtr& outgoing);
   void on_pause(const OutgoingPtr& outgoing, const Frame& frame);
   void on_pull(const OutgoingPtr& outgoing, const Frame& frame, std::string_view bits);
 
@@ -137,12 +143,13 @@ class Sender {
   bool data_next_ = false;           // heads and data take turns too
   bool dirty_ = false;               // there may be a frame to start
 
-  unsigned non_eager_offers_ = 0;  // how many more offers wait for their Pull
+  std::set<uint64_t> passed_segments_;  // the ids of those whose descriptors the peer has been sent
+  unsigned non_eager_offers_ = 0;       // how many more offers wait for their Pull
 
   size_t request_bytes_ = 0;  // the size of the selections of the queued fetches
 
   int64_t credit_ = 0;
-  bool said_starved_ = false;
+  bool said_starved_ = false, has_written_ = false;
   std::set<std::string, std::less<>> wanted_;  // the tags for which a Want stands
   std::set<std::string_view> unchecked_;       // the wanted tags that a queued message may have
   // An index of queued_ by tag. It is needed only without credit, so it is brought up to date only

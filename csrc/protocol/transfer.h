@@ -1,4 +1,4 @@
-// One send, receive, fetch, connect or probe.
+// One send, receive, fetch, write, connect or probe.
 //
 // Used under the engine's lock. Once `done` is set, the engine's threads change nothing, and any
 // thread may read the transfer. Until a receive is collected, a Python thread can still undo
@@ -31,9 +31,10 @@ struct LinkReport {
   std::vector<RouteReport> routes = {};  // host memory first; empty if there was nothing to choose
 };
 
-// The last two move nothing. A connect makes a link, and waits for an alias to start listening. A
-// probe makes a link, chooses its routes and reports them.
-enum class TransferKind { kSend, kReceive, kFetch, kConnect, kProbe };
+// A served write is the owner's side of a peer's write (see writes.h). It is not in the table of
+// transfers. The last two move nothing. A connect makes a link, and waits for an alias to start
+// listening. A probe makes a link, chooses its routes and reports them.
+enum class TransferKind { kSend, kReceive, kFetch, kWrite, kServedWrite, kConnect, kProbe };
 
 // The part of a transfer that changes as it runs.
 struct TransferState {
@@ -43,7 +44,7 @@ struct TransferState {
   PeerPtr peer;                  // null until a receive from anyone, or from a list, has ended
   bool from_anyone = false;      // `peer` was null at the start
   std::vector<PeerPtr> members;  // of a receive from a list, in the caller's order
-  Link* link = nullptr;          // the link of a send or a fetch, once it has one
+  Link* link = nullptr;          // the link of a send, a fetch or a write, once it has one
 
   // The message of a receive or a fetch. After success it holds the result, unless the receive took
   // the fast path for small messages: then it is null, and the result is `into` itself.
@@ -69,6 +70,7 @@ struct Transfer : TransferState {
   explicit Transfer(TransferKind kind) : kind(kind) {}
 
   bool has_into() const { return !payload.manifest.nodes.empty(); }
+  bool is_outgoing() const { return kind == TransferKind::kSend || kind == TransferKind::kWrite; }
   bool moves_tensors() const { return kind < TransferKind::kConnect; }
   // The sources of a receive that is waiting. A single null stands for anyone.
   std::span<const PeerPtr> sources() const {
@@ -100,10 +102,12 @@ struct Transfer : TransferState {
   OutputLocation output_location = OutputLocation::kAsSent;
   std::shared_ptr<void> output_device;  // Python's record of the device and stream for new tensors
   std::string head;                     // the head that a receive got on the fast path
-  std::string request;                  // what a fetch selects: see selection.h
-  Ticket ticket;                        // for a fetch, or a connect or probe to a ticket's owner
+  std::string request;                  // what a fetch or a write selects: see selection.h
+  Ticket ticket;                        // if the peer is a ticket's owner
   LinkReport report;                    // the result of a probe
   std::string why_unreachable;          // for a connect: why its last dial failed
+  bool held_back = false;               // a served write waits for its turn
+  std::function<void()> on_ended;       // for a served write
   std::atomic<bool> done = false;
   std::atomic<bool> needs_caller = false;  // it is done, or `outputs_wanted` is set
 };

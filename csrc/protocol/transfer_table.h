@@ -35,7 +35,7 @@ class TransferTable {
     transfer.id = ++last_id_;
     transfer.from_anyone = !transfer.peer;
     add_unfinished(transfer);
-    pending_sends += transfer.kind == TransferKind::kSend;
+    pending_sends += transfer.is_outgoing();
   }
 
   // Makes a receive that has ended wait for a message again.
@@ -50,10 +50,10 @@ class TransferTable {
   // `counted_before` is true for a message that was put back, and is delivered a second time.
   void succeed(Transfer& transfer, BytesByRoute bytes_by_route, bool counted_before = false) {
     count(transfer.history(), [&](Counters& counters) {
-      if (counted_before) return;
-      const bool sent = transfer.kind == TransferKind::kSend;
-      (sent ? counters.bytes_sent : counters.bytes_received).add(bytes_by_route);
-      counters.messages_sent += sent;
+      if (counted_before || transfer.kind == TransferKind::kServedWrite) return;
+      (transfer.is_outgoing() ? counters.bytes_sent : counters.bytes_received).add(bytes_by_route);
+      counters.messages_sent += transfer.kind == TransferKind::kSend;
+      counters.writes += transfer.kind == TransferKind::kWrite;
       counters.messages_received += transfer.kind == TransferKind::kReceive;
       counters.fetches += transfer.kind == TransferKind::kFetch;
     });
@@ -70,6 +70,7 @@ class TransferTable {
   void set_error(Transfer& transfer, Error error) {
     transfer.error = std::move(error);
     transfer.match = nullptr;
+    if (transfer.kind == TransferKind::kServedWrite) return;
     count(transfer.history(), [](Counters& counters) { ++counters.failures; });
   }
 
@@ -114,7 +115,7 @@ class TransferTable {
   void note_sent(const Transfer& send) {
     sent_at = now;
     for (Transfer* other : followed_) {
-      if (other->kind == TransferKind::kSend && other->link == send.link && other->id >= send.id &&
+      if (other->is_outgoing() && other->link == send.link && other->id >= send.id &&
           other->tag == send.tag) {
         other->progressed_at = now;
       }
@@ -135,6 +136,13 @@ class TransferTable {
     count(reader, [&](Counters& counters) {
       ++counters.fetches_served;
       counters.bytes_sent.add(bytes_by_route);
+    });
+  }
+
+  void served_write(PeerHistory* writer, const BytesByRoute& bytes_by_route) {
+    count(writer, [&](Counters& counters) {
+      ++counters.writes_served;
+      counters.bytes_received.add(bytes_by_route);
     });
   }
 
@@ -171,7 +179,8 @@ class TransferTable {
   Time sent_at;  // when any send last made progress
   EndpointCounters counters;
   EventLog event_log;
-  size_t pending_sends = 0, awaited = 0;
+  size_t pending_sends = 0;  // with the writes
+  size_t awaited = 0;
   std::vector<const Transfer*> blocked_on;  // one entry for each thread that is blocked
   std::list<Blocked> blocked_on_any;        // likewise, for the threads in wait_any()
 
@@ -194,9 +203,11 @@ class TransferTable {
   }
 
   void close(Transfer& transfer) {
+    if (transfer.kind == TransferKind::kServedWrite)
+      return transfer.done = true, transfer.on_ended();
     (unfinished_[transfer.slot] = unfinished_.back())->slot = transfer.slot;
     unfinished_.pop_back();
-    pending_sends -= transfer.kind == TransferKind::kSend;
+    pending_sends -= transfer.is_outgoing();
     awaited -= transfer.awaited;
     transfer.link = nullptr;
     unfollow(transfer);

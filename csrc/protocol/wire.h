@@ -37,7 +37,7 @@
 
 namespace tx {
 
-constexpr uint16_t kProtocolVersion = 5;
+constexpr uint16_t kProtocolVersion = 6;
 
 enum class FrameType : uint16_t {
   // Type      id        arg          body
@@ -75,10 +75,20 @@ enum class FrameType : uint16_t {
   kChunk,     // offer       lease    ChunkHeader and descriptors
   kLaunched,  // offer       lease
   kReleased,  // offer       lease    why its bytes are void, if they are
+
+  // From a receiver to the owner.
+  kUnmapped,  //   (a segment could not be mapped, so each is to be passed again)
+
+  // For writes: see writes.h.
+  kWrite,    // offer  publication  as in Fetch
+  kWritten,  // offer  code or 0    if it has failed, why
+  kRefused,  // offer  Withdrawal   if a selection does not fit, why
 };
 
+constexpr FrameType kLastFrameType = FrameType::kRefused;
+
 // The flags of a frame.
-constexpr uint16_t kMore = 1;       // Head, Fetch: another fragment follows
+constexpr uint16_t kMore = 1;       // Head, Fetch, Write: another fragment follows
 constexpr uint16_t kEager = 2;      // Head: Data follows at once, as attempt 0
 constexpr uint16_t kZeroCopy = 4;   // Data: after the last, Pull again
 constexpr uint16_t kPushed = 8;     // Data: it is a pushed batch, whose number is the frame's id
@@ -96,7 +106,7 @@ struct Frame {
   uint64_t arg = 0;
 };
 
-// Why an offer is withdrawn, or a fetch is refused.
+// Why an offer is withdrawn, or a fetch or a write is refused.
 enum class Withdrawal : uint64_t {
   kCancelled,
   kUnpublished,
@@ -104,14 +114,17 @@ enum class Withdrawal : uint64_t {
   kMoved,
   kOverloaded,
   kBadSelection,
-  kClosed
+  kClosed,
+  kReadOnly,
 };
 
 // This bounds how long a control frame can wait behind another frame.
 constexpr size_t kMaxBody = 1 * MiB;
 constexpr size_t kMaxHead = 512 * MiB;
 constexpr size_t kMaxTag = 4 * KiB;
-constexpr size_t kMaxRequest = 64 * MiB;  // a Fetch, with all its fragments
+constexpr size_t kMaxRequest = 64 * MiB;  // a Fetch or a Write, with all its fragments
+// A write needs no credit. Instead a link has at most this many that have begun and not ended.
+constexpr size_t kWriteWindow = 64;
 
 // A tag is its Python literal: `7` or `"name"`. A receive or a Want may have kAnyTag instead, which
 // stands for every tag except the library's own.
@@ -132,8 +145,9 @@ void remove_answered_wants(Tags& wanted, std::string_view tag) {
   }
 }
 
-// A head is a tag, a manifest, a location for each tensor, and then the inline bytes. A location is
-// one of these three words, or else the address at which the direct copy can read the tensor.
+// A head is a tag, a manifest, a location for each tensor, the inline bytes, and perhaps
+// sources (see sources.h). A location is one of these three words, or else the address at which the
+// direct copy can read the tensor.
 constexpr uint64_t kLocationOffered = 0, kLocationInline = 1;
 // Pinned host memory that a stream may still be writing. It needs a lease, which waits for that.
 constexpr uint64_t kLocationFenced = 2;

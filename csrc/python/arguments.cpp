@@ -21,6 +21,7 @@ struct Imported {
 Imported address_class{"tensorxfer.address", "Address"};
 Imported message_class{"tensorxfer.message", "Message"};
 Imported any_tag{"tensorxfer.message", "ANY_TAG"};
+Imported part_class{"tensorxfer._values.selection", "Part"};
 
 }  // namespace
 
@@ -73,6 +74,17 @@ nb::object sources_in(nb::handle source) {
                 "source is an empty list, so no message could come. Pass None for any peer.");
   }
   return members.size() == 1 ? nb::object(members[0]) : std::move(members);
+}
+
+bool is_part(nb::handle object) { return object.type().is(part_class.get()); }
+
+Indexer::Result apply_packed(Indexer& indexer, Indexer::Result whole, size_t itemsize,
+                             nb::handle indices) {
+  for (nb::handle index : indices) {
+    const std::string_view array = bytes_in(index[1]);
+    whole = indexer.apply(whole.view, itemsize, whole.shape, bytes_in(index[0]), {&array, 1});
+  }
+  return whole;
 }
 
 nb::object make_address(std::string_view text) {

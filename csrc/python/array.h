@@ -70,8 +70,10 @@ nb::object hold(nb::handle ndarray);
 // Returns the allocation behind an array for which hold() has been called. If NumPy's own allocator
 // made it, and it is large enough to be registered, this also makes it hookable.
 Allocation allocation_of(nb::handle ndarray);
-// Makes an ndarray that owns `block`. `dtype` must have a numpy_kind.
-nb::object wrap(pool::Block block, const Dtype& dtype, std::span<const int64_t> shape);
+// Makes an ndarray that owns `block`. `dtype` must have a numpy_kind. `strides` are in bytes, and
+// are null for a contiguous array.
+nb::object wrap(pool::Block block, const Dtype& dtype, std::span<const int64_t> shape,
+                const int64_t* strides = nullptr);
 
 }  // namespace numpy
 
@@ -86,8 +88,11 @@ bool inspect(nb::handle object, Array& array);
 StorageFields storage_of(nb::handle tensor);
 // Returns an object that keeps the fields from storage_of() valid.
 nb::object hold(nb::handle tensor);
-// Makes a CPU tensor that shares ownership of `block`. Returns a null object if it declines.
-nb::object wrap(const pool::Block& block, const Dtype& dtype, std::span<const int64_t> shape);
+// Like numpy::wrap(), for a CPU tensor. Returns a null object if it declines.
+nb::object wrap(const pool::Block& block, const Dtype& dtype, std::span<const int64_t> shape,
+                const int64_t* strides);
+// Returns autograd's version counter, or null for an inference tensor, which has none.
+uint32_t* version_counter_of(nb::handle tensor);
 // Tells autograd that the tensor has been written to.
 void mark_written(nb::handle tensor);
 

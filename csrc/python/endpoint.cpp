@@ -1,7 +1,5 @@
 #include "python/endpoint.h"
 
-#include <thread>
-
 #include "protocol/selection.h"
 #include "python/arguments.h"
 #include "python/platform.h"
@@ -16,20 +14,21 @@ constexpr Duration kShortestDrain = 100ms;  // TCP may hold back an acknowledgem
 // that cannot be stopped.
 constexpr Duration kShortestStop = 1s, kLongestStop = 5s;
 
-Error resized_during_call() {
-  return Error(ErrorCode::kBadValue, "Another thread resized a tensor's storage during the call.");
-}
-
 std::string request_for(nb::handle selection) {
   Payload payload;
   References references;
-  flatten(selection, Use::kSelect, 0, payload, references);
+  flatten(selection[0], Use::kSelect, 0, payload, references);
   std::string request(1, kSelect);
   Writer out(request);
   payload.manifest.encode(out);
-  if (sizeof(Secret) + request.size() > kMaxRequest) {
+  size_t size = sizeof(Secret) + request.size();
+  for (nb::handle array : selection[1]) {
+    if ((size += sizeof(uint32_t) + bytes_in(array).size()) <= kMaxRequest)
+      out.text(bytes_in(array));
+  }
+  if (size > kMaxRequest) {
     throw Error(ErrorCode::kLimitExceeded, "select takes over ", kMaxRequest / MiB,
-                " MiB to describe. Fetch in parts.");
+                " MiB to describe. Take it in parts.");
   }
   return request;
 }
@@ -55,6 +54,8 @@ nb::dict to_dict(const Counters& counters) {
   named["messages_received"] = counters.messages_received;
   named["fetches"] = counters.fetches;
   named["fetches_served"] = counters.fetches_served;
+  named["writes"] = counters.writes;
+  named["writes_served"] = counters.writes_served;
   named["failures"] = counters.failures;
   named["bytes_sent"] = to_dict(counters.bytes_sent);
   named["bytes_received"] = to_dict(counters.bytes_received);
@@ -72,63 +73,6 @@ void add_registration_counters(nb::dict& stats, const RegistrationCounters& coun
     staged[kStagingNames[i]] = counters.staged_bytes[i].load();
   stats["staged_bytes"] = staged;
   stats["last_refusal"] = to_str(counters.last_refusal());
-}
-
-// A snapshot of pinned memory has to wait for the stream that may be writing it.
-void wait_for_pinned_tensors(Payload& payload) {
-  if (!std::ranges::count(payload.locations, kLocationFenced)) return;
-  wait_interruptibly(kNever, [&, began = Clock::now()](Time until) {
-    while (!payload.fence->passed()) {
-      if (Clock::now() >= until) return false;
-      std::this_thread::sleep_for(backoff_after(Clock::now() - began));
-    }
-    return true;
-  });
-  std::ranges::replace(payload.locations, kLocationFenced, kLocationOffered);
-}
-
-// This and copy_gpu_tensors() point the payload at copies of its tensors, and return what keeps the
-// copies alive.
-std::vector<pool::Block> copy_host_tensors(Payload& payload) {
-  constexpr size_t kSlice = 16 * MiB;
-  std::vector<pool::Block> blocks;
-  auto region = payload.regions.begin();
-  size_t copied = 0;
-  wait_interruptibly(kNever, [&](Time until) {
-    for (; region != payload.regions.end(); ++region) {
-      const size_t size = region->view.size;
-      if (region->on_gpu() && size > 0) continue;
-      if (copied == 0) blocks.push_back(pool::allocate(size));
-      if (copied == 0 && !region->hold()) throw resized_during_call();
-      while (copied < size) {
-        const size_t slice = std::min(size - copied, kSlice);
-        pack(region->view, copied, slice, blocks.back().get() + copied);
-        copied += slice;
-        if (slice == kSlice && Clock::now() >= until) return false;
-      }
-      *region = Region({blocks.back().get(), std::exchange(copied, 0)});
-      payload.manifest.tensors[region - payload.regions.begin()].pinned_by = kHost;
-    }
-    return true;
-  });
-  return blocks;
-}
-
-References copy_gpu_tensors(Payload& payload, const References& originals) {
-  nb::list clones;
-  for (const auto& [index, tensor] : originals.on_gpu) {
-    clones.append(call_python("tensorxfer._values.arrays", "clone", nb::make_tuple(tensor)));
-  }
-  Payload copies;
-  References references;
-  flatten(clones, Use::kPublish, 0, copies, references);
-  payload.fence = copies.fence;
-  for (size_t i = 0; i < originals.on_gpu.size(); ++i) {
-    const size_t index = originals.on_gpu[i].first;
-    payload.regions[index] = copies.regions.at(i);
-    payload.manifest.tensors[index].signs = copies.manifest.tensors[i].signs;
-  }
-  return references;
 }
 
 }  // namespace
@@ -152,15 +96,32 @@ void Endpoint::recycle(OperationPtr finished) {
   if (finished->clear()) spares_[size_t(finished->transfer->kind)] = std::move(finished);
 }
 
-OperationPtr Endpoint::make_send(nb::handle value, nb::handle tag) {
-  OperationPtr send = make_operation(TransferKind::kSend);
-  Transfer& transfer = *send->transfer;
-  transfer.tag = encode_tag(tag, false);
-  flatten(value, Use::kSend, inline_bytes_, transfer.payload, send->references);
+// Flattens the value of a send or a write, and builds its head.
+void Endpoint::encode(Operation& operation, nb::handle value) const {
+  Transfer& transfer = *operation.transfer;
+  flatten(value, Use::kSend, inline_bytes_, transfer.payload, operation.references);
+  if (transfer.payload.share) wait_for_pinned_tensors(transfer.payload);
   transfer.message.describe(transfer.payload, transfer.tag);
-  if (transfer.message.has_offer()) send->share_references();
+  if (transfer.message.has_offer()) operation.share_references();
   if (!transfer.message.fill(transfer.payload, false)) throw resized_during_call();
+}
+
+OperationPtr Endpoint::make_send(nb::handle value, nb::handle tag, bool share) {
+  OperationPtr send = make_operation(TransferKind::kSend);
+  send->transfer->tag = encode_tag(tag, false);
+  send->transfer->payload.share = share;
+  encode(*send, value);
   return send;
+}
+
+OperationPtr Endpoint::make_write(std::string_view ticket, nb::handle value, nb::handle selection) {
+  OperationPtr write = make_operation(TransferKind::kWrite);
+  Transfer& transfer = *write->transfer;
+  transfer.ticket = Ticket::parse(ticket);
+  transfer.tag = std::to_string(transfer.ticket.publication);  // the writes of a ticket are a lane
+  if (!selection.is_none()) transfer.request = request_for(selection);
+  encode(*write, value);
+  return write;
 }
 
 OperationPtr Endpoint::make_receive(nb::handle tag, nb::handle into, nb::handle output_device) {
@@ -185,10 +146,11 @@ OperationPtr Endpoint::make_fetch(std::string_view ticket, nb::handle selection,
   return fetch;
 }
 
-void Endpoint::send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout) {
+void Endpoint::send(nb::handle value, nb::handle to, nb::handle tag, bool share,
+                    nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
   address_in(to);
-  OperationPtr send = make_send(value, tag);
+  OperationPtr send = make_send(value, tag, share);
   send->run(nb::borrow(to), deadline);
   recycle(std::move(send));
 }
@@ -219,6 +181,12 @@ nb::object Endpoint::fetch(std::string_view ticket, nb::handle selection, nb::ha
   return make_fetch(ticket, selection, into, output_device)->run(nb::none(), deadline);
 }
 
+void Endpoint::write(std::string_view ticket, nb::handle value, nb::handle selection,
+                     nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
+  make_write(ticket, value, selection)->run(nb::none(), deadline);
+}
+
 nb::object Endpoint::describe(std::string_view ticket, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
   OperationPtr fetch = make_fetch(ticket, nb::none(), nb::none(), nb::none());
@@ -226,9 +194,9 @@ nb::object Endpoint::describe(std::string_view ticket, nb::handle timeout) {
   return fetch->run(nb::none(), deadline);
 }
 
-OperationPtr Endpoint::isend(nb::handle value, nb::handle to, nb::handle tag) {
+OperationPtr Endpoint::isend(nb::handle value, nb::handle to, nb::handle tag, bool share) {
   address_in(to);
-  OperationPtr send = make_send(value, tag);
+  OperationPtr send = make_send(value, tag, share);
   send->launch(nb::borrow(to));
   return send;
 }
@@ -247,14 +215,20 @@ DropGuard Endpoint::ifetch(std::string_view ticket, nb::handle selection, nb::ha
   return DropGuard(std::move(fetch));
 }
 
-std::string Endpoint::publish(nb::handle value, bool copy) {
+OperationPtr Endpoint::iwrite(std::string_view ticket, nb::handle value, nb::handle selection) {
+  OperationPtr write = make_write(ticket, value, selection);
+  write->launch(nb::none());
+  return write;
+}
+
+std::string Endpoint::publish(nb::handle value, bool copy, bool writable) {
   Publication held;
   Payload payload;
-  flatten(value, Use::kPublish, inline_bytes_, payload, held.references);
+  flatten(value, writable ? Use::kWritable : Use::kPublish, inline_bytes_, payload,
+          held.references);
   if (copy) {
-    wait_for_pinned_tensors(payload);
-    held.snapshot = copy_host_tensors(payload);
-    held.references = copy_gpu_tensors(payload, held.references);
+    held.snapshot = take_snapshot(payload, held.references);
+    held.references = {};
   }
   check_signals();  // any later, Ctrl-C would leave a publication whose ticket nobody has
   auto publication = share_with_core(std::move(held));
@@ -264,10 +238,16 @@ std::string Endpoint::publish(nb::handle value, bool copy) {
   return ticket.text();
 }
 
-void Endpoint::release(std::string_view text) {
+void Endpoint::release(std::string_view text, nb::handle timeout) {
+  const Deadline deadline = session_->deadline(timeout);
   Engine& engine = session_->usable();
-  Ticket ticket = Ticket::parse(text);
-  engine.release(ticket);
+  const Ticket ticket = Ticket::parse(text);
+  auto wait = [&](Time until) { return engine.wait_for_writes(ticket.publication, until); };
+  if (!engine.release(ticket) && !wait_interruptibly(deadline, wait)) {
+    throw Error(ErrorCode::kTimeout,
+                "The ticket is released, but a write to it cannot be stopped, and may still change "
+                "its tensors. Call release again before you reuse them.");
+  }
   const MayRunPython allowed;
   // Dropping a publication can run Python code, so take it out of the map first.
   publications_.extract(ticket.publication);
@@ -293,6 +273,7 @@ nb::typed<nb::dict, nb::str, nb::any> Endpoint::stats() const {
   stats["queued_messages"] = status.queued_messages;
   stats["queued_bytes"] = status.queued_bytes;
   stats["pool_bytes"] = pool::cached_bytes();
+  stats["shared_bytes"] = shared::resident_bytes();
   nb::dict peers;
   for (const PeerHistory& history : status.peers) {
     nb::dict peer = to_dict(history.counters);
@@ -314,7 +295,8 @@ std::vector<std::tuple<int, nb::str>> Endpoint::take_new_events() {
 }
 
 nb::typed<nb::list, nb::typed<nb::dict, nb::str, nb::any>> Endpoint::pending() const {
-  constexpr std::array kKindNames = {"send", "recv", "fetch", "connect", "connect"};
+  constexpr std::array kKindNames = {"send",  "recv",    "fetch",  "write",
+                                     "write", "connect", "connect"};
   nb::list all;
   for (const Engine::Pending& transfer : engine().pending()) {
     nb::dict one;
@@ -371,7 +353,7 @@ void Endpoint::close(nb::handle timeout) {
   std::map<uint64_t, TransferPtr> sends;
   for (const auto& [id, operation] : session_->unsettled) {
     const TransferPtr& transfer = operation->transfer;
-    if (transfer->kind == TransferKind::kSend && !transfer->done) sends.emplace(id, transfer);
+    if (transfer->is_outgoing() && !transfer->done) sends.emplace(id, transfer);
   }
   auto finish = [&] {
     std::string undelivered;
@@ -410,9 +392,9 @@ void Endpoint::close(nb::handle timeout) {
   }
   for (const auto& [id, send] : sends) {
     if (!send->error || send->cancellation || send->peer->closed) continue;
-    throw Error(send->error->code(),
-                "The endpoint closed, but could not deliver the send with tag ", send->tag, ". ",
-                send->error->what());
+    throw Error(send->error->code(), "The endpoint closed, but could not deliver ",
+                send->kind == TransferKind::kWrite ? "a write" : "the send with tag " + send->tag,
+                ". ", send->error->what());
   }
 }
 

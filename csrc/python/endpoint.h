@@ -7,6 +7,7 @@
 #include <nanobind/typing.h>
 
 #include "python/operation.h"
+#include "python/snapshot.h"
 
 namespace tx {
 
@@ -20,23 +21,25 @@ class Endpoint {
   std::string address() const { return session_->engine->address().text(); }
 
   // `output_device` is a tensorxfer._values.gpu.OutputDevice, or None. `selection` is the result of
-  // tensorxfer.selection.encode(), or None. `timeout` is as for Deadline.
-  void send(nb::handle value, nb::handle to, nb::handle tag, nb::handle timeout);
+  // tensorxfer._values.selection.encode(), or None. `timeout` is as for Deadline.
+  void send(nb::handle value, nb::handle to, nb::handle tag, bool share, nb::handle timeout);
   nb::object recv(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device,
                   nb::handle timeout);
   nb::object recv_from(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device,
                        nb::handle timeout);
   nb::object fetch(std::string_view ticket, nb::handle selection, nb::handle into,
                    nb::handle output_device, nb::handle timeout);
-  OperationPtr isend(nb::handle value, nb::handle to, nb::handle tag);
+  void write(std::string_view ticket, nb::handle value, nb::handle selection, nb::handle timeout);
+  OperationPtr isend(nb::handle value, nb::handle to, nb::handle tag, bool share);
   DropGuard irecv(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device);
   DropGuard ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
                    nb::handle output_device);
+  OperationPtr iwrite(std::string_view ticket, nb::handle value, nb::handle selection);
 
   nb::object describe(std::string_view ticket, nb::handle timeout);
 
-  std::string publish(nb::handle value, bool copy);
-  void release(std::string_view ticket);
+  std::string publish(nb::handle value, bool copy, bool writable);
+  void release(std::string_view ticket, nb::handle timeout);
 
   // Starts the thread of worker.h, unless it is running already.
   void start_worker(nb::object on_events);
@@ -60,7 +63,7 @@ class Endpoint {
  private:
   struct Publication {
     References references;
-    std::vector<pool::Block> snapshot;
+    Snapshot snapshot;
   };
 
   void drop_publications();
@@ -68,7 +71,9 @@ class Endpoint {
   // Reuses the operation of this kind that recycle() has kept, if there is one.
   OperationPtr make_operation(TransferKind kind);
   void recycle(OperationPtr finished);
-  OperationPtr make_send(nb::handle value, nb::handle tag);
+  void encode(Operation& operation, nb::handle value) const;
+  OperationPtr make_send(nb::handle value, nb::handle tag, bool share);
+  OperationPtr make_write(std::string_view ticket, nb::handle value, nb::handle selection);
   OperationPtr make_receive(nb::handle tag, nb::handle into, nb::handle output_device);
   OperationPtr make_fetch(std::string_view ticket, nb::handle selection, nb::handle into,
                           nb::handle output_device);

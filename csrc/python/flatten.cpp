@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "protocol/wire.h"
+#include "memory/shared_pool.h"
+#include "protocol/indexer.h"
+#include "python/arguments.h"
 #include "python/array.h"
 #include "transport/common/cuda/context.h"
 
@@ -11,20 +13,14 @@ namespace tx {
 namespace {
 
 constexpr size_t kLongestShortLeaf = 64 * KiB;
-// A head is copied whole, twice, and cannot be pipelined. So once a message has this many inline
-// bytes, its remaining small tensors are offered.
-constexpr size_t kInlinePerMessage = 256 * KiB;
-// Tiny tensors have an allowance of their own, since offering one costs more than copying it.
-constexpr size_t kLargestTiny = 256, kTinyPerMessage = 64 * MiB;
 
 class Flattener {
  public:
   Flattener(Use use, size_t inline_bytes, Payload& payload, References& references)
-      : use_(use),
-        inline_bytes_(inline_bytes),
-        inline_left_(std::max(kInlinePerMessage, inline_bytes)),
-        payload_(payload),
-        references_(references) {}
+      : use_(use), inlining_(inline_bytes), payload_(payload), references_(references) {
+    payload.inline_bytes = inline_bytes;
+    payload.writable = use == Use::kWritable;
+  }
 
   void run(nb::handle value) && {
     visit(value, 0);
@@ -38,6 +34,8 @@ class Flattener {
   }
 
  private:
+  bool is_written() const { return use_ == Use::kInto || use_ == Use::kWritable; }
+
   template <class... Parts>
   [[noreturn]] void refuse(ErrorCode code, uint32_t node, const Parts&... problem) const {
     throw Error(code,
@@ -162,10 +160,6 @@ class Flattener {
     return true;
   }
 
-  static std::string_view bytes_in(nb::handle bytes) {
-    return {PyBytes_AS_STRING(bytes.ptr()), size_t(PyBytes_GET_SIZE(bytes.ptr()))};
-  }
-
   void visit_str(nb::handle text, uint32_t node) {
     if (PyUnicode_IS_ASCII(text.ptr())) return set_leaf(node, Kind::kStr, to_utf8(text), text);
     nb::object encoded = own(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass"));
@@ -207,9 +201,10 @@ class Flattener {
       }
       return;
     }
-    const bool is_target = use_ == Use::kInto && !in_key_;
-    nb::object parts =
-        call_adapter(node, "tensorxfer._values.codecs", "split", object, is_target, attributes_of_);
+    if (!in_key_ && is_part(object)) return visit_part(object, node, depth);
+    nb::object parts = call_adapter(node, "tensorxfer._values.codecs", "split", object,
+                                    use_ == Use::kInto && !in_key_,
+                                    use_ == Use::kWritable && !in_key_, attributes_of_);
     if (PyTuple_CheckExact(parts.ptr())) return visit_custom(object, node, depth, parts);
     if (in_key_) {
       refuse(ErrorCode::kBadType, node, "is a ", Py_TYPE(object.ptr())->tp_name,
@@ -218,11 +213,35 @@ class Flattener {
     visit_exported(object, node, parts);
   }
 
+  // Visits the result of tx.at(). add_array() then applies its indices to its tensor.
+  void visit_part(nb::handle part, uint32_t node, size_t depth) {
+    const nb::object tensor = part.attr("tensor");
+    references_.objects.push_back(nb::borrow(part));
+    part_ = part;
+    if (!visit_common_array(tensor, node)) visit_other(tensor, node, depth);
+  }
+
+  // Returns the view that the indices of `part` pick, and gives `array` its shape.
+  View apply_indices(nb::handle part, uint32_t node, View view, Array& array) {
+    if (!indexer_) indexer_.emplace(is_written());
+    Indexer::Result result{std::move(view), {}};
+    for (size_t i = 0; i < array.rank; ++i) result.shape.push_back(array.axes[i].extent);
+    try {
+      result = apply_packed(*indexer_, std::move(result), array.itemsize, part.attr("_indices"));
+    } catch (const Error& error) {
+      refuse(ErrorCode::kBadValue, node, error.what(), ".");
+    }
+    array.rank = result.shape.size();
+    for (size_t i = 0; i < array.rank; ++i) array.axes[i].extent = result.shape[i];
+    return std::move(result.view);
+  }
+
   // `parts` are as tensorxfer._values.codecs.split() describes them.
   void visit_custom(nb::handle object, uint32_t node, size_t depth, nb::handle parts) {
     auto part = [&](size_t position) {
       return nb::handle(PyTuple_GET_ITEM(parts.ptr(), position));
     };
+    if (part_) refuse(ErrorCode::kBadType, node, "is a part of a value that is no dense tensor.");
     set(node, Kind::kCustom, 0);
     add_key(node, part(0), depth);
     if (nb::len(parts) == 2) return add_child(node, part(1), depth);
@@ -267,23 +286,34 @@ class Flattener {
   }
 
   // Returns true if the array's memory is used after flatten(), and so has to be held in place.
-  bool add_array(nb::handle object, uint32_t node, const Array& array) {
+  bool add_array(nb::handle object, uint32_t node, Array& array) {
     Region region(View(array.data, array.itemsize, {array.axes.data(), array.rank}));
+    const nb::handle part = std::exchange(part_, nb::handle());
+    if (part) region.view = apply_indices(part, node, std::move(region.view), array);
     region.device = array.device;
     if (array.storage.data && region.view.size > 0 && !region.track(array.storage)) {
       refuse(
           ErrorCode::kBadType, node,
           "is a tensor whose storage has been freed or shrunk. Pass it while it has its memory.");
     }
+    if (is_written()) check_writable(node, array, region.view);
     if (use_ == Use::kInto) {
-      add_target(object, node, array, region.view);
+      const View& view = region.view;
+      references_.targets.push_back({node, nb::borrow(part ? part : object), nb::borrow(object),
+                                     array.storage.data,
+                                     view.size ? view.data + view.run_at(0, 1).offset : nullptr});
     } else {
       references_.objects.push_back(nb::borrow(object));
+    }
+    if (use_ == Use::kWritable && array.storage.data) {
+      // Nothing else can reach this alias, so it keeps the counter that it shares with the tensor.
+      const nb::object& alias = references_.objects.emplace_back(call_python(object, "detach", {}));
+      region.version_counter = torch::version_counter_of(alias);
     }
     const size_t next = manifest_.tensors.size(), tensor = add_tensor(array, std::move(region));
     if (array.device != kHost && manifest_.tensors[tensor].size > 0) {
       streams_.emplace(array.library, array.device);
-      if (use_ == Use::kPublish && tensor == next)
+      if ((use_ == Use::kPublish || use_ == Use::kWritable) && tensor == next && !part)
         references_.on_gpu.emplace_back(next, nb::borrow(object));
     }
     set(node, Kind::kTensor, tensor);
@@ -291,14 +321,12 @@ class Flattener {
     return use_ != Use::kSend || payload_.locations[tensor] != kLocationInline;
   }
 
-  void add_target(nb::handle object, uint32_t node, const Array& array, const View& view) {
+  void check_writable(uint32_t node, const Array& array, const View& view) const {
     if (!array.writable) refuse(ErrorCode::kBadValue, node, "is read-only. Pass a writable copy.");
     if (view.overlaps_itself()) {
       refuse(ErrorCode::kBadValue, node,
              "is expanded: several of its elements share memory. Pass a contiguous copy.");
     }
-    references_.targets.push_back(
-        {node, nb::borrow(object), array.storage.data, view.size ? view.data : nullptr});
   }
 
   size_t add_tensor(const Array& array, Region region) {
@@ -312,12 +340,10 @@ class Flattener {
                                  uint8_t(array.signs), int8_t(region.pinned_by),
                                  int16_t(array.device)});
     for (size_t i = 0; i < array.rank; ++i) manifest_.extents.push_back(array.axes[i].extent);
-    size_t& allowance = size <= kLargestTiny ? tiny_left_ : inline_left_;
-    bool inlined = size <= (region.on_gpu() || fenced ? 0 : std::min(inline_bytes_, allowance));
-    if (inlined) allowance -= size;
-    payload_.locations.push_back(inlined  ? kLocationInline
-                                 : fenced ? kLocationFenced
-                                          : kLocationOffered);
+    const bool is_shared = payload_.share && size > 0 && !fenced && shared::locate(region.view);
+    payload_.locations.push_back(is_shared ? kLocationOffered
+                                           : inlining_.location_for(region, fenced));
+    const bool inlined = payload_.locations.back() == kLocationInline;
     if (array.ndarray && (!inlined || use_ == Use::kInto)) {
       region.array_allocation = numpy::allocation_of(array.ndarray);
     }
@@ -358,7 +384,9 @@ class Flattener {
   template <class Predicate>
   uint32_t* probe(const View& view, Predicate matches) {
     // The size is part of the key, or the many prefixes of one array would all collide.
-    uint64_t key = reinterpret_cast<uintptr_t>(view.data) + std::rotl<uint64_t>(view.size, 24);
+    // So is the first index, or all the parts that tx.at() takes of one tensor would.
+    const uint64_t key = reinterpret_cast<uintptr_t>(view.data) + view.run_at(0, 1).offset +
+                         std::rotl<uint64_t>(view.size, 24);
     for (size_t slot = key * 0x9e3779b97f4a7c15 >> 32;; ++slot) {
       uint32_t& entry = by_memory_[slot & (by_memory_.size() - 1)];
       if (entry == 0 || matches(entry - 1)) return &entry;
@@ -366,14 +394,14 @@ class Flattener {
   }
 
   const Use use_;
-  const size_t inline_bytes_;
-  size_t inline_left_;
-  size_t tiny_left_ = kTinyPerMessage;
+  Inlining inlining_;
   Payload& payload_;
   References& references_;
   Manifest& manifest_ = payload_.manifest;
 
   bool in_key_ = false;
+  nb::handle part_;  // the result of tx.at() whose tensor is being visited
+  std::optional<Indexer> indexer_;
   nb::handle attributes_of_ = Py_None;  // the container whose attributes are being visited
   std::array<PyObject*, kMaxDepth + 1> ancestors_;
   Text last_dtype_{};

@@ -31,6 +31,12 @@ inline std::string_view to_utf8(nb::handle text) {
   return {data, size_t(size)};
 }
 
+// The result is valid for as long as `bytes` is alive.
+inline std::string_view bytes_in(nb::handle bytes) {
+  if (!PyBytes_Check(bytes.ptr())) throw nb::type_error("expected bytes");
+  return {PyBytes_AS_STRING(bytes.ptr()), size_t(PyBytes_GET_SIZE(bytes.ptr()))};
+}
+
 // Runs a C API call that may wait for the GIL. Before Python 3.14, a daemon thread that waits for
 // the GIL during shutdown is ended by unwinding its stack, which would abort the process in the C++
 // frames above this one. So this blocks the thread forever instead, as 3.14 does.

@@ -10,8 +10,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/arguments.h"
 #include "python/array.h"
 #include "python/endpoint.h"
+#include "python/methods.h"
+#include "python/rebuild.h"
 #include "python/transports.h"
 
 namespace tx {
@@ -57,18 +60,37 @@ void make_endpoint(Endpoint* self, const std::vector<std::string>& routes,
   std::construct_at(self, options, inline_bytes, default_timeout);
 }
 
-void translate(const std::exception_ptr& thrown, void*) {
-  auto raise = [](const Error& error) {
-    nb::object exception = to_exception(error);
-    PyErr_SetObject(exception.type().ptr(), exception.ptr());
-  };
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const Error& error) {
-    raise(error);
-  } catch (const std::bad_alloc&) {
-    raise(os_error("allocate memory", ENOMEM));
+// Allocates a tensor in the shared pool. New pages take long, so the GIL is released for them.
+nb::object make_shared_tensor(uint8_t library, std::string_view dtype, size_t itemsize,
+                              const std::vector<int64_t>& shape, size_t size) {
+  // The kernel would rather end a process than refuse it shared memory, so the memory that is left
+  // is checked whenever the pool has grown by this much.
+  constexpr size_t kCheckedGrowth = 16 * MiB;
+  static size_t unchecked = 0;
+  pool::Block block = shared::reuse(size);
+  if (!block) {
+    auto fits = [&] {
+      return size <= nb::cast<size_t>(call_python("tensorxfer._system.settings", "available_memory",
+                                                  nb::make_tuple(shared::resident_bytes())));
+    };
+    if ((unchecked += size) >= kCheckedGrowth && !fits() && (shared::trim(kNever), !fits())) {
+      throw os_error(concat("allocate ", size, " bytes of shared memory"), ENOMEM);
+    }
+    unchecked %= kCheckedGrowth;
+    WithoutGil released;
+    block = shared::allocate(size);
   }
+  return wrap(block, Library(library), dtype, itemsize, shape);
+}
+
+// Returns the shape that the indices of tx.at() give a tensor, or throws why they do not fit it.
+std::vector<int64_t> shape_of_part(const std::vector<int64_t>& shape, nb::handle indices) try {
+  std::vector<Axis> axes;
+  for (int64_t extent : shape) axes.emplace_back(extent, 0);
+  Indexer indexer(false);
+  return apply_packed(indexer, {View(nullptr, 1, axes), shape}, 1, indices).shape;
+} catch (const Error& error) {
+  throw Error(ErrorCode::kBadValue, "The index of tx.at() ", error.what(), ".");
 }
 
 }  // namespace
@@ -79,12 +101,16 @@ NB_MODULE(_core, module) {
   auto any = [](const char* name) { return nb::arg(name).none(); };
 
   numpy::initialize();
-  nb::register_exception_translator(translate);
+  nb::register_exception_translator(raise_in_python);
   nb::set_leak_warnings(false);  // a daemon thread may hold an endpoint to the very end
 
   module.def("enable_torch", torch::enable, nb::arg("adapter"));
   module.def("check_timeout", [](nb::handle timeout) { duration_of(timeout); }, any("timeout"));
   module.def("set_pool_limit", pool::set_limit, nb::arg("bytes"));
+  module.def("native_method", native_method, nb::arg("owner"), nb::arg("name"), nb::arg("doc"));
+  module.def("make_shared_tensor", make_shared_tensor, nb::arg("library"), nb::arg("dtype"),
+             nb::arg("itemsize"), nb::arg("shape"), nb::arg("size"));
+  module.def("shape_of_part", shape_of_part, nb::arg("shape"), nb::arg("indices"));
   module.def("parse_ticket", [](std::string_view text) { return Ticket::parse(text).text(); });
 
   nb::class_<Operation>(module, "Operation")
@@ -135,20 +161,18 @@ NB_MODULE(_core, module) {
            any("timeout"))
       .def("open", [](Endpoint& self) { self.engine().open(); })
       .def("address", &Endpoint::address)
-      .def("send", &Endpoint::send, any("value"), any("to"), any("tag"), any("timeout"))
-      .def("recv", &Endpoint::recv, any("source"), any("tag"), any("into"), any("output_device"),
-           any("timeout"))
-      .def("recv_from", &Endpoint::recv_from, any("source"), any("tag"), any("into"),
-           any("output_device"), any("timeout"))
       .def("fetch", &Endpoint::fetch, nb::arg("ticket"), any("selection"), any("into"),
            any("output_device"), any("timeout"))
-      .def("isend", &Endpoint::isend, any("value"), any("to"), any("tag"))
+      .def("write", &Endpoint::write, nb::arg("ticket"), any("value"), any("selection"),
+           any("timeout"))
+      .def("isend", &Endpoint::isend, any("value"), any("to"), any("tag"), nb::arg("share"))
       .def("irecv", &Endpoint::irecv, any("source"), any("tag"), any("into"), any("output_device"))
       .def("ifetch", &Endpoint::ifetch, nb::arg("ticket"), any("selection"), any("into"),
            any("output_device"))
+      .def("iwrite", &Endpoint::iwrite, nb::arg("ticket"), any("value"), any("selection"))
       .def("describe", &Endpoint::describe, nb::arg("ticket"), any("timeout"))
-      .def("publish", &Endpoint::publish, any("value"), nb::arg("copy"))
-      .def("release", &Endpoint::release, nb::arg("ticket"))
+      .def("publish", &Endpoint::publish, any("value"), nb::arg("copy"), nb::arg("writable"))
+      .def("release", &Endpoint::release, nb::arg("ticket"), any("timeout"))
       .def("start_worker", &Endpoint::start_worker, nb::arg("on_events"))
       .def("take_new_events", &Endpoint::take_new_events)
       .def("stats", &Endpoint::stats)

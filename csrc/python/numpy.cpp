@@ -131,11 +131,12 @@ Allocation allocation_of(nb::handle ndarray) {
           owns && handler == hooked_capsule};
 }
 
-nb::object wrap(pool::Block block, const Dtype& dtype, std::span<const int64_t> shape) {
+nb::object wrap(pool::Block block, const Dtype& dtype, std::span<const int64_t> shape,
+                const int64_t* strides) {
   PyArray_Descr* descriptor = descriptors[&dtype - kDtypes];
   Py_INCREF(descriptor);
   nb::object array = own(PyArray_NewFromDescr(&PyArray_Type, descriptor, shape.size(), shape.data(),
-                                              nullptr, block.get(), NPY_ARRAY_CARRAY, nullptr));
+                                              strides, block.get(), NPY_ARRAY_CARRAY, nullptr));
   nb::capsule owner(block.release(), [](void* released) noexcept { pool::Block{released}; });
   if (PyArray_SetBaseObject(as_array(array), owner.release().ptr())) throw nb::python_error();
   return array;

@@ -133,7 +133,7 @@ nb::object Operation::finish(Deadline deadline) {
   while (!wait_to_collect(deadline)) {
     cancel_and_wait(timed_out("It has been cancelled."));
     if (transfer->done) continue;
-    raise_with_self(timed_out(transfer->kind == TransferKind::kSend
+    raise_with_self(timed_out(transfer->is_outgoing()
                                   ? "All of it has left, but the receiver has not confirmed it; "
                                     "the error's .transfer will tell how it ends."
                                   : "A backend's read or a copy to the GPU cannot be stopped, and "
@@ -319,7 +319,7 @@ void Operation::cancel_and_wait(Error why) {
   engine.detach(*transfer, false);
   while (!wait_for(kCancelGrace)) {
     // A copy that is under way ends soon. A peer or a backend may take for ever.
-    if (transfer->kind == TransferKind::kSend || engine.waits_for_backend(*transfer)) return;
+    if (transfer->is_outgoing() || engine.waits_for_backend(*transfer)) return;
   }
 }
 

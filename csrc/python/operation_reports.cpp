@@ -42,6 +42,7 @@ Error Operation::timed_out(const char* outcome) const {
                                      : "any peer";
   const std::string what =
       transfer->kind == TransferKind::kSend    ? "The send to " + name
+      : transfer->kind == TransferKind::kWrite ? "The write to " + name
       : transfer->kind == TransferKind::kFetch ? "The fetch from " + name
       : is_receive() ? concat("The receive from ", name, " with ", describe_tag(transfer->tag))
                      : "Connecting to " + name;

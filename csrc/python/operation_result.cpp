@@ -38,7 +38,7 @@ bool Operation::collect() {
 // thread can be sure that no such replacement is pending.
 void Operation::check_targets() {
   if (!wrote_) return;
-  for (const auto& [node, tensor, storage, data] : references.targets) {
+  for (const auto& [node, given, tensor, storage, data] : references.targets) {
     if (!storage || storage == torch::storage_of(tensor).data) continue;
     into_error_ =
         Error(ErrorCode::kOther, "into", transfer->payload.manifest.path_to(node),
@@ -94,7 +94,7 @@ bool Operation::put_back(Error why) {
 void Operation::mark_written() {
   if (!std::exchange(transfer->wrote, false)) return;
   wrote_ = true;
-  for (const auto& [node, tensor, storage, data] : references.targets) {
+  for (const auto& [node, given, tensor, storage, data] : references.targets) {
     if (storage) torch::mark_written(tensor);
   }
 }
@@ -103,7 +103,7 @@ void Operation::settle() {
   const OperationPtr alive = shared_from_this();
   if (transfer->done) {
     mark_written();
-    if (claim_ != Claim::kOpen || transfer->kind == TransferKind::kSend) {
+    if (claim_ != Claim::kOpen || transfer->is_outgoing()) {
       const bool was_forgotten = claim_ == Claim::kForgotten;
       collect();
       if (was_forgotten) complete_into();

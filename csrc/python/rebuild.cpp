@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "protocol/indexer.h"
 #include "python/array.h"
 
 namespace tx {
@@ -109,12 +110,12 @@ class Rebuilder {
   }
 
   nb::object tensor(uint32_t index) {
-    if (!message_) return references_.targets[next_pair_++].tensor;
+    if (!message_) return references_.targets[next_pair_++].given;
     const std::vector<Pair>& pairs = message_->binding.pairs();
     if (next_pair_ < pairs.size() && pairs[next_pair_].message_node == index) {
       return std::ranges::lower_bound(references_.targets, pairs[next_pair_++].into_node, {},
                                       &References::Target::node)
-          ->tensor;
+          ->given;
     }
     const Node& node = manifest_.nodes[index];
     if (std::optional<size_t> output = message_->binding.output_of(node)) {
@@ -122,24 +123,13 @@ class Rebuilder {
     }
     const Library library = node.library == Library::kCupy ? Library::kNumpy : node.library;
     const TensorSpec& spec = manifest_.tensors[node.value];
-    std::string_view name = manifest_.view(spec.dtype);
-    std::span<const int64_t> shape = manifest_.shape(spec);
-    const Dtype* dtype = find_dtype(
-        [&](const Dtype& known) { return known.itemsize == spec.itemsize && known.name == name; });
-    if (dtype && library == Library::kNumpy && dtype->numpy_kind) {
-      return numpy::wrap(block(node), *dtype, shape);
+    const std::span<const int64_t> shape = manifest_.shape(spec);
+    std::vector<int64_t> strides;
+    if (const View* view = message_->shared_view(node.value); view && !view->contiguous()) {
+      for (const Axis& axis : Layout::of(*view, spec.itemsize, shape).axes)
+        strides.push_back(axis.stride);
     }
-    if (dtype && library == Library::kTorch) {
-      if (nb::object wrapped = torch::wrap(block(node), *dtype, shape)) return wrapped;
-    }
-
-    const Dtype& byte = *find_dtype([](const Dtype& known) { return known.name == "uint8"; });
-    int64_t size = spec.size;
-    nb::list extents;
-    for (int64_t extent : shape) extents.append(extent);
-    return call_python("tensorxfer._values.arrays", "adopt",
-                       nb::make_tuple(int(library), numpy::wrap(block(node), byte, {&size, 1}),
-                                      to_str(name), extents));
+    return wrap(block(node), library, manifest_.view(spec.dtype), spec.itemsize, shape, strides);
   }
 
   const Manifest& manifest_;
@@ -151,6 +141,35 @@ class Rebuilder {
 };
 
 }  // namespace
+
+nb::object wrap(const pool::Block& block, Library library, std::string_view name, size_t itemsize,
+                std::span<const int64_t> shape, std::span<const int64_t> strides) {
+  const Dtype* dtype = find_dtype(
+      [&](const Dtype& known) { return known.itemsize == itemsize && known.name == name; });
+  if (dtype && library == Library::kNumpy && dtype->numpy_kind) {
+    return numpy::wrap(block, *dtype, shape, strides.data());
+  }
+  if (dtype && library == Library::kTorch) {
+    if (nb::object wrapped = torch::wrap(block, *dtype, shape, strides.data())) return wrapped;
+  }
+
+  // An adapter gets the bytes: flat, or else with one more axis for those of each element.
+  nb::list extents;
+  std::vector<int64_t> byte_shape{int64_t(itemsize)}, byte_strides{1};
+  for (size_t i = 0; i < shape.size(); ++i) {
+    extents.append(shape[i]);
+    if (strides.empty()) {
+      byte_shape[0] *= shape[i];
+    } else {
+      byte_shape.insert(byte_shape.end() - 1, shape[i]);
+      byte_strides.insert(byte_strides.end() - 1, strides[i]);
+    }
+  }
+  const Dtype& byte = *find_dtype([](const Dtype& known) { return known.name == "uint8"; });
+  const nb::object bytes = numpy::wrap(block, byte, byte_shape, byte_strides.data());
+  return call_python("tensorxfer._values.arrays", "adopt",
+                     nb::make_tuple(int(library), bytes, to_str(name), extents));
+}
 
 nb::object rebuild(const IncomingMessage& message, const Manifest& into,
                    const References& references) {

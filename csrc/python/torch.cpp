@@ -151,13 +151,14 @@ nb::object hold(nb::handle tensor) {
   return own(PyObject_CallMethodNoArgs(tensor.ptr(), adapter.untyped_storage_name.ptr()));
 }
 
-nb::object wrap(const pool::Block& block, const Dtype& dtype, std::span<const int64_t> shape) {
+nb::object wrap(const pool::Block& block, const Dtype& dtype, std::span<const int64_t> shape,
+                const int64_t* byte_strides) {
   if (!adapter.table) return {};
   // torch copies the shape and the strides before it returns.
   std::array<int64_t, kMaxRank> strides;
   int64_t stride = 1;
   for (size_t i = shape.size(); i-- > 0; stride *= std::max<int64_t>(shape[i], 1)) {
-    strides[i] = stride;
+    strides[i] = byte_strides ? byte_strides[i] / dtype.itemsize : stride;
   }
   pool::Block holder = pool::allocate(sizeof(ExportedBlock));
   ExportedBlock* exported =
@@ -178,11 +179,14 @@ nb::object wrap(const pool::Block& block, const Dtype& dtype, std::span<const in
   return nb::steal(static_cast<PyObject*>(tensor));
 }
 
+uint32_t* version_counter_of(nb::handle tensor) {
+  void* counter = *field<void*>(impl_of(tensor), adapter.counter);
+  return counter ? field<uint32_t>(counter, adapter.version) : nullptr;
+}
+
+// As torch.autograd.graph.increment_version does.
 void mark_written(nb::handle tensor) {
-  // As torch.autograd.graph.increment_version does. An inference tensor has no counter.
-  if (void* counter = *field<void*>(impl_of(tensor), adapter.counter)) {
-    ++std::atomic_ref(*field<uint32_t>(counter, adapter.version));
-  }
+  if (uint32_t* counter = version_counter_of(tensor)) ++std::atomic_ref(*counter);
 }
 
 }  // namespace tx::torch

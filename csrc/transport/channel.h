@@ -14,6 +14,9 @@
 
 #include <cstddef>
 #include <span>
+#include <vector>
+
+#include "base/fd.h"
 
 namespace tx {
 
@@ -34,6 +37,11 @@ class Channel {
   virtual size_t write_zero_copy(std::span<const iovec> pieces, bool /*header*/) {
     return write(pieces);
   }
+
+  // These pass descriptors, if the peer is on this host. The peer can take one by the time that it
+  // reads what was written next, unless either side has run out of descriptors.
+  virtual void send_descriptor(int) {}
+  virtual std::vector<Fd> take_descriptors() { return {}; }
 
   // Called when epoll reports an event on the channel's socket.
   virtual void notify(bool hung_up) = 0;

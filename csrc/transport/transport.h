@@ -137,6 +137,9 @@ class Connection {
   Access host_access = Access::kRegistered, gpu_access = Access::kRegistered;
   // The most bytes to stage in one bounce buffer, if that should be less than the whole buffer.
   size_t chunk_size = SIZE_MAX;
+  // A strided or indexed host tensor is read run by run if its runs are at least this long, and is
+  // otherwise staged.
+  size_t shortest_run = SIZE_MAX;
 
   // The remaining fields matter only at the reader's end.
 

@@ -81,6 +81,12 @@ def memory_limit() -> int:
     return min(limits)
 
 
+def available_memory(shared_bytes: int) -> int:
+    """What the machine has left, and what the cgroup's limit leaves beside the shared pool."""
+    free = [int(line.split()[1]) << 10 for line in _lines("/proc/meminfo") if "MemAvail" in line]
+    return max(0, min([*free, memory_limit() - shared_bytes]))
+
+
 def _cgroup_limit_files() -> Iterator[str]:
     """A container may see its own cgroup as the root of the mount, so every level is tried."""
     for line in _lines("/proc/self/cgroup"):

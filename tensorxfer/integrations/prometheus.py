@@ -18,6 +18,8 @@ _COUNTERS = {
     "messages_received": ("Receives that succeeded.", None),
     "fetches": ("Fetches that succeeded.", None),
     "fetches_served": ("Fetches of this endpoint's publications that succeeded.", None),
+    "writes": ("Writes that succeeded.", None),
+    "writes_served": ("Writes to this endpoint's publications that succeeded.", None),
     "failures": ("Transfers that failed, timed out or were cancelled.", None),
     "bytes_sent": ("Tensor bytes sent.", "route"),
     "bytes_received": ("Tensor bytes received.", "route"),
@@ -36,6 +38,7 @@ _GAUGES = {
     "queued_messages": ("Messages that wait to be received.", None),
     "queued_bytes": ("Bytes that waiting messages count against recv_budget.", None),
     "pool_bytes": ("Freed receive memory that the process keeps for reuse.", None),
+    "shared_bytes": ("Memory that the process has in its shared pool.", None),
     "registered_bytes": ("Bytes in the registration cache.", None),
     "arena_bytes": ("Bytes of bounce buffers.", None),
 }

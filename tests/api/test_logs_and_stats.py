@@ -27,7 +27,7 @@ def send_raw(endpoint, data):
 
 
 def refusal(text):
-    return b"TXFR\5\0" + (1 + len(text)).to_bytes(2, "little") + b"\1" + text.encode()
+    return b"TXFR\6\0" + (1 + len(text)).to_bytes(2, "little") + b"\1" + text.encode()
 
 
 @pytest.fixture

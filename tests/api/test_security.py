@@ -91,7 +91,7 @@ def answer_to(endpoint, greeting):
     return answer
 
 
-def greeting(body, *, version=5, size=None):
+def greeting(body, *, version=6, size=None):
     return struct.pack("<4sHH", b"TXFR", version, len(body) if size is None else size) + body
 
 
@@ -140,7 +140,7 @@ def test_silent_connections_block_nobody_and_are_closed(spawn):
 
 def test_another_protocol_version_is_named_as_the_cause():
     with tx.Endpoint("tcp") as a, tx.Endpoint("tcp") as b, Relay(b.address) as relay:
-        assert b"versions 2 and 5" in answer_to(b, greeting(b"", version=2))
+        assert b"versions 2 and 6" in answer_to(b, greeting(b"", version=2))
         relay.tamper = lambda chunk: chunk.replace(b"TXFR\5\0", b"TXFR\2\0")
         with pytest.raises(tx.TransferError, match="install the same tensorxfer"):
             a.send("hello", relay.address)

@@ -143,7 +143,7 @@ def test_what_a_correct_program_must_expect_is_no_violation(process):
 def test_the_kernel_runs_and_its_accesses_are_checked(process):
     def gather(function, tensor, packed, count):
         """Packs every other pair of bytes."""
-        axes = on_device(struct.pack("4q", count, 4, 2, 1))
+        axes = on_device(struct.pack("6q", count, 4, 0, 2, 1, 0))
         piece = on_device(struct.pack("4Q4I", tensor, packed, 0, 2 * count, 0, 0, 2, 2))
         parameters = (ctypes.c_char_p * 1)(struct.pack("2Q2I", piece, axes, 1, 0))
         call("cuLaunchKernel", function, 1, 1, 1, 256, 1, 1, 0, 0, parameters, None)

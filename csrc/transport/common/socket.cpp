@@ -218,9 +218,9 @@ struct FdMessage {
 
 }  // namespace
 
-bool send_short(const Fd& socket, std::string_view bytes, const Fd& attached) {
+bool send_short(const Fd& socket, std::string_view bytes, int attached) {
   FdMessage fd_message(bytes.data(), bytes.size());
-  if (int fd = attached.get(); attached) {
+  if (int fd = attached; fd >= 0) {
     cmsghdr* header = CMSG_FIRSTHDR(&fd_message.message);
     header->cmsg_len = CMSG_LEN(sizeof fd);
     header->cmsg_level = SOL_SOCKET;

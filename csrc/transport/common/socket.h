@@ -60,7 +60,7 @@ Fd accept_from(const Fd& listener);
 Fd start_connecting(const SocketAddress& address);
 
 // Sends a few bytes whole, and a descriptor if one is given. False, with errno set, if it cannot.
-bool send_short(const Fd& socket, std::string_view bytes, const Fd& attached = {});
+bool send_short(const Fd& socket, std::string_view bytes, int attached = -1);
 // Like recv(2), but keeps a descriptor that comes with the bytes.
 ssize_t receive_short(const Fd& socket, char* bytes, size_t size, Fd& attached);
 

@@ -211,6 +211,8 @@ class WorkerTransport::WorkerConnection final : public Connection {
   explicit WorkerConnection(TransportRef transport) : state_(std::make_shared<State>()) {
     address = char(transport->read_methods()) + transport->address_;
     if (transport->device_name.empty()) chunk_size = kCopiedChunkSize;
+    // Without RDMA each read is a system call, so it has to be longer to beat gathering.
+    shortest_run = transport->device_name.empty() ? 32 * KiB : 4 * KiB;
     state_->transport = std::move(transport);
     state_ = destroyed_on(state_->transport->service, state_);
   }

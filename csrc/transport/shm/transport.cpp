@@ -12,6 +12,8 @@
 
 #include "base/bytes.h"
 #include "base/preflight.h"
+#include "base/request.h"
+#include "transport/common/socket.h"
 
 namespace tx {
 namespace {
@@ -22,6 +24,7 @@ constexpr size_t kCapacity = 1 * MiB;
 constexpr size_t kPublishInterval = 64 * KiB;
 constexpr size_t kControlSize = 64 * KiB;  // a whole page on every architecture
 constexpr size_t kMappedSize = kControlSize + 2 * kCapacity;
+constexpr size_t kMostDescriptors = 64;                            // that wait to be taken
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;  // shrinking would mean SIGBUS
 
 // One ring's shared state. Positions count all bytes since the ring was created. A side that is
@@ -73,10 +76,16 @@ class RingChannel final : public Channel {
         [](std::byte* ring, void* buffer, size_t size) { std::memcpy(ring, buffer, size); });
   }
 
+  void send_descriptor(int descriptor) override { send_short(socket_, "d", descriptor); }
+
+  std::vector<Fd> take_descriptors() override {
+    drain_socket();
+    return std::exchange(descriptors_, {});
+  }
+
   void notify(bool hung_up) override {
     hung_up_ |= hung_up;
-    char doorbells[64];
-    recv(socket_.get(), doorbells, sizeof doorbells, 0);
+    drain_socket();
   }
 
   bool prepare_to_sleep(bool wants_to_write) override {
@@ -101,6 +110,22 @@ class RingChannel final : public Channel {
   Ring ring(size_t which) const {
     return {reinterpret_cast<Control*>(memory_.get()) + which,
             memory_.get() + kControlSize + which * kCapacity};
+  }
+
+  // Reads the doorbells. A read also ends at each descriptor.
+  void drain_socket() {
+    for (size_t reads = 0; reads < kMostDescriptors; ++reads) {
+      char doorbells[64];
+      bool had_descriptor = true;  // even if there is no room for it
+      error_of([&] {
+        Fd passed;
+        receive_short(socket_, doorbells, sizeof doorbells, passed);
+        had_descriptor = bool(passed);
+        if (passed && descriptors_.size() < kMostDescriptors)
+          descriptors_.push_back(std::move(passed));
+      });
+      if (!had_descriptor) return;
+    }
   }
 
   bool refresh_input() {
@@ -145,6 +170,7 @@ class RingChannel final : public Channel {
   std::unique_ptr<std::byte, Unmap> memory_;
   Ring in_, out_;
   const std::unique_ptr<const Secret> probe_word_;
+  std::vector<Fd> descriptors_;
   bool hung_up_ = false;
   uint64_t last_seen_ = 0;   // the output position at the last trim()
   uint64_t trimmed_at_ = 0;  // the output position when trim() last freed the ring's pages

@@ -3,9 +3,9 @@
 // The writer copies bytes into a ring and the reader copies them out. Large tensors usually bypass
 // the rings, by the direct copy (memory/direct_copy.h). The memory is a memfd, so it needs no
 // /dev/shm and vanishes with its last user. The Unix socket over which the memfd was passed stays
-// open, as a doorbell that wakes a sleeping peer and to report the peer's death. The peer can write
-// anything to the shared memory, so nothing read from it is trusted.
-// Used under the engine's lock.
+// open, as a doorbell that wakes a sleeping peer, to pass descriptors, and to report the peer's
+// death. The peer can write anything to the shared memory, so nothing read from it is trusted. Used
+// under the engine's lock.
 #pragma once
 
 #include <memory>

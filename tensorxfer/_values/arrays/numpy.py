@@ -23,6 +23,8 @@ def export(array: NDArray[Any], writable: bool) -> Exported:
 
 
 def adopt(memory: NDArray[Any], dtype: str, shape: list[int]) -> NDArray[Any]:
+    if memory.ndim > 1:  # it is strided, and its last axis has the bytes of an element
+        return memory.view(dtype_named(dtype)).reshape(shape)
     array: NDArray[Any] = np.ndarray(shape, dtype_named(dtype), memory)
     if array.nbytes != memory.nbytes:
         raise ValueError(f"{dtype} has another size here")

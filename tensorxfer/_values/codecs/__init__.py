@@ -20,29 +20,36 @@ from tensorxfer._system import limits
 from tensorxfer._values import arrays
 from tensorxfer._values.arrays.interface import Exported
 from tensorxfer._values.codecs import pytrees, registered
-from tensorxfer._values.codecs.interface import Codec, Container, Family
+from tensorxfer._values.codecs.interface import Codec, Container, Family, keep_target
 
 # Each of these families has the types of the package with its name.
 _LIBRARIES = ("numpy", "torch", "jax", "tensordict", "tokenizers")
 _FAMILIES = ("registered", "python", "pytrees", *_LIBRARIES)
 
 
-def split(value: Any, in_into: bool, attribute_of: Any) -> Exported | tuple[Any, ...]:
+def split(
+    value: Any, in_into: bool, writable: bool, attribute_of: Any
+) -> Exported | tuple[Any, ...]:
     """Describes a value to the core, which puts the value's path before the text of any TypeError
-    or ValueError.
+    or ValueError. `writable` says that it is in a publication that peers may write to.
 
     Returns an array's memory; or a codec's name and the contents; or, for a `Container`, the name,
     the signature, the attributes, the contents, and whether to call `fill` after the transfer.
     """
     family, codec = _codec_for(value)
     if codec is None:
-        if exported := arrays.export(value, in_into):
+        if exported := arrays.export(value, in_into or writable):
             return exported
         raise TypeError(registered.advice_for(value, attribute_of))
 
     name, flat = f"{family}:{codec.name}", codec.flatten(value)
     if type(flat) is not Container:
         return name, flat
+    # A write runs no Python at the owner, so nothing calls `fill`. A TensorDict needs it only for
+    # its plain leaves, which a write leaves alone.
+    if writable and codec.fill not in (None, keep_target) and family != "tensordict":
+        what = flat.signature or f"a {type(value).__name__}"
+        raise ValueError(f"is {what}, but peers can write only to dense tensors.")
     if not in_into:
         return name, flat.signature, flat.attributes, flat.contents, False
     if isinstance(value, np.ndarray) and not value.flags.writeable:

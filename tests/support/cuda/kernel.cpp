@@ -57,7 +57,17 @@ void run_gather(tx::kernel::Job job, const Context* context, uint32_t blocks, ui
     if (piece->rank) axes = std::max(axes, piece->first_axis + piece->rank);
     require(piece->unit > 0, CUDA_ERROR_LAUNCH_TIMEOUT, "a unit of 0 would never finish");
   }
-  if (axes) job.axes = loads.at<tx::Axis>(CUdeviceptr(job.axes), axes);
+  std::vector<tx::Axis> host_axes(axes);
+  if (axes) std::copy_n(loads.at<tx::Axis>(CUdeviceptr(job.axes), axes), axes, host_axes.begin());
+  // An axis may point ahead of the part of its index list that the table has, so its address is
+  // translated as an offset from the table.
+  const CUdeviceptr table = CUdeviceptr(job.axes);
+  for (tx::Axis& axis : host_axes) {
+    if (!axis.indices) continue;
+    const auto* start = loads.at<int64_t>(table);
+    axis.indices = start + int64_t(CUdeviceptr(axis.indices) - table) / 8;
+  }
+  job.axes = host_axes.data();
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) tx::kernel::tx_gather(job);
   }

@@ -1,4 +1,4 @@
-// Packs any number of small or strided tensors in one launch, or unpacks them.
+// Packs any number of small, strided or indexed tensors in one launch, or unpacks them.
 //
 // Users need no CUDA toolkit: the core holds this as PTX, in gather.ptx.inc. After a change here or
 // in the headers, run `make ptx`.

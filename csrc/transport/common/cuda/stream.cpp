@@ -1,6 +1,7 @@
 #include "transport/common/cuda/stream.h"
 
 #include <algorithm>
+#include <map>
 
 #include "memory/mappings.h"
 #include "transport/transport.h"
@@ -14,7 +15,7 @@ constexpr const char* kPtx =
 
 // Below this size, a cuMemcpyAsync call costs more than copying the bytes in the gather kernel.
 constexpr size_t kSmallestEngineCopy = 64 * KiB;
-constexpr size_t kTableBytes = 256 * KiB;  // describes about 5,000 tensors per launch
+constexpr size_t kTableBytes = 256 * KiB;  // holds about 5,000 tensors, or 32,000 indices
 constexpr size_t kWidestUnit = 16;
 constexpr size_t kScratchSize = kHostBounceSize + kWidestUnit;
 
@@ -28,6 +29,77 @@ uint32_t unit_of(const kernel::Piece& piece, std::span<const Axis> axes) {
   for (const Axis& axis : axes) bits |= &axis == &axes.back() ? axis.extent : axis.stride;
   return bits & -bits;
 }
+
+// The table of one launch: a row for each piece, their axes, and the parts of the index lists that
+// they use.
+class Table {
+ public:
+  // Returns false, and adds nothing, if the table is too full for the piece.
+  bool add(const StagedPiece& piece, int64_t shift) {
+    const View& view = piece.region->view;
+    std::vector<Window> windows(view.axes.size());
+    size_t size = bytes() + sizeof(kernel::Piece) + view.axes.size() * sizeof(Axis);
+    for (size_t i = view.axes.size(), slab = 1; i-- > 0; slab *= view.axes[i].extent) {
+      if (!view.axes[i].indices) continue;
+      windows[i] =
+          window_of(view.axes[i], piece.position / slab, (piece.position + piece.size - 1) / slab);
+      size += lists_.contains(windows[i]) ? 0 : windows[i].second * sizeof(int64_t);
+    }
+    if (size > kTableBytes) return false;
+
+    kernel::Piece& row = rows_.emplace_back(
+        kernel::Piece{reinterpret_cast<uintptr_t>(view.data), piece.packed + shift, piece.position,
+                      piece.size, tiles_, uint32_t(axes_.size()), uint32_t(view.axes.size()), 0});
+    row.unit = unit_of(row, view.axes);
+    tiles_ += (piece.size + kernel::kTileBytes - 1) / kernel::kTileBytes;
+    for (size_t i = 0; i < view.axes.size(); ++i) {
+      if (const auto [first, count] = windows[i]; first) {
+        const auto [list, is_new] = lists_.try_emplace(windows[i], indices_.size());
+        if (is_new) indices_.insert(indices_.end(), first, first + count);
+        list_starts_.emplace_back(axes_.size(), list->second - (first - view.axes[i].indices));
+      }
+      axes_.push_back(view.axes[i]);
+    }
+    return true;
+  }
+
+  // Writes the table as it is to be at `address`, and returns the job for it.
+  kernel::Job write(std::byte* to, Address address, Direction direction) {
+    const Address axes = address + std::span(rows_).size_bytes();
+    const Address indices = axes + std::span(axes_).size_bytes();
+    for (const auto& [axis, start] : list_starts_) {
+      axes_[axis].indices = reinterpret_cast<const int64_t*>(indices + start * sizeof(int64_t));
+    }
+    to = std::ranges::copy(std::as_bytes(std::span(rows_)), to).out;
+    to = std::ranges::copy(std::as_bytes(std::span(axes_)), to).out;
+    std::ranges::copy(std::as_bytes(std::span(indices_)), to);
+    return {reinterpret_cast<const kernel::Piece*>(address), reinterpret_cast<const Axis*>(axes),
+            uint32_t(rows_.size()), direction == Direction::kUnpack};
+  }
+
+  size_t bytes() const {
+    return std::span(rows_).size_bytes() + std::span(axes_).size_bytes() +
+           std::span(indices_).size_bytes();
+  }
+  uint32_t tiles() const { return tiles_; }
+
+ private:
+  using Window = std::pair<const int64_t*, size_t>;
+
+  // The steps count on through the outer axes, so they may wrap around.
+  static Window window_of(const Axis& axis, size_t first_step, size_t last_step) {
+    if (first_step / axis.extent != last_step / axis.extent) return {axis.indices, axis.extent};
+    return {axis.indices + first_step % axis.extent, last_step - first_step + 1};
+  }
+
+  std::vector<kernel::Piece> rows_;
+  std::vector<Axis> axes_;
+  std::vector<int64_t> indices_;
+  std::map<Window, int64_t> lists_;  // their positions in `indices_`
+  // For each indexed axis, where in `indices_` the whole of its list would start.
+  std::vector<std::pair<size_t, int64_t>> list_starts_;
+  uint32_t tiles_ = 0;
+};
 
 Owned<Handle> load_module(ContextPtr context) {
   auto load = [](Handle* module) { TX_CUDA(cuModuleLoadData, module, kPtx); };
@@ -116,47 +188,38 @@ void Stream::copy_scratch(std::span<const StagedPiece> pieces, Direction directi
 }
 
 void Stream::launch(std::span<const StagedPiece> pieces, Direction direction, int64_t shift) {
-  while (!pieces.empty()) {
-    std::vector<kernel::Piece> rows;
-    std::vector<Axis> axes;
-    uint32_t tiles = 0;
-    auto rows_size = [&] { return rows.size() * sizeof(kernel::Piece); };
-    auto table_size = [&] { return rows_size() + axes.size() * sizeof(Axis); };
-    constexpr size_t kLongestRow = sizeof(kernel::Piece) + (kMaxRank + 1) * sizeof(Axis);
-    for (; !pieces.empty() && table_size() + kLongestRow <= kTableBytes;
-         pieces = pieces.subspan(1)) {
-      const auto& [region, position, size, packed] = pieces.front();
-      const View* tensor = &region->view;
-      kernel::Piece& row = rows.emplace_back(
-          kernel::Piece{reinterpret_cast<uintptr_t>(tensor->data), packed + shift, position, size,
-                        tiles, uint32_t(axes.size()), uint32_t(tensor->axes.size()), 0});
-      row.unit = unit_of(row, tensor->axes);
-      axes.insert(axes.end(), tensor->axes.begin(), tensor->axes.end());
-      tiles += (size + kernel::kTileBytes - 1) / kernel::kTileBytes;
+  std::vector<StagedPiece> left(pieces.rbegin(), pieces.rend());
+  while (!left.empty()) {
+    Table table;
+    while (!left.empty()) {
+      const auto [region, position, size, packed] = left.back();
+      if (table.add(left.back(), shift)) {
+        left.pop_back();
+      } else if (table.bytes() > kTableBytes / 2) {
+        break;
+      } else {  // the piece has too many indices, so it is cut in two
+        const size_t half = std::bit_floor(size - 1);
+        left.back() = {region, position + half, size - half, packed + half};
+        left.push_back({region, position, half, packed});
+      }
     }
     std::byte* host_table = kernel_->host_table.get();
-    std::ranges::copy(std::as_bytes(std::span(rows)), host_table);
-    std::ranges::copy(std::as_bytes(std::span(axes)), host_table + rows_size());
-    const Address table = kernel_->table.get();
-    copy(table, reinterpret_cast<uintptr_t>(host_table), table_size());
-
-    kernel::Job job{reinterpret_cast<const kernel::Piece*>(table),
-                    reinterpret_cast<const Axis*>(table + rows_size()), uint32_t(rows.size()),
-                    direction == Direction::kUnpack};
+    kernel::Job job = table.write(host_table, kernel_->table.get(), direction);
+    copy(kernel_->table.get(), reinterpret_cast<uintptr_t>(host_table), table.bytes());
     void* parameters[] = {&job};
-    TX_CUDA(cuLaunchKernel, kernel_->function, tiles, 1, 1, kernel::kThreads, 1, 1, 0,
+    TX_CUDA(cuLaunchKernel, kernel_->function, table.tiles(), 1, 1, kernel::kThreads, 1, 1, 0,
             stream_.get(), parameters, nullptr);
   }
 }
 
-void download(const Region& from, std::byte* to) {
+void pack_and_wait(const Region& from, uintptr_t to, bool to_host) {
   Stream stream(from.device);
   for (size_t done = 0; done < from.view.size; done += kHostBounceSize) {
     const StagedPiece piece{&from, done, std::min(from.view.size - done, kHostBounceSize),
-                            reinterpret_cast<uintptr_t>(to + done)};
-    stream.prepare(Stream::needs_of({&piece, 1}, true));
+                            to + done};
+    stream.prepare(Stream::needs_of({&piece, 1}, to_host));
     EventFence fence;
-    stream.queue(fence, [&] { stream.move({&piece, 1}, Direction::kPack, true); });
+    stream.queue(fence, [&] { stream.move({&piece, 1}, Direction::kPack, to_host); });
     fence.wait();
   }
 }

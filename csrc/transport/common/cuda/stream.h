@@ -47,9 +47,12 @@ class Stream {
   std::optional<Owned<Address>> scratch_;
 };
 
-// Packs a tensor into host memory, and waits for that. It makes a stream each time, so it is for
-// rare copies.
-void download(const Region& from, std::byte* to);
+// Packs a tensor into host memory or into memory of its own GPU, and waits for that. It makes a
+// stream each time, so it is for rare copies.
+void pack_and_wait(const Region& from, uintptr_t to, bool to_host);
+inline void download(const Region& from, std::byte* to) {
+  pack_and_wait(from, reinterpret_cast<uintptr_t>(to), true);
+}
 
 // A Request for work on the library's streams. Queued work cannot be cancelled, but it ends soon,
 // since it waits for nothing else.
