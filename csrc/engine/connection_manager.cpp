@@ -183,9 +183,11 @@ void ConnectionManager::dial(const PeerPtr& peer) {
   connector_.dial(peer, &ticket);
 }
 
-void ConnectionManager::on_opened(Link::Opening opening, bool dialled) {
+void ConnectionManager::on_opened(Link::Opening opening, DataAccess access) {
+  const bool dialled = access.address.has_value();
   auto& link = links_[opening.id];
   link = std::make_unique<Link>(std::move(opening), receiver_, writes_, transports_, publications_);
+  if (link->data) data_dialer_.add(*link, std::move(access));
   activate(*link);
   const PeerPtr& peer = link->receive_state.peer;
   PeerHistory& history = *link->history;
@@ -312,6 +314,7 @@ void ConnectionManager::lose(Link& link, const Error& cause) {
 void ConnectionManager::drop(Link& link, const Error& error) {
   auto owner = links_.extract(link.id);
   --link.history->links;
+  data_dialer_.remove(link);
   link.framer.on_output = nullptr;
   if (active_.erase(link.id)) tcp_links_ -= link.receive_state.route == LinkRoute::kTcp;
   PeerPtr peer = link.receive_state.peer;
@@ -321,12 +324,13 @@ void ConnectionManager::drop(Link& link, const Error& error) {
 }
 
 void ConnectionManager::on_event(const epoll_event& event) {
-  if (!find(event.data.u64)) connector_.on_event(event.data.u64);
-  // The event that ends a handshake may also bring the new link's first frames, or its end.
-  if (Link* link = find(event.data.u64)) {
-    link->framer.channel().notify(event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR));
-    activate(*link);
-  }
+  const uint64_t token = event.data.u64;
+  const bool hung_up = event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR);
+  if (!find(token)) connector_.on_event(token);
+  // The event that ends a handshake may also bring the new connection's first frames, or its end.
+  Link* link = find(token);
+  if (link) link->framer.channel().notify(hung_up);
+  if (link || (link = data_dialer_.notify(token, hung_up))) activate(*link);
 }
 
 void ConnectionManager::activate(Link& link) {
@@ -341,8 +345,7 @@ void ConnectionManager::deactivate_idle_links(Time now) {
   next_idle_check_ = now + kIdleAfter;
   std::erase_if(active_, [&](const auto& entry) {
     Link& link = *entry.second;
-    if (std::exchange(link.used, false) || link.sender.has_output() ||
-        !link.framer.channel().prepare_to_sleep(false)) {
+    if (std::exchange(link.used, false) || link.has_output() || !link.prepare_to_sleep()) {
       return false;
     }
     link.framer.on_output = [this, &link] { activate(link); };
@@ -364,13 +367,12 @@ bool ConnectionManager::poll(Time now) {
 }
 
 bool ConnectionManager::write() {
-  return each_link([](Link& link) { return link.sender.has_output() && link.write(); });
+  return each_link([](Link& link) { return link.write(); });
 }
 
 bool ConnectionManager::prepare_to_sleep() {
-  return std::ranges::all_of(active_, [](const auto& entry) {
-    return entry.second->framer.channel().prepare_to_sleep(entry.second->sender.has_output());
-  });
+  return std::ranges::all_of(active_,
+                             [](const auto& entry) { return entry.second->prepare_to_sleep(); });
 }
 
 Time ConnectionManager::next_timer(Time now) const {
@@ -381,7 +383,7 @@ Time ConnectionManager::next_timer(Time now) const {
 
 bool ConnectionManager::is_streaming() const {
   return std::ranges::any_of(active_, [](const auto& entry) {
-    return entry.second->sender.has_output() || entry.second->expects_pushes();
+    return entry.second->has_output() || entry.second->expects_pushes();
   });
 }
 
@@ -389,9 +391,10 @@ void ConnectionManager::trim() {
   while (remembered_.size() > kRememberedPeers) remembered_.pop_front();
   std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
   for (const auto& [id, link] : links_) {
-    link->framer.trim();  // this also checks for a network partition
-    if (link->framer.on_output && !link->framer.channel().prepare_to_sleep(false)) activate(*link);
+    link->trim();
+    if (link->framer.on_output && !link->prepare_to_sleep()) activate(*link);
   }
+  data_dialer_.trim();
   transfers_.event_log.trim();
 }
 

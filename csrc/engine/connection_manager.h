@@ -3,7 +3,7 @@
 // under the engine's lock.
 #pragma once
 
-#include "engine/connector.h"
+#include "engine/data_dialer.h"
 
 namespace tx {
 
@@ -34,6 +34,7 @@ class ConnectionManager final : Connector::Listener {
   Time next_timer(Time now) const;
   // Whether something may happen that only epoll would report.
   bool uses_sockets() const { return tcp_links_ > kSocketsPolledDirectly || connector_.busy(); }
+  bool has_data_connections() const { return data_dialer_.has_connections(); }
   bool has_idle_links() const { return active_.size() < links_.size(); }
   // Whether a link is in the middle of a stream, and so will be readable or writable very soon.
   bool is_streaming() const;
@@ -58,7 +59,14 @@ class ConnectionManager final : Connector::Listener {
   PeerPtr member(const Address& address) override {
     return find_or_add(Peer::Role::kMember, address);
   }
-  void on_opened(Link::Opening opening, bool dialled) override;
+  void on_opened(Link::Opening opening, DataAccess access) override;
+  Secret admit_data(uint64_t link_number) override { return data_dialer_.admit(link_number); }
+  void on_data_accepted(uint64_t link_number, Connector::DataOpening opening) override {
+    data_dialer_.on_accepted(link_number, std::move(opening));
+  }
+  void on_data_dialled(uint64_t link, std::optional<Connector::DataOpening> opening) override {
+    data_dialer_.on_dialled(link, std::move(opening));
+  }
   void on_identified(const PeerPtr& alias, const Address& address) override;
   void on_unreachable(const PeerPtr& peer, const Error& error, bool answered) override;
 
@@ -85,6 +93,7 @@ class ConnectionManager final : Connector::Listener {
   TransferTable& transfers_;
   const Publications& publications_;
   Connector connector_;
+  DataDialer data_dialer_{connector_};
 
   // A peer lives as long as a link, a message or a transfer refers to it.
   std::unordered_map<std::string, std::weak_ptr<Peer>, TextHash, std::equal_to<>> peers_;

@@ -114,12 +114,14 @@ bool Connector::run_handshake(Connection& connection) {
     if (!handshake.output().empty()) {
       if (!send_short(connection.socket, handshake.output())) break;
       handshake.output().clear();
+      connection.sent_at = Clock::now();
     }
     std::string bytes(handshake.bytes_needed(), '\0');
     ssize_t got = receive_short(connection.socket, bytes.data(), bytes.size(), connection.memory);
     if (got == 0) errno = ECONNRESET;
     if (got <= 0) break;
     connection.answered = true;
+    connection.round_trip = Clock::now() - connection.sent_at;
     handshake.feed(std::string_view(bytes).substr(0, got));
   }
   if (handshake.done() || errno == EAGAIN) return handshake.done();
@@ -142,7 +144,8 @@ Link::Opening Connector::open(uint64_t token, Connection& connection, PeerPtr pe
                         0,
                         "",
                         "",
-                        peer_history};
+                        peer_history,
+                        connection.round_trip};
   if (connection.route == LinkRoute::kShm) {
     opening.process = peer_process(connection.socket);
     opening.why_not_direct = probe_direct_copy(opening.process, other.probe);
@@ -153,14 +156,29 @@ Link::Opening Connector::open(uint64_t token, Connection& connection, PeerPtr pe
     opening.why_not_shm = other.address.id.network != address_.id.network
                               ? "the peer is on another host, or in another network namespace"
                               : "the peer's backend setting, or its order, rules it out";
-    auto warn = [&transfers = transfers_, peer_history](std::string_view why) {
-      if (std::exchange(peer_history->warned_of_no_detection, true)) return;
-      warn_of_no_effect(transfers, *peer_history, why);
-    };
-    opening.channel =
-        open_tcp(std::move(connection.socket), {partition_timeout_, other.closed_port, warn});
+    opening.channel = open_tcp_channel(connection, peer_history);
   }
   return opening;
+}
+
+// A data connection has no `history`, since its link gives the same warning.
+std::unique_ptr<Channel> Connector::open_tcp_channel(Connection& connection,
+                                                     PeerHistoryPtr history) {
+  auto warn = [&transfers = transfers_, history](std::string_view why) {
+    if (!history || std::exchange(history->warned_of_no_detection, true)) return;
+    warn_of_no_effect(transfers, *history, why);
+  };
+  return open_tcp(std::move(connection.socket),
+                  {partition_timeout_, connection.handshake.peer().closed_port, warn});
+}
+
+Connector::DataOpening Connector::open_data(uint64_t token, Connection& connection) {
+  return {connection.handshake.hello().nonce[0], token, open_tcp_channel(connection, nullptr)};
+}
+
+DataAccess Connector::access_to(const Connection& connection,
+                                std::optional<SocketAddress> address) {
+  return {connection.handshake.salt()[0], connection.handshake.data_key(), address};
 }
 
 // ---- Dialling ----
@@ -172,7 +190,7 @@ void Connector::dial(PeerPtr peer, const Ticket* ticket) {
   dial.routes.assign(routes_.begin(), routes_.end());
   if (ticket) {
     dial.hello.purpose = Purpose::kFetch;
-    dial.hello.publication = ticket->publication;
+    dial.hello.number = ticket->publication;
     dial.key = ticket->owner.secret;
   } else if (peer->role == Peer::Role::kAlias) {
     dial.hello.purpose = Purpose::kIdentify;
@@ -180,6 +198,17 @@ void Connector::dial(PeerPtr peer, const Ticket* ticket) {
     dial.routes = {LinkRoute::kTcp};
   }
   dial.peer = std::move(peer);
+  try_next(std::move(dial));
+}
+
+void Connector::dial_data(PeerPtr peer, uint64_t link, const DataAccess& access) {
+  Dial dial;
+  dial.hello = {Purpose::kData, peer->address.id, access.link_number, {}};
+  dial.key = access.key;
+  dial.route = LinkRoute::kTcp;
+  dial.addresses = {*access.address};
+  dial.peer = std::move(peer);
+  dial.link = link;
   try_next(std::move(dial));
 }
 
@@ -218,6 +247,7 @@ void Connector::try_next(Dial dial) {
       note_failure(dial, error);
     }
   }
+  if (dial.link) return listener_.on_data_dialled(dial.link, std::nullopt);
   listener_.on_unreachable(dial.peer, *dial.failure, dial.answered);
 }
 
@@ -246,9 +276,14 @@ void Connector::note_failure(Dial& dial, const Error& error) const {
 void Connector::continue_dial(uint64_t token) {
   Dial& dial = dials_.at(token);
   std::optional<Link::Opening> opening;
+  std::optional<DataOpening> data;
   try {
     if (!run_handshake(dial)) return;
-    if (dial.hello.purpose != Purpose::kIdentify) opening = open(token, dial, dial.peer, true);
+    if (dial.link) {
+      data = open_data(token, dial);
+    } else if (dial.hello.purpose != Purpose::kIdentify) {
+      opening = open(token, dial, dial.peer, true);
+    }
   } catch (const Error& error) {
     const bool too_slow = std::exchange(dial.hung_up, false) && Clock::now() >= dial.deadline;
     if (too_slow && dial.redials++ < kMostRedials) dial.addresses.push_front(dial.address);
@@ -256,9 +291,10 @@ void Connector::continue_dial(uint64_t token) {
     return try_next(std::move(dials_.extract(token).mapped()));
   }
   auto finished = dials_.extract(token);
+  if (data) return listener_.on_data_dialled(dial.link, std::move(data));
   if (!opening) return listener_.on_identified(dial.peer, dial.handshake.peer().address);
   if (!dial.why_not_shm.empty()) opening->why_not_shm = dial.why_not_shm;
-  listener_.on_opened(std::move(*opening), true);
+  listener_.on_opened(std::move(*opening), access_to(dial, dial.address));
 }
 
 // gVisor does not apply TCP_USER_TIMEOUT to a socket that is still connecting.
@@ -312,13 +348,17 @@ Secret Connector::admit(const Handshake::Hello& hello, LinkRoute route) const {
     throw Error(ErrorCode::kBackendUnavailable, name_of(route),
                 ": the peer's backend setting rules it out");
   }
-  return hello.purpose == Purpose::kFetch ? publications_.key_of(hello.publication)
-                                          : address_.secret;
+  if (hello.purpose == Purpose::kData) {
+    require(route == LinkRoute::kTcp, "a data connection that is not tcp");
+    return listener_.admit_data(hello.number);
+  }
+  return hello.purpose == Purpose::kFetch ? publications_.key_of(hello.number) : address_.secret;
 }
 
 void Connector::continue_accepted(uint64_t token) {
   Accepted& accepted = accepted_.at(token);
   std::optional<Link::Opening> opening;
+  std::optional<DataOpening> data;
   try {
     if (!run_handshake(accepted)) return;
     Purpose purpose = accepted.handshake.hello().purpose;
@@ -331,12 +371,15 @@ void Connector::continue_accepted(uint64_t token) {
       opening = open(token, accepted, listener_.member(accepted.handshake.peer().address), false);
     } else if (purpose == Purpose::kFetch) {
       opening = open(token, accepted, nullptr, false);
+    } else if (purpose == Purpose::kData) {
+      data = open_data(token, accepted);
     }
   } catch (const Error& error) {
     refuse(accepted, error);
   }
-  accepted_.erase(token);
-  if (opening) listener_.on_opened(std::move(*opening), false);
+  const auto finished = accepted_.extract(token);
+  if (opening) listener_.on_opened(std::move(*opening), access_to(accepted, std::nullopt));
+  if (data) listener_.on_data_accepted(accepted.handshake.hello().number, std::move(*data));
 }
 
 void Connector::refuse(const Accepted& accepted, const Error& error) {

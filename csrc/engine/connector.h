@@ -24,13 +24,31 @@ struct Options {
   Profile profile = {};
 };
 
+// What it takes to open the data connections of a tcp link.
+struct DataAccess {
+  uint64_t link_number;  // both sides know the link by this
+  Secret key;
+  std::optional<SocketAddress> address;  // set at the side that dialled the link
+};
+
 class Connector {
  public:
+  // A data connection whose handshake has ended.
+  struct DataOpening {
+    uint64_t number, token;
+    std::unique_ptr<Channel> channel;
+  };
+
   class Listener {
    public:
     // Returns the peer with this address, for a connection that was accepted.
     virtual PeerPtr member(const Address& address) = 0;
-    virtual void on_opened(Link::Opening opening, bool dialled) = 0;
+    virtual void on_opened(Link::Opening opening, DataAccess access) = 0;
+    // Returns the key for a data connection to an accepted link, or throws to refuse it.
+    virtual Secret admit_data(uint64_t link_number) = 0;
+    virtual void on_data_accepted(uint64_t link_number, DataOpening opening) = 0;
+    // `opening` is empty if the dial has failed.
+    virtual void on_data_dialled(uint64_t link, std::optional<DataOpening> opening) = 0;
     virtual void on_identified(const PeerPtr& alias, const Address& address) = 0;
     // `answered` says that some program listens there, and has sent bytes.
     virtual void on_unreachable(const PeerPtr& peer, const Error& error, bool answered) = 0;
@@ -50,6 +68,8 @@ class Connector {
   // Reports the outcome to the Listener, possibly before it returns. `ticket` is set for an owner,
   // whose handshake proves the ticket's key.
   void dial(PeerPtr peer, const Ticket* ticket);
+  // Dials one data connection for the link with this id.
+  void dial_data(PeerPtr peer, uint64_t link, const DataAccess& access);
   void on_event(uint64_t token);
   void poll(Time now);
   Time next_timer(Time now) const;
@@ -64,10 +84,13 @@ class Connector {
     std::unique_ptr<const Secret> probe_word;
     Time deadline;  // the acceptor gives up on the handshake then
     bool hung_up = false, answered = false;
+    Time sent_at;  // when this side last sent a message
+    Duration round_trip{};
   };
 
   struct Dial : Connection {
     PeerPtr peer;
+    uint64_t link = 0;  // for a data connection
     Handshake::Hello hello;
     Secret key;
     std::deque<LinkRoute> routes;         // not tried yet
@@ -92,6 +115,9 @@ class Connector {
   bool allows(LinkRoute route) const { return std::ranges::count(routes_, route) > 0; }
   static bool run_handshake(Connection& connection);
   Link::Opening open(uint64_t token, Connection& connection, PeerPtr peer, bool dialer);
+  std::unique_ptr<Channel> open_tcp_channel(Connection& connection, PeerHistoryPtr history);
+  DataOpening open_data(uint64_t token, Connection& connection);
+  static DataAccess access_to(const Connection& connection, std::optional<SocketAddress> address);
 
   void try_next(Dial dial);
   void note_failure(Dial& dial, const Error& error) const;

@@ -404,6 +404,7 @@ std::optional<Time> Engine::prepare_to_sleep(Time now) {
 
 Duration Engine::event_interval() const {
   if (!connections_ || connections_->uses_sockets()) return 0s;
+  if (connections_->has_data_connections() && streaming()) return 0s;
   return connections_->has_idle_links() ? kEventIntervalWithIdleLinks : kEventInterval;
 }
 

@@ -12,55 +12,66 @@ constexpr size_t kScratchSize = 512 * KiB;
 
 }  // namespace
 
-Cursor::Cursor(Role role, std::vector<Region> regions) : role_(role), regions_(std::move(regions)) {
-  std::erase_if(regions_, [](const Region& region) { return region.view.size == 0; });
-  for (const Region& region : regions_) remaining_ += region.view.size;
+RegionStream::RegionStream(std::vector<Region> regions) {
+  entries_.reserve(regions.size());
+  for (Region& region : regions) {
+    if (region.view.size > 0) entries_.push_back({size_ += region.view.size, std::move(region)});
+  }
 }
 
-size_t Cursor::peek(std::span<iovec> pieces, size_t limit) {
+void RegionStream::abandon() {
+  abandoned_ = true;
+  entries_.clear();
+}
+
+Cursor::Cursor(Role role, RegionStreamPtr stream, size_t offset, size_t size)
+    : role_(role), stream_(std::move(stream)), position_(offset), end_(offset + size) {
+  const auto& entries = stream_->entries_;
+  index_ =
+      std::ranges::upper_bound(entries, offset, {}, &RegionStream::Entry::end) - entries.begin();
+}
+
+size_t Cursor::peek(std::span<iovec> pieces) {
   size_t used = 0;
-  size_t offset = offset_;
-  for (size_t i = index_; i < regions_.size() && used < pieces.size() && limit > 0; ++i) {
-    if (!regions_[i].intact()) abandon();
-    if (abandoned_) return 0;
-    const View& view = regions_[i].view;
-    if (!view.contiguous()) {
-      if (used == 0) pieces[used++] = through_scratch(view, limit);
+  for (size_t i = index_, position = position_; position < end_ && used < pieces.size(); ++i) {
+    if (!abandoned() && !stream_->entries_[i].region.intact()) stream_->abandon();
+    if (abandoned()) return 0;
+    const View& view = view_at(i);
+    if (!is_in_place(view)) {
+      if (used == 0) pieces[used++] = through_scratch();
       break;
     }
-    size_t size = std::min(limit, view.size - offset);
-    pieces[used++] = {view.data + offset, size};
-    limit -= size;
-    offset = 0;
+    const size_t start = start_of(i), end = std::min(end_, start + view.size);
+    while (position < end && used < pieces.size()) {
+      const Run run = view.run_at(position - start, end - position);
+      pieces[used++] = {view.data + run.offset, run.size};
+      position += run.size;
+    }
   }
   return used;
 }
 
-iovec Cursor::through_scratch(const View& view, size_t limit) {
+iovec Cursor::through_scratch() {
   if (!scratch_) scratch_ = pool::allocate(kScratchSize);
-  if (offset_ >= scratch_end_) {
-    scratch_begin_ = offset_;
-    scratch_end_ = std::min(view.size, offset_ + kScratchSize);
-    if (role_ == Role::kSource) pack(view, offset_, scratch_end_ - offset_, scratch_.get());
+  if (position_ >= scratch_end_) {
+    scratch_begin_ = position_;
+    scratch_end_ = std::min({end_, stream_->entries_[index_].end, position_ + kScratchSize});
+    if (role_ == Role::kSource) {
+      pack(view_at(index_), position_ - start_of(index_), scratch_end_ - position_, scratch_.get());
+    }
   }
-  return {scratch_.get() + (offset_ - scratch_begin_), std::min(limit, scratch_end_ - offset_)};
+  return {scratch_.get() + (position_ - scratch_begin_), scratch_end_ - position_};
 }
 
 void Cursor::advance(size_t size) {
-  remaining_ -= size;
-  while (size > 0 && !abandoned_) {
-    const View& view = regions_[index_].view;
-    size_t step = std::min(size, view.size - offset_);
-    offset_ += step;
-    size -= step;
-    if (role_ == Role::kSink && offset_ == scratch_end_) {
-      unpack(scratch_.get(), view, scratch_begin_, scratch_end_ - scratch_begin_);
-    }
-    if (offset_ == view.size) {
-      ++index_;
-      offset_ = scratch_end_ = 0;
-    }
+  stream_->moved_ += size;
+  position_ += size;
+  if (size == 0 || abandoned()) return;
+  if (role_ == Role::kSink && position_ == scratch_end_) {
+    unpack(scratch_.get(), view_at(index_), scratch_begin_ - start_of(index_),
+           scratch_end_ - scratch_begin_);
   }
+  while (position_ < end_ && position_ >= stream_->entries_[index_].end) ++index_;
 }
 
 }  // namespace tx

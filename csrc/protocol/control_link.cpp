@@ -22,20 +22,18 @@ std::vector<Region> regions_of(const std::vector<Span>& spans) {
 // they are cancelled and finished only under the engine's lock.
 struct ControlLink::PushReceive final : Request {
   PushReceive(ControlLink& link, uint64_t batch, std::vector<Region> regions)
-      : link(link),
-        batch(batch),
-        cursor(Cursor::Role::kSink, std::move(regions)),
-        size(cursor.remaining()) {}
+      : link(link), batch(batch), stream(std::make_shared<RegionStream>(std::move(regions))) {}
 
-  void cancel() override {
-    finish(cancelled("push"));
+  void cancel() override { fail(cancelled("push")); }
+  void fail(Error why) {
+    stream->abandon();
+    finish(std::move(why));
     link.expected_.erase(batch);
   }
 
   ControlLink& link;
   const uint64_t batch;
-  Cursor cursor;
-  const size_t size;
+  const RegionStreamPtr stream;
 };
 
 struct ControlLink::PushSend final : Request {
@@ -108,17 +106,23 @@ std::unique_ptr<Connection> ControlLink::make_connection() {
   return std::make_unique<LinkConnection>(*this);
 }
 
-Cursor* ControlLink::sink(uint64_t batch) {
+RegionStreamPtr ControlLink::sink(uint64_t batch) {
   const auto found = expected_.find(batch);
-  return found == expected_.end() ? nullptr : &found->second->cursor;
+  return found == expected_.end() ? nullptr : found->second->stream;
 }
 
 void ControlLink::on_data(uint64_t batch) {
   const auto found = expected_.find(batch);
   if (found == expected_.end()) return;
   PushReceive& expected = *found->second;
-  expected.moved = expected.size - expected.cursor.remaining();
-  if (expected.moved == expected.size) expected_.extract(found).mapped()->finish();
+  expected.moved = expected.stream->size() - expected.stream->remaining();
+  if (expected.stream->remaining() == 0) expected_.extract(found).mapped()->finish();
+}
+
+void ControlLink::on_data_lost() {
+  for (const auto& [batch, expected] : std::map(expected_)) {
+    expected->fail(Error(ErrorCode::kOther, "a data connection was cut"));
+  }
 }
 
 void ConnectionHandle::open(RunningTransport& running, ControlLink& link, Task& task, Make make) {

@@ -36,10 +36,12 @@ class ControlLink {
   // Makes either end of a connection that needs no backend. It moves host memory by the direct copy
   // if that works, and otherwise as pushed Data frames on the link.
   std::unique_ptr<Connection> make_connection();
-  // Returns where the next bytes of a pushed batch go, or null if they are to be discarded.
-  Cursor* sink(uint64_t batch);
+  // Returns where the bytes of a pushed batch go, or null if they are to be discarded.
+  RegionStreamPtr sink(uint64_t batch);
   // Called after each pushed Data frame. Completes the batch if all its bytes have arrived.
   void on_data(uint64_t batch);
+  // Fails the pushed batches that are on their way.
+  void on_data_lost();
   bool expects_data() const { return !expected_.empty(); }
 
   Transports& transports;

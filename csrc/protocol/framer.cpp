@@ -25,18 +25,17 @@ iovec rest_of(void* data, size_t size, size_t done) {
 bool Framer::read(Handler& handler) {
   size_t total = 0;
   for (size_t frames = 0; total < kReadQuota && frames < kFrameQuota;) {
-    size_t got = read_some(handler);
+    size_t got = read_some();
     if (got == 0) break;
     total += got;
+    bytes_read_ += got;
     in_done_ += got;
     if (in_done_ < sizeof in_) continue;
-    if (in_done_ == sizeof in_) {
-      require(in_.type <= kLastFrameType && in_.size <= kMaxBody, "a frame is unknown or too long");
-      if (in_.type != FrameType::kData) body_.resize(in_.size);
-    }
+    if (in_done_ == sizeof in_) on_header(handler);
     if (in_done_ == sizeof in_ + in_.size) {
       in_done_ = 0;
       ++frames;
+      sink_.reset();
       handler.handle(in_, body_);
       if (body_.capacity() > kBusyCapacity) std::string().swap(body_);
     }
@@ -47,21 +46,30 @@ bool Framer::read(Handler& handler) {
   return total > 0;
 }
 
-size_t Framer::read_some(Handler& handler) {
+void Framer::on_header(Handler& handler) {
+  require(in_.type <= kLastFrameType && in_.size <= kMaxBody, "a frame is unknown or too long");
+  if (in_.type != FrameType::kData) return body_.resize(in_.size);
+  RegionStreamPtr stream = handler.sink(in_);
+  if (!stream) return;
+  require(in_.size <= stream->remaining() && in_.offset <= stream->size() - in_.size,
+          "more data than was pulled");
+  sink_.emplace(Cursor::Role::kSink, std::move(stream), in_.offset, in_.size);
+}
+
+size_t Framer::read_some() {
   auto read_one = [&](iovec piece) { return channel_->read({&piece, 1}); };
   if (in_done_ < sizeof in_) return read_one(rest_of(&in_, sizeof in_, in_done_));
   size_t done = in_done_ - sizeof in_, left = in_.size - done;
   if (in_.type != FrameType::kData) return read_one(rest_of(body_.data(), in_.size, done));
 
   std::array<iovec, kMaxPieces> pieces;
-  Cursor* sink = handler.sink(in_, left);
-  size_t count = sink ? sink->peek(pieces, left) : 0;
+  size_t count = sink_ ? sink_->peek(pieces) : 0;
   if (count == 0) {
     body_.resize(std::min(left, 64 * KiB));
     pieces[count++] = {body_.data(), body_.size()};
   }
   size_t got = channel_->read({pieces.data(), count});
-  if (sink) sink->advance(got);
+  if (sink_) sink_->advance(got);
   return got;
 }
 
@@ -76,10 +84,10 @@ void Framer::post(FrameType type, uint64_t id, uint64_t arg, std::string_view bo
   } while (!body.empty());
 }
 
-void Framer::start(const Frame& frame, Cursor& source) {
+void Framer::start(const Frame& frame, RegionStreamPtr source) {
   out_ = frame;
   out_done_ = 0;
-  source_ = &source;
+  source_.emplace(Cursor::Role::kSource, std::move(source), frame.offset, frame.size);
 }
 
 size_t Framer::write_now(const Frame& frame, std::string_view body) {
@@ -126,7 +134,7 @@ bool Framer::flush_frame() {
       header_left = pieces[0].iov_len;
     }
     size_t left = end - out_done_ - header_left;
-    count += source_->peek(std::span(pieces).subspan(count), left);
+    count += source_->peek(std::span(pieces).subspan(count));
     if (source_->abandoned()) pieces[count++] = {zeros.data(), std::min(left, zeros.size())};
 
     const bool zero_copy = (out_.flags & kZeroCopy) && source_->in_place();
@@ -135,7 +143,7 @@ bool Framer::flush_frame() {
     if (written == 0) return false;
     skip(written);
   }
-  source_ = nullptr;
+  source_.reset();
   return true;
 }
 

@@ -16,9 +16,9 @@ class Framer {
  public:
   class Handler {
    public:
-    // Returns where the next `size` bytes of a Data frame go, or null to discard them. It is called
-    // for every read, so a destination can be taken away in the middle of a frame.
-    virtual Cursor* sink(const Frame& frame, size_t size) = 0;
+    // Returns the stream that a Data frame's bytes belong to, or null to discard them. The handler
+    // can take it away in the middle of the frame, by abandoning it.
+    virtual RegionStreamPtr sink(const Frame& frame) = 0;
     // Handles a whole frame. A Data frame has no `body`. The handler may move the body away.
     virtual void handle(const Frame& frame, std::string& body) = 0;
     // More of a Head frame has arrived, but not all of it. This is its body so far.
@@ -36,9 +36,9 @@ class Framer {
 
   // Queues a control frame. It goes ahead of every frame that has not been started.
   void post(FrameType type, uint64_t id = 0, uint64_t arg = 0, std::string_view body = {});
-  // Starts a frame whose body comes from `source`, which must stay alive while in_frame().
-  // If the source is abandoned, the rest of the frame is zeros.
-  void start(const Frame& frame, Cursor& source);
+  // Starts a frame whose body is the range of `source` at the frame's `offset`. If the source is
+  // abandoned, the rest of the frame is zeros.
+  void start(const Frame& frame, RegionStreamPtr source);
   // If no other frame is waiting, writes as much of this one as the channel takes, and returns that
   // size. After a partial write, call start() with the same frame, and skip() that size.
   size_t write_now(const Frame& frame, std::string_view body);
@@ -54,15 +54,18 @@ class Framer {
     if (on_output) std::exchange(on_output, nullptr)();
   }
 
-  bool in_frame() const { return source_; }
+  bool in_frame() const { return source_.has_value(); }
+  bool is_reading_a_frame() const { return in_done_ > 0; }
   bool has_output() const { return source_ || !control_.empty(); }
   size_t unwritten() const {
     return control_.size() - control_done_ + (source_ ? sizeof out_ + out_.size - out_done_ : 0);
   }
   uint64_t bytes_written() const { return bytes_written_; }
+  uint64_t bytes_read() const { return bytes_read_; }
 
  private:
-  size_t read_some(Handler& handler);
+  void on_header(Handler& handler);
+  size_t read_some();
   bool flush_frame();
 
   std::unique_ptr<Channel> channel_;
@@ -70,10 +73,12 @@ class Framer {
   Frame in_{};
   size_t in_done_ = 0;  // counts the header too, as out_done_ does
   std::string body_;
+  std::optional<Cursor> sink_;
+  uint64_t bytes_read_ = 0;
 
   Frame out_{};
   size_t out_done_ = 0;
-  Cursor* source_ = nullptr;
+  std::optional<Cursor> source_;
   std::string control_;
   size_t control_done_ = 0;
   uint64_t bytes_written_ = 0;

@@ -82,7 +82,7 @@ void Handshake::on_message(Reader in) {
     introduce();
   } else {
     hello_ = in.get<Hello>();
-    require(hello_.purpose <= Purpose::kIdentify, "an unknown purpose");
+    require(hello_.purpose <= Purpose::kData, "an unknown purpose");
     key_ = admit_(hello_);
     challenge_ = random_secret();
     output_ = wrap(kAccepted, bytes_of(*challenge_));

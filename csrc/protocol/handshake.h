@@ -6,9 +6,9 @@
 //       |-- proof of the key, introduction ------------>|
 //       |<-- proof of the key, introduction ------------|   over shm, with the ring's memory
 //
-// The key is the acceptor's secret, or a ticket's key. The acceptor sends its proof last, so an
-// unauthenticated peer gets nothing against which to test guesses of the key. In place of either
-// answer the acceptor may send a refusal, with a reason.
+// The key is the acceptor's secret, a ticket's key or a link's data_key(). The acceptor sends its
+// proof last, so an unauthenticated peer gets nothing against which to test guesses of the key. In
+// place of either answer the acceptor may send a refusal, with a reason.
 //
 // No I/O: the caller moves the bytes. A Handshake is used by one thread at a time.
 #pragma once
@@ -27,6 +27,7 @@ enum class Purpose : uint64_t {
   kMessages,
   kFetch,
   kIdentify,  // only to learn which endpoint is at "host:port"
+  kData,      // a data connection of a link
 };
 
 class Handshake {
@@ -34,7 +35,7 @@ class Handshake {
   struct Hello {
     Purpose purpose;
     EndpointId wanted;  // if empty, any endpoint will do
-    uint64_t publication;
+    uint64_t number;    // the publication for kFetch, and the link for kData
     Secret nonce;
   };
 
@@ -66,6 +67,8 @@ class Handshake {
   const Hello& hello() const { return hello_; }
   // A value that both sides know, and that is different on every connection.
   const Secret& salt() const { return *challenge_; }
+  // The key of this link's data connections, which name the link by the first word of its salt.
+  Secret data_key() const { return sign("data"); }
   const Introduction& peer() const { return *peer_; }
 
  private:

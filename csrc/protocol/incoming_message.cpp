@@ -258,7 +258,7 @@ uint64_t IncomingMessage::note_copied() {
   return bytes;
 }
 
-std::pair<std::string, Cursor> IncomingMessage::pull() const {
+std::pair<std::string, RegionStreamPtr> IncomingMessage::pull() const {
   std::string bits = empty_pull();
   std::vector<Region> regions;
   for (size_t i = 0; i < locations_.size(); ++i) {
@@ -266,7 +266,7 @@ std::pair<std::string, Cursor> IncomingMessage::pull() const {
     bits[i / 8] |= 1 << i % 8;
     regions.push_back(destinations_[i]);
   }
-  return {std::move(bits), Cursor(Cursor::Role::kSink, std::move(regions))};
+  return {std::move(bits), std::make_shared<RegionStream>(std::move(regions))};
 }
 
 // ---- Step 4: placing ----

@@ -96,7 +96,7 @@ class IncomingMessage {
   // Records that the last direct_reads() have succeeded. Returns the bytes of process_vm_readv.
   uint64_t note_copied();
   // Returns the body of the Pull for the tensors that are left, and where their Data goes.
-  std::pair<std::string, Cursor> pull() const;
+  std::pair<std::string, RegionStreamPtr> pull() const;
   std::string empty_pull() const { return std::string((locations_.size() + 7) / 8, '\0'); }
 
   // Step 4. Copies the inline tensors at once, and returns the host copies that are left to do.

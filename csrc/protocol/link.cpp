@@ -13,7 +13,8 @@ Link::Link(Opening opening, Receiver& receiver, Writes& writes, Transports& tran
                     opening.salt,
                     opening.prefers_backend,
                     opening.process,
-                    std::move(opening.why_not_direct)},
+                    std::move(opening.why_not_direct),
+                    opening.round_trip},
       why_not_shm(std::move(opening.why_not_shm)),
       prefers_backend(opening.prefers_backend),
       history(std::move(opening.history)),
@@ -23,10 +24,36 @@ Link::Link(Opening opening, Receiver& receiver, Writes& writes, Transports& tran
   sender.read_by_backend = prefers_backend;
   sender.history = history.get();
   receive_state.add_importer = [this] { importer(); };
+  if (opening.route != LinkRoute::kTcp) return;
+  data =
+      std::make_shared<DataConnections>(sender, receiver, receive_state, transports, history.get());
+  sender.data_connections = data.get();
+}
+
+bool Link::read() {
+  const bool worked = framer.read(*this);
+  return (data && data->read()) || worked;
+}
+
+// The data connections go first, since the end of a stream may post a frame on the link.
+bool Link::write() {
+  const bool worked = data && data->has_output() && data->write();
+  return (sender.has_output() && sender.write()) || worked;
+}
+
+bool Link::prepare_to_sleep() {
+  return framer.channel().prepare_to_sleep(sender.has_output()) &&
+         (!data || data->prepare_to_sleep());
+}
+
+void Link::trim() {
+  framer.trim();
+  if (data) data->trim();
 }
 
 void Link::close(const Error& error) {
   sender.fail_all(error);
+  if (data) data->on_link_closed();
   receiver_.close(receive_state, error);
   writes_.on_link_closed(receive_state);
   if (sender.exporter) sender.exporter->on_link_closed();
@@ -47,10 +74,6 @@ const ImporterPtr& Link::importer() {
   if (!receive_state.importer)
     receive_state.importer = std::make_shared<Importer>(control(), receive_state.reads_by_backend);
   return receive_state.importer;
-}
-
-Cursor* Link::sink(const Frame& frame, size_t size) {
-  return receiver_.sink(receive_state, frame, size);
 }
 
 void Link::handle(const Frame& frame, std::string& body) {
@@ -89,6 +112,10 @@ void Link::handle(const Frame& frame, std::string& body) {
       require(reader, "a write on a link for messages");
       if (!assemble(frame, body)) return;
       return writes_.on_write(receive_state, history, frame, std::exchange(request_, {}));
+    case FrameType::kDialData:
+    case FrameType::kDataClosed:
+      require(data != nullptr, "data connections on an shm link");
+      return data->handle_link_frame(frame, body);
     case FrameType::kUseLink:
       sender.read_by_backend = false;
       return;

@@ -3,7 +3,7 @@
 // Used under the engine's lock.
 #pragma once
 
-#include "protocol/sender.h"
+#include "protocol/data_connections.h"
 #include "protocol/writes.h"
 
 namespace tx {
@@ -22,14 +22,20 @@ class Link final : Framer::Handler {
     std::string why_not_direct;
     std::string why_not_shm;
     PeerHistoryPtr history = {};
+    Duration round_trip = {};  // a first estimate
   };
 
   Link(Opening opening, Receiver& receiver, Writes& writes, Transports& transports,
        const Publications& publications);
 
   // Both throw if the link is to end, and return false if there was nothing to do.
-  bool read() { return framer.read(*this); }
-  bool write() { return sender.write(); }
+  bool read();
+  bool write();
+  bool has_output() const { return sender.has_output() || (data && data->has_output()); }
+  // Has its sockets raise an event when there is more to do. Returns false if there is already.
+  bool prepare_to_sleep();
+  // Called about once a second, to free what is unused and to check for a network partition.
+  void trim();
   // Tells the peer that this side is about to disconnect, if the channel can take the frame. An
   // empty `reason` means that the endpoint is closing.
   void send_bye(std::string_view reason = {}) noexcept;
@@ -43,6 +49,7 @@ class Link final : Framer::Handler {
   Framer framer;
   Sender sender;
   ReceiveState receive_state;
+  std::shared_ptr<DataConnections> data;  // null unless the route is tcp
   const std::string why_not_shm;
   const bool prefers_backend;  // as it was when the link opened
   const PeerHistoryPtr history;
@@ -50,7 +57,7 @@ class Link final : Framer::Handler {
   bool used = true;  // since the last check for idle links
 
  private:
-  Cursor* sink(const Frame& frame, size_t size) override;
+  RegionStreamPtr sink(const Frame& frame) override { return receiver_.sink(receive_state, frame); }
   void handle(const Frame& frame, std::string& body) override;
   void on_partial_head(const Frame& frame, std::string_view body) override {
     receiver_.note_head(receive_state, frame.id, body);

@@ -4,8 +4,9 @@ namespace tx {
 namespace {
 
 template <class Map>
-typename Map::mapped_type first_in(const Map& map, std::string_view tag, const Peer* peer) {
-  auto found = map.lower_bound({peer, tag, 0});
+typename Map::mapped_type first_in(const Map& map, std::string_view tag, const Peer* peer,
+                                   uint64_t from = 0) {
+  auto found = map.lower_bound({peer, tag, from});
   if (found == map.end()) return nullptr;
   return get<0>(found->first) == peer && get<1>(found->first) == tag ? found->second : nullptr;
 }
@@ -155,6 +156,10 @@ void Matcher::release_deferred(const Peer* source, std::vector<IncomingPtr>& rel
 
 IncomingPtr Matcher::first(std::string_view tag, const Peer* peer) const {
   return first_in(is_any_tag(tag) ? by_age_ : messages_, tag, peer);
+}
+
+IncomingPtr Matcher::next(const Incoming& message) const {
+  return first_in(messages_, message.tag, message.peer.get(), message.arrival + 1);
 }
 
 IncomingPtr Matcher::first_from_anyone(std::string_view tag) const {

@@ -50,9 +50,11 @@ class Matcher {
   // receive may have it until that one has been removed.
   TransferPtr choose_receive(const IncomingPtr& message);
 
-  // Each of these five returns null if there is none.
+  // Each of these six returns null if there is none.
   // The first message of a lane, whether or not it has a receive.
   IncomingPtr first(std::string_view tag, const Peer* peer) const;
+  // The message that follows this one in its lane.
+  IncomingPtr next(const Incoming& message) const;
   // Among the first messages of the tag's lanes that have no receive, the one that is oldest.
   IncomingPtr first_from_anyone(std::string_view tag) const;
   // The earliest receive that accepts this peer and this tag, or any tag.

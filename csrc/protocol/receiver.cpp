@@ -142,29 +142,36 @@ void Receiver::handle(ReceiveState& link, const Frame& frame, std::string& body)
     budget_.on_starved(link);
   } else if (frame.flags & kPushed) {
     if (link.importer) link.importer->link->on_data(frame.id);
-  } else if (Cursor* cursor = sink(link, frame, 0)) {
+  } else if (const RegionStreamPtr stream = sink(link, frame)) {
     IncomingPtr message = link.offers.at(frame.id);
     if (frame.type == FrameType::kCommit) {
-      require(cursor->remaining() == 0, "a commit before the last byte");
+      require(stream->remaining() == 0, "a commit before the last byte");
+      link.round_trip = std::min(link.round_trip, transfers_.now - message->pulled_at);
       on_commit(message);
-    } else if (cursor->remaining() == 0 && (frame.flags & kZeroCopy)) {
+    } else {
       // The owner commits a zero-copy send only when it hears that every byte has been read.
-      link.framer.post(FrameType::kPull, frame.id, ++message->attempt, message->empty_pull());
+      if (stream->remaining() == 0 && (frame.flags & kZeroCopy))
+        post_pull(*message, message->empty_pull());
+      pull_ahead(link, message->tag);
     }
   }
   match_all();
 }
 
-Cursor* Receiver::sink(ReceiveState& link, const Frame& frame, size_t size) {
-  Cursor* cursor = nullptr;
-  if (frame.flags & kPushed) {
-    if (link.importer) cursor = link.importer->link->sink(frame.id);
-  } else if (auto found = link.offers.find(frame.id); found != link.offers.end()) {
-    Incoming& message = *found->second;
-    if (message.stage == Stage::kPulling && message.attempt == frame.arg) cursor = &message.cursor;
+RegionStreamPtr Receiver::sink(ReceiveState& link, const Frame& frame) {
+  if (frame.flags & kPushed) return link.importer ? link.importer->link->sink(frame.id) : nullptr;
+  const auto found = link.offers.find(frame.id);
+  return found != link.offers.end() && found->second->attempt == frame.arg ? found->second->sink
+                                                                           : nullptr;
+}
+
+void Receiver::on_data_lost(ReceiveState& link) {
+  if (link.importer) link.importer->link->on_data_lost();
+  for (const auto& [id, message] : link.offers) {
+    if (!message->sink || message->sink->remaining() == 0) continue;
+    link.framer.post(FrameType::kPause, id);
+    start_pulling(message);
   }
-  require(!cursor || size <= cursor->remaining(), "more data than was pulled");
-  return cursor;
 }
 
 void Receiver::on_head(ReceiveState& link, const Frame& frame, std::string& body) {
@@ -239,6 +246,7 @@ void Receiver::add_message(ReceiveState& link, const IncomingPtr& message) {
   mark_dirty(message->tag, message->peer);
   match_all();
   if (!message->link) return;
+  pull_ahead(link, message->tag);
   if (!message->receive) schedule_early_pull(message);
   pause_if_eager(*message);
 }

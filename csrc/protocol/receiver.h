@@ -16,6 +16,9 @@
 //
 // A message whose tensors are all inline starts at Arrived.
 //
+// A lane's messages are matched one at a time. Over tcp, those that follow a moving one are pulled
+// into blocks meanwhile, for as many bytes as could be copied in the round trips that this saves.
+//
 // If a receive's tensors are on a GPU or pinned, nothing is written until they exist and the
 // caller's stream has finished with them. If that takes long, the offer is pulled into blocks of
 // the receive pool meanwhile.
@@ -86,8 +89,10 @@ class Receiver {
   void shut(const Error& error);
 
   void handle(ReceiveState& link, const Frame& frame, std::string& body);
-  // Returns where the next `size` bytes of a Data frame go, or null to discard them.
-  Cursor* sink(ReceiveState& link, const Frame& frame, size_t size);
+  // Returns where a Data frame's bytes go, or null to discard them.
+  static RegionStreamPtr sink(ReceiveState& link, const Frame& frame);
+  // Some of the Data on its way has been lost, so everything that is incomplete is pulled again.
+  void on_data_lost(ReceiveState& link);
   // Counts a part of a head as progress. `fragment` is what has arrived of the current frame.
   void note_head(ReceiveState& link, uint64_t id, std::string_view fragment);
 
@@ -141,12 +146,14 @@ class Receiver {
 
   void schedule_early_pull(const IncomingPtr& message);
   void pull_early(const IncomingPtr& offer);
+  void pull_ahead(ReceiveState& link, std::string_view tag);
   void accept_offer(const IncomingPtr& message, bool allow_in_place);
   void start_reading(const IncomingPtr& message);
   void on_read_ended(const IncomingPtr& message, ReadOutcome outcome);
   void start_copying(const IncomingPtr& message);
   void on_copy_ended(const IncomingPtr& message, const Job& job);
   void start_pulling(const IncomingPtr& message);
+  void post_pull(Incoming& message, std::string_view bits);
   void on_commit(const IncomingPtr& message);
   void on_compared(const IncomingPtr& message, const Job& job);
   void start_placing(const IncomingPtr& message);

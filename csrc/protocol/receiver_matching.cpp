@@ -93,6 +93,7 @@ void Receiver::try_to_match(const IncomingPtr& message) {
   // Another message may now be the peer's oldest that a receive for any tag can take.
   if (matcher_.has_any_tag_receives()) mark_dirty(kAnyTag, message->peer);
   match(message, receive);
+  if (message->link) pull_ahead(*message->link, message->tag);
 }
 
 void Receiver::match(const IncomingPtr& message, const TransferPtr& receive) {

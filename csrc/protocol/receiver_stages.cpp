@@ -6,6 +6,11 @@
 namespace tx {
 namespace {
 
+// Pulling a message ahead saves two round trips, and may cost a local copy, which moves about ten
+// bytes in a nanosecond.
+constexpr uint64_t kBytesAheadPerNanosecond = 20, kMostBytesAhead = 64 * MiB;
+constexpr size_t kMostMessagesAhead = 64;
+
 // Asks the copy or the transport that is writing the message to stop. False if none is.
 bool stop_writer(Incoming& message) {
   if (message.job) return message.job->stop(), true;
@@ -113,6 +118,21 @@ void Receiver::pull_early(const IncomingPtr& offer) {
   }
 }
 
+void Receiver::pull_ahead(ReceiveState& link, std::string_view tag) {
+  if (link.offers.size() < 2 || link.route != LinkRoute::kTcp || link.reads_by_backend) return;
+  IncomingPtr message = matcher_.first(tag, link.peer.get());
+  if (!message || !Incoming::is_moving(message->stage)) return;
+  const uint64_t most =
+      std::min(kBytesAheadPerNanosecond * (link.round_trip / 1ns), kMostBytesAhead);
+  uint64_t ahead = message->wanted_size() - message->arrived();
+  for (size_t left = kMostMessagesAhead; left > 0 && (message = matcher_.next(*message)); --left) {
+    if ((ahead += message->offered_size) > most) return;
+    if (message->stage != Stage::kOffered || message->link != &link || message->receive) continue;
+    if (message->from_gpu || !budget_.fits(*message)) return;
+    if (error_of([&] { accept_offer(message, true); })) return message->clear_destinations();
+  }
+}
+
 // Chooses where the offered tensors go, and starts to move them.
 void Receiver::accept_offer(const IncomingPtr& message, bool allow_in_place) {
   message->choose_destinations(allow_in_place);
@@ -185,16 +205,19 @@ void Receiver::on_copy_ended(const IncomingPtr& message, const Job& job) {
 // ---- Pulling ----
 
 void Receiver::start_pulling(const IncomingPtr& message) {
-  auto [bits, cursor] = message->pull();
-  if (!std::exchange(message->eager, false)) {
-    message->link->framer.post(FrameType::kPull, message->id, ++message->attempt, bits);
-  }
+  auto [bits, sink] = message->pull();
+  if (!std::exchange(message->eager, false)) post_pull(*message, bits);
   set_stage(*message, Stage::kPulling);
-  message->cursor = std::move(cursor);
+  message->sink = std::move(sink);
+}
+
+void Receiver::post_pull(Incoming& message, std::string_view bits) {
+  message.link->framer.post(FrameType::kPull, message.id, ++message.attempt, bits);
+  message.pulled_at = transfers_.now;
 }
 
 void Receiver::on_commit(const IncomingPtr& message) {
-  if (message->cursor.abandoned() || !message->destinations_intact()) {
+  if (message->sink->abandoned() || !message->destinations_intact()) {
     return requeue(message, into_moved());
   }
   if (message->is_checking_ties()) {
@@ -363,7 +386,7 @@ void Receiver::set_stage(Incoming& message, Stage stage) {
   if (is_moving && !was_moving) message.moving_at = moving_.insert(moving_.end(), &message);
   if (was_moving && !is_moving) moving_.erase(message.moving_at);
   pulling_ += (stage == Stage::kPulling) - (message.stage == Stage::kPulling);
-  if (message.stage == Stage::kPulling) message.cursor = {};
+  if (message.sink) std::exchange(message.sink, nullptr)->abandon();
   message.stage = stage;
 }
 

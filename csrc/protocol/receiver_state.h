@@ -34,7 +34,7 @@ struct Incoming : IncomingMessage {
   uint64_t arrived() const {
     if (stage == Stage::kReading) return task ? task->moved() : read_bytes;
     if (stage == Stage::kCopying) return read_bytes + (job ? job->bytes_copied() : 0);
-    return stage == Stage::kOffered ? 0 : wanted_size() - cursor.remaining();
+    return stage == Stage::kOffered ? 0 : wanted_size() - (sink ? sink->remaining() : 0);
   }
   // The bytes that the link does not carry, by route.
   BytesByTransport bytes_off_link() const {
@@ -62,7 +62,8 @@ struct Incoming : IncomingMessage {
   bool prepared = false;         // that task has succeeded
   StoppableTaskPtr task;         // the transports' reads while Reading; the uploads while Placing
   std::shared_ptr<Job> job;      // while Copying, Comparing or Placing
-  Cursor cursor;                 // where Data goes while Pulling
+  RegionStreamPtr sink;          // where Data goes while Pulling
+  Time pulled_at;                // when the last Pull was posted
   uint64_t attempt = 0;          // the number of the last Pull
   bool eager = false;            // Data of attempt 0 is coming, and is not accepted or paused yet
 
@@ -93,6 +94,8 @@ struct ReceiveState {
   bool reads_by_backend;            // a backend is tried first for host tensors
   pid_t process = 0;                // the peer's, for the direct copy
   std::string why_not_direct = {};  // empty if the direct copy works
+
+  Duration round_trip = {};  // the shortest that has been seen
 
   std::string partial_head = {};  // the fragments of a head that is still arriving
   uint64_t partial_id = 0;

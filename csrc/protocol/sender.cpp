@@ -1,5 +1,6 @@
 #include "protocol/sender.h"
 
+#include "protocol/data_connections.h"
 #include "protocol/selection.h"
 
 namespace tx {
@@ -8,9 +9,8 @@ namespace {
 constexpr size_t kWriteQuota = 1 * MiB;
 constexpr size_t kMaxOpenFetches = 1 << 16;  // from one reader
 constexpr size_t kMaxWantedTags = 1 << 21;   // more than an endpoint can have receives
-// Below this size, a zero-copy send saves less than its extra round trip costs.
-constexpr uint64_t kSmallestZeroCopy = 256 * KiB;
-// Above this size the round trip is negligible, and a paused eager offer would waste more.
+// Above this size the round trip for the Pull is negligible, and a paused eager offer would waste
+// more.
 constexpr uint64_t kLargestEagerOffer = 8 * MiB;
 constexpr unsigned kNonEagerOffersAfterPause = 32;
 constexpr int64_t kMaxCredit = int64_t(1) << 40;
@@ -95,20 +95,6 @@ std::string Sender::waiting_for(const Transfer& send, std::string_view peer) con
                                                  : " to read the rest of its bytes");
 }
 
-void Sender::push(uint64_t id, std::vector<Region> regions, RequestPtr request) {
-  require(!pushes_.contains(id), "a repeated push");
-  auto push = std::make_shared<Outgoing>(Outgoing{.id = id, .transfer = nullptr, .push = request});
-  stream(pushes_[id] = push, std::move(regions));
-  mark_dirty();
-}
-
-void Sender::cancel_push(uint64_t id) {
-  if (auto push = pushes_.extract(id)) {
-    push.mapped()->cursor.abandon();
-    push.mapped()->stage = Stage::kEnded;
-  }
-}
-
 void Sender::mark_dirty() {
   dirty_ = true;
   framer_.note_output();
@@ -155,6 +141,8 @@ void Sender::handle(const Frame& frame, std::string_view body) {
     outgoing->bytes_by_transport =
         decode_bytes_by_transport(body, outgoing->message.offered_size());
     if (outgoing->transfer) transfers_.note_sent(*outgoing->transfer);
+    if (data_connections)
+      data_connections->note_round_trip(transfers_.now - outgoing->committed_at);
     on_delivered(outgoing);
   } else {
     on_pause(outgoing, frame);
@@ -188,7 +176,7 @@ void Sender::on_pause(const OutgoingPtr& outgoing, const Frame& frame) {
           "an unexpected pause");
   if (std::exchange(outgoing->eager, false)) non_eager_offers_ = kNonEagerOffersAfterPause;
   if (frame.arg == kPauseAfterRound) outgoing->most_written = outgoing->most_reported = 0;
-  outgoing->cursor.abandon();
+  outgoing->bytes->abandon();
   outgoing->stage = Stage::kOffered;
   if (outgoing->transfer) {
     outgoing->transfer->moved = outgoing->message.inline_size();
@@ -219,7 +207,7 @@ void Sender::on_fetch(const Frame& frame, std::string_view body) {
 
 void Sender::on_pull(const OutgoingPtr& old, const Frame& frame, std::string_view bits) {
   require(old->stage == Stage::kOffered || old->stage == Stage::kSpliced, "an unexpected pull");
-  // The framer may still be padding a frame of the last attempt from the old cursor, so each
+  // The framer may still be padding a frame of the last attempt from the old stream, so each
   // attempt gets an Outgoing of its own.
   auto outgoing = std::make_shared<Outgoing>(Outgoing{.id = old->id,
                                                       .transfer = old->transfer,
@@ -233,23 +221,12 @@ void Sender::on_pull(const OutgoingPtr& old, const Frame& frame, std::string_vie
   stream(outgoing, outgoing->message.select(bits));
 }
 
-void Sender::stream(const OutgoingPtr& outgoing, std::vector<Region> regions) {
-  outgoing->stage = Stage::kStreaming;
-  outgoing->cursor = Cursor(Cursor::Role::kSource, std::move(regions));
-  outgoing->zero_copy = outgoing->eager || should_use_zero_copy(outgoing->cursor.remaining());
-  streams_.push_back(outgoing);
-}
-
-bool Sender::should_use_zero_copy(uint64_t size) const {
-  return route_ == LinkRoute::kTcp && size >= kSmallestZeroCopy;
-}
-
 bool Sender::write() {
   const uint64_t before = framer_.bytes_written();
   while (has_output() && framer_.bytes_written() - before < kWriteQuota) {
-    const size_t unwritten = current_ ? current_->cursor.remaining() : 0;
+    const size_t unwritten = current_ ? current_->bytes->remaining() : 0;
     bool flushed = framer_.flush();
-    if (current_ && current_->cursor.remaining() < unwritten) note_written(*current_);
+    if (current_ && current_->bytes->remaining() < unwritten) note_written(*current_);
     if (current_ && !framer_.in_frame()) {
       frame_written(std::exchange(current_, nullptr));
     } else if (flushed) {
@@ -263,7 +240,7 @@ bool Sender::write() {
 
 void Sender::note_written(Outgoing& outgoing) {
   if (!outgoing.transfer) return;
-  const uint64_t left = outgoing.cursor.remaining(), inlined = outgoing.message.inline_size();
+  const uint64_t left = outgoing.bytes->remaining(), inlined = outgoing.message.inline_size();
   if (outgoing.stage == Stage::kAnnouncing) {
     outgoing.transfer->moved = inlined - std::min(left, inlined);
     transfers_.note_sent(*outgoing.transfer);
@@ -362,11 +339,11 @@ void Sender::announce(const OutgoingPtr& outgoing) {
   outgoing->stage = Stage::kAnnouncing;
   if (uint64_t size = outgoing->message.offered_size(); should_use_zero_copy(size)) {
     outgoing->eager = !read_by_backend && non_eager_offers_ == 0 && size <= kLargestEagerOffer &&
-                      !outgoing->message.needs_lease();
+                      !outgoing->message.needs_lease() && !should_spread(size);
     non_eager_offers_ -= non_eager_offers_ > 0;
   }
   const std::string& head = outgoing->message.head;
-  outgoing->cursor = Cursor(Cursor::Role::kSource, {Region({head.data(), head.size()})});
+  outgoing->bytes = std::make_shared<RegionStream>(std::vector{Region({head.data(), head.size()})});
   announcing_ = outgoing;
   if (outgoing->is(TransferKind::kWrite)) {
     const Ticket& ticket = outgoing->transfer->ticket;
@@ -384,31 +361,17 @@ void Sender::announce(const OutgoingPtr& outgoing) {
 }
 
 void Sender::start_head_fragment(const OutgoingPtr& outgoing) {
-  size_t size = std::min(outgoing->cursor.remaining(), kMaxBody);
-  outgoing->head_ending = size == outgoing->cursor.remaining();
+  const size_t left = outgoing->bytes->remaining(), size = std::min(left, kMaxBody);
+  outgoing->head_ending = size == left;
   if (outgoing->head_ending && outgoing->is(TransferKind::kSend)) {
     use_credit(outgoing->transfer->tag, outgoing->message.head.size());
   }
   uint16_t flags = !outgoing->head_ending ? kMore : outgoing->eager ? kEager : 0;
   if (outgoing->transfer && !outgoing->transfer->detached) flags |= kBlocking;
-  framer_.start({FrameType::kHead, flags, uint32_t(size), outgoing->id, epoch}, outgoing->cursor);
+  framer_.start({FrameType::kHead, flags, uint32_t(size), outgoing->id, epoch,
+                 outgoing->bytes->size() - left},
+                outgoing->bytes);
   current_ = outgoing;
-}
-
-bool Sender::start_data() {
-  while (!streams_.empty()) {
-    OutgoingPtr outgoing = std::move(streams_.front());
-    streams_.pop_front();
-    if (outgoing->stage != Stage::kStreaming) continue;
-    if (size_t size = std::min(outgoing->cursor.remaining(), kMaxBody)) {
-      const uint16_t flags = (outgoing->zero_copy ? kZeroCopy : 0) | (outgoing->push ? kPushed : 0);
-      framer_.start({FrameType::kData, flags, uint32_t(size), outgoing->id, outgoing->attempt},
-                    outgoing->cursor);
-    }
-    current_ = std::move(outgoing);
-    return true;
-  }
-  return false;
 }
 
 void Sender::frame_written(const OutgoingPtr& outgoing) {
@@ -419,20 +382,9 @@ void Sender::frame_written(const OutgoingPtr& outgoing) {
     if (!outgoing->message.has_offer()) return on_delivered(outgoing);
     if (outgoing->eager) stream(outgoing, outgoing->message.offered());
   } else if (outgoing->stage == Stage::kStreaming) {
-    bool more = outgoing->cursor.remaining() > 0;
-    if (outgoing->cursor.abandoned() || (!more && !outgoing->message.intact())) {
-      withdraw(outgoing, Withdrawal::kMoved);
-    } else if (more) {
-      streams_.push_back(outgoing);
-    } else if (outgoing->push) {
-      pushes_.erase(outgoing->id);
-      outgoing->push->finish();
-    } else if (outgoing->zero_copy) {
-      outgoing->stage = Stage::kSpliced;
-    } else {
-      outgoing->stage = Stage::kCommitted;
-      framer_.post(FrameType::kCommit, outgoing->id, outgoing->attempt);
-    }
+    note_written(*outgoing);
+    if (outgoing->bytes->abandoned()) return withdraw(outgoing, Withdrawal::kMoved);
+    if (outgoing->bytes->remaining() == 0) on_streamed(outgoing);
   }
 }
 
@@ -461,7 +413,7 @@ void Sender::end(OutgoingPtr outgoing, std::optional<Error> error) {
   if (outgoing->stage == Stage::kQueued) dequeue(*outgoing);
   // Only the caller's tensors are abandoned. A head is the sender's own memory, and a frame of it
   // that has begun must be finished unchanged.
-  if (outgoing->stage == Stage::kStreaming) outgoing->cursor.abandon();
+  if (outgoing->stage == Stage::kStreaming) outgoing->bytes->abandon();
   if (outgoing == announcing_) announcing_ = nullptr;
   outgoing->stage = Stage::kEnded;
   started_.erase(outgoing->id);

@@ -11,10 +11,11 @@
 //
 // A write does not end there, but is Delivered until the owner says how it has ended (writes.h).
 // Until Committed an offer can be withdrawn at once. After it, the receiver decides.
+// sender_data.cpp has the stage Streaming, and sender.cpp the rest.
 // No I/O and no clock. Used under the engine's lock.
 #pragma once
 
-#include <deque>
+#include <list>
 #include <map>
 #include <set>
 #include <unordered_map>
@@ -26,8 +27,14 @@
 
 namespace tx {
 
+class DataConnections;
+
 class Sender {
+  struct Outgoing;
+
  public:
+  using OutgoingPtr = std::shared_ptr<Outgoing>;
+
   Sender(Framer& framer, TransferTable& transfers, const Publications& publications,
          LinkRoute route, const Secret& salt)
       : framer_(framer),
@@ -60,6 +67,18 @@ class Sender {
   bool write();
   bool has_output() const { return framer_.has_output() || current_ || dirty_; }
 
+  // For the data connections. start_spread_frame() starts a frame of a stream that is spread over
+  // `connections` of them, and returns null if there is none. Otherwise frame_written() must get
+  // its result as soon as the framer has written that frame.
+  bool has_spread_data() const { return !spread_.empty(); }
+  bool has_data() const { return has_spread_data() || !on_link_.empty(); }
+  OutgoingPtr start_spread_frame(Framer& framer, size_t connections);
+  void frame_written(const OutgoingPtr& outgoing);
+  void mark_dirty();
+
+  // Below this size, a zero-copy send saves less than its extra round trip costs.
+  size_t smallest_zero_copy = 256 * KiB;
+  DataConnections* data_connections = nullptr;  // only a tcp link has them
   // Set when the link first carries a message, and higher than on any earlier link. The receiver
   // uses it to reject messages from a link that has been replaced.
   uint64_t epoch = 0;
@@ -88,22 +107,36 @@ class Sender {
     std::string request = {};  // a fetch's selection, until it is announced
     Stage stage = Stage::kQueued;
     OutgoingMessage message = {};
-    Cursor cursor = {};        // over the head, and later over the pulled tensors
-    bool head_ending = false;  // the last fragment of its head has been started
+    RegionStreamPtr bytes = {};  // the head, and later the pulled tensors
+    size_t started_bytes = 0;    // those that frames have been started for
+    bool head_ending = false;    // the last fragment of its head has been started
     bool eager = false;
     bool zero_copy = false;
     RequestPtr push = {};  // set if this is a push and not a message
     uint64_t attempt = 0;
+    Time committed_at = {};
     BytesByTransport bytes_by_transport = {};
     // The high-water marks of its offered bytes: those written in one attempt, and those that the
     // receiver has reported.
     uint64_t most_written = 0, most_reported = 0;
   };
-  using OutgoingPtr = std::shared_ptr<Outgoing>;
+
+  // The streams that have bytes to start. Lanes take turns, a frame each, and within a lane the
+  // oldest stream goes first.
+  class Turns {
+   public:
+    void add(OutgoingPtr stream);
+    // Returns null if there is none.
+    OutgoingPtr next();
+    bool empty() const { return lanes_.empty(); }
+
+   private:
+    std::map<uint64_t, std::list<OutgoingPtr>> lanes_;
+    uint64_t last_lane_ = 0;
+  };
 
   void use_credit(const std::string& tag, size_t head_size);
   void enqueue(Outgoing outgoing);
-  void mark_dirty();
   void on_fetch(const Frame& frame, std::string_view body);
   void on_write_ended(const OutgoingPtr& outgoing, const Frame& frame, std::string_view body);
   void on_delivered(const OutgoingPtr& outgoing);
@@ -112,6 +145,7 @@ class Sender {
 
   void stream(const OutgoingPtr& outgoing, std::vector<Region> regions);
   bool should_use_zero_copy(uint64_t size) const;
+  bool should_spread(uint64_t size) const;
 
   bool start_frame();
   OutgoingPtr next_message();
@@ -120,7 +154,8 @@ class Sender {
   bool prepare_answer(const OutgoingPtr& outgoing);
   void start_head_fragment(const OutgoingPtr& outgoing);
   bool start_data();
-  void frame_written(const OutgoingPtr& outgoing);
+  void start_data_frame(Framer& framer, Outgoing& outgoing, size_t most);
+  void on_streamed(const OutgoingPtr& outgoing);
   void note_written(Outgoing& outgoing);
   void note_progress(Outgoing& outgoing, uint64_t& most, uint64_t offered_bytes);
 
@@ -137,11 +172,11 @@ class Sender {
   std::map<uint64_t, OutgoingPtr> queued_;  // ids rise, so this is posting order
   std::unordered_map<uint64_t, OutgoingPtr> started_, pushes_;
   std::set<std::pair<uint64_t, uint64_t>> by_publication_;  // the fetches among started_
-  OutgoingPtr announcing_;           // heads do not interleave with each other
-  std::deque<OutgoingPtr> streams_;  // these take turns, a frame each
-  OutgoingPtr current_;              // the one whose frame the framer is writing
-  bool data_next_ = false;           // heads and data take turns too
-  bool dirty_ = false;               // there may be a frame to start
+  OutgoingPtr announcing_;  // heads do not interleave with each other
+  Turns on_link_, spread_;
+  OutgoingPtr current_;     // the one whose frame the framer is writing
+  bool data_next_ = false;  // heads and data take turns too
+  bool dirty_ = false;      // there may be a frame to start
 
   std::set<uint64_t> passed_segments_;  // the ids of those whose descriptors the peer has been sent
   unsigned non_eager_offers_ = 0;       // how many more offers wait for their Pull

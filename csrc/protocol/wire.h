@@ -20,6 +20,8 @@
 // with its Data right behind it; if no receive is waiting, the answer is Pause and the bytes are
 // discarded.
 //
+// Large Data may also travel beside the link, on data connections (see data_connections.h).
+//
 // A transport may take the direct copy's place: for all of an offer if a backend is preferred to
 // the link, and on any link for the tensors that are on a GPU at either end. chunks.h has the
 // frames for that.
@@ -42,7 +44,7 @@ constexpr uint16_t kProtocolVersion = 6;
 enum class FrameType : uint16_t {
   // Type      id        arg          body
   kHead,      // offer   link epoch   a fragment of the head
-  kData,      // offer   attempt      the next bytes of the pulled tensors
+  kData,      // offer   attempt      some bytes of the pulled tensors
   kCommit,    // offer   attempt
   kWithdraw,  // offer   Withdrawal   if a selection does not fit, why
   kStarved,   //
@@ -83,9 +85,13 @@ enum class FrameType : uint16_t {
   kWrite,    // offer  publication  as in Fetch
   kWritten,  // offer  code or 0    if it has failed, why
   kRefused,  // offer  Withdrawal   if a selection does not fit, why
+
+  // For data connections: see data_connections.h.
+  kDialData,    //             count
+  kDataClosed,  // connection  bytes written  any byte, if this is an answer
 };
 
-constexpr FrameType kLastFrameType = FrameType::kRefused;
+constexpr FrameType kLastFrameType = FrameType::kDataClosed;
 
 // The flags of a frame.
 constexpr uint16_t kMore = 1;       // Head, Fetch, Write: another fragment follows
@@ -104,6 +110,7 @@ struct Frame {
   uint32_t size = 0;  // of the body
   uint64_t id = 0;
   uint64_t arg = 0;
+  uint64_t offset = 0;  // of a Data frame's bytes, among those that were pulled
 };
 
 // Why an offer is withdrawn, or a fetch or a write is refused.

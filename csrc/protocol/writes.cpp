@@ -54,6 +54,7 @@ void Writes::on_write(ReceiveState& link, PeerHistoryPtr history, const Frame& f
     if (error.code() != ErrorCode::kMismatch) throw;
     return post_refusal(link, frame.id, Withdrawal::kBadSelection, error.what());
   }
+  transfer.id = frame.id;
   transfer.payload.writable = true;
   transfer.output_location = OutputLocation::kHost;
   transfer.held_back = true;

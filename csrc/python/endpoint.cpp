@@ -392,8 +392,10 @@ void Endpoint::close(nb::handle timeout) {
   }
   for (const auto& [id, send] : sends) {
     if (!send->error || send->cancellation || send->peer->closed) continue;
-    throw Error(send->error->code(), "The endpoint closed, but could not deliver ",
-                send->kind == TransferKind::kWrite ? "a write" : "the send with tag " + send->tag,
+    throw Error(send->error->code(), "The endpoint closed, but ",
+                send->kind == TransferKind::kWrite
+                    ? "could not deliver a write"
+                    : "could not deliver the send with tag " + send->tag,
                 ". ", send->error->what());
   }
 }

@@ -186,7 +186,7 @@ def test_a_damaged_frame_costs_at_most_its_own_connection(spawn):
 
 def head(*arrays, size=None):
     body = b"".join(struct.pack("<I", len(array)) + array for array in arrays)
-    return struct.pack("<HHIQQ", 0, 0, len(body) if size is None else size, 1, 1) + body
+    return struct.pack("<HHIQQQ", 0, 0, len(body) if size is None else size, 1, 1, 0) + body
 
 
 def offer(size, *shape):

@@ -69,6 +69,7 @@ class Fabric::FakeConnection final : public Connection {
     host_access = traits.host;
     gpu_access = traits.gpu;
     chunk_size = traits.chunk_size;
+    shortest_run = traits.shortest_run;
     mode = must_push ? Mode::kLossyPush : traits.mode;
     batch_size = traits.batch_size;
     batches_in_flight = traits.batches_in_flight;

@@ -22,7 +22,7 @@ class Fabric {
   struct Traits {
     Connection::Mode mode = Connection::Mode::kReadByKey;
     Access host = Access::kRegistered, gpu = Access::kNone;
-    size_t chunk_size = SIZE_MAX, batch_size = 64 * MiB, batches_in_flight = 2;
+    size_t chunk_size = SIZE_MAX, shortest_run = 1, batch_size = 64 * MiB, batches_in_flight = 2;
     size_t rdma_devices = 0;
     bool can_fall_back_to_push = false, polled = false;
   };

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <span>
 
 std::function<int(pid_t, const iovec&, const iovec&)> tx::test::on_direct_copy;
 
@@ -13,8 +14,19 @@ extern "C" {
 ssize_t __wrap_process_vm_readv(pid_t process, const iovec* to, size_t count, const iovec* from,
                                 size_t, unsigned long) {
   ssize_t copied = 0;
-  for (size_t i = 0; i < count; copied += to[i++].iov_len) {
-    if ((errno = tx::test::on_direct_copy(process, to[i], from[i]))) return -1;
+  iovec source{};
+  for (iovec destination : std::span(to, count)) {
+    while (destination.iov_len > 0) {
+      if (source.iov_len == 0) source = *from++;
+      const size_t size = std::min(source.iov_len, destination.iov_len);
+      errno =
+          tx::test::on_direct_copy(process, {destination.iov_base, size}, {source.iov_base, size});
+      if (errno) return -1;
+      for (iovec* side : {&source, &destination}) {
+        *side = {static_cast<char*>(side->iov_base) + size, side->iov_len - size};
+      }
+      copied += size;
+    }
   }
   return copied;
 }

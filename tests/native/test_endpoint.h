@@ -16,6 +16,7 @@ class TestEndpoint {
     LinkRoute route;
     bool direct;  // whether the direct copy is allowed; only shm can use it
     bool prefers_backend;
+    Duration round_trip = {};
   };
 
   TestEndpoint(uint64_t id, uint64_t budget, Fabric& fabric, Preferences preferences)
@@ -50,9 +51,10 @@ class TestEndpoint {
     opening.route = options.route;
     opening.channel = std::move(channel);
     opening.process = process;
+    opening.round_trip = options.round_trip;
     opening.why_not_direct = options.direct && options.route == LinkRoute::kShm ? "" : "it is off";
     auto& link = links[link_id];
-    link = std::make_unique<Link>(std::move(opening), receiver, transports, publications);
+    link = std::make_unique<Link>(std::move(opening), receiver, writes, transports, publications);
     if (!peer) return *link;
     if (peer->role == Peer::Role::kMember) receiver.open(link->receive_state);
     peer->links.push_back(link.get());
@@ -60,7 +62,7 @@ class TestEndpoint {
     return *link;
   }
 
-  // A send and a fetch need a peer that has a link.
+  // A send, a write and a fetch need a peer that has a link.
   TransferPtr send(const PeerPtr& peer, std::string tag, const Payload& value) {
     TransferPtr send = open(TransferKind::kSend, peer, std::move(tag), value);
     send->message.fill(send->payload, false);
@@ -68,6 +70,14 @@ class TestEndpoint {
     if (sender.epoch == 0) sender.epoch = ++last_epoch_;
     sender.send(send);
     return send;
+  }
+
+  TransferPtr write(const PeerPtr& owner, const Ticket& ticket, const Payload& value) {
+    TransferPtr write = open(TransferKind::kWrite, owner, concat(ticket.publication), value);
+    write->ticket = ticket;
+    write->message.fill(write->payload, false);
+    (write->link = owner->links.front())->sender.send(write);
+    return write;
   }
 
   // With no source, it receives from anyone.
@@ -90,7 +100,7 @@ class TestEndpoint {
     if (transfer->done || transfer->cancellation) return;
     transfer->cancellation = Error(why, "It was given up.");
     Link* link = transfer->link;
-    if (transfer->kind == TransferKind::kSend) return link->sender.cancel(*transfer);
+    if (transfer->is_outgoing()) return link->sender.cancel(*transfer);
     receiver.cancel(transfer, link && !transfer->match ? &link->receive_state : nullptr);
   }
 
@@ -112,7 +122,8 @@ class TestEndpoint {
     return true;
   }
 
-  Ticket publish(const Payload& value) {
+  Ticket publish(Payload value, bool writable) {
+    value.writable = writable;
     Ticket ticket{{}, ++publications.last_id};
     ticket.owner.secret = publications.key_of(ticket.publication);
     publications.live.emplace(ticket.publication, value);
@@ -124,6 +135,7 @@ class TestEndpoint {
     for (const auto& [id, link] : links) {
       if (!link->receive_state.peer) link->sender.withdraw(publication);
     }
+    writes.cancel(publication);
   }
 
   void drop(Link& link, const Error& error) {
@@ -139,15 +151,18 @@ class TestEndpoint {
     receiver.on_lost(peer);
   }
 
-  // Starts to close: releases the publications and ends the receives and fetches. Sends go on.
+  // Starts to close: releases the publications and ends the receives and fetches. Sends and writes
+  // go on.
   void begin_closing() {
     if (std::exchange(closing, true)) return;
     publications.closed = true;
     while (!publications.live.empty()) release(publications.live.begin()->first);
     for (auto next = links.begin(); next != links.end();) {
       Link& link = *(next++)->second;
-      if (link.receive_state.peer && link.receive_state.peer->role == Peer::Role::kPublisher)
-        drop(link, closed());
+      if (!link.receive_state.peer || link.receive_state.peer->role != Peer::Role::kPublisher)
+        continue;
+      link.sender.is_idle() ? drop(link, closed())
+                            : receiver.fail_fetches(link.receive_state, closed());
     }
     receiver.shut(closed());
   }
@@ -162,6 +177,7 @@ class TestEndpoint {
   // Checks that no transfer or message is left.
   void check_empty() const {
     check(transfers.unfinished().empty() && transfers.pending_sends == 0, "a transfer never ends");
+    check(writes.empty(), "a peer's write never ends");
     check(receiver.queued_messages() == 0 && receiver.queued_bytes() == 0,
           "the receiver still has queued messages");
     check(!receiver.pulling() && !receiver.copying() && !receiver.reading(),
@@ -174,6 +190,7 @@ class TestEndpoint {
   Copier copier;
   Transports transports;
   Receiver receiver;
+  Writes writes{receiver, transports, publications};
   std::map<uint64_t, std::unique_ptr<Link>> links;
   bool closing = false;
 

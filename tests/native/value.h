@@ -9,7 +9,9 @@ namespace tx::test {
 
 class Value {
  public:
-  enum class Layout { kContiguous, kGapped, kTransposed, kReversed };
+  enum class Layout { kContiguous, kGapped, kTransposed, kReversed, kIndexed };
+  // With kIndexed, the first axis has four steps, which are gapped and in this order.
+  static constexpr int64_t kIndices[] = {2, 3, 0, 1};
 
   struct TensorOptions {
     std::vector<int64_t> shape;
@@ -74,7 +76,9 @@ class Value {
     int64_t size = options.itemsize, first = 0;
     for (size_t i = 0; i < rank; ++i) {
       const size_t axis = options.layout == Layout::kTransposed ? i : rank - 1 - i;
-      if (options.layout == Layout::kGapped && axis == 0) size *= 2;
+      const bool is_gapped =
+          options.layout == Layout::kGapped || options.layout == Layout::kIndexed;
+      if (is_gapped && axis == 0) size *= 2;
       axes[axis] = {options.shape[axis], size};
       size *= options.shape[axis];
     }
@@ -82,6 +86,7 @@ class Value {
       first = size - axes[0].stride;
       axes[0].stride *= -1;
     }
+    if (options.layout == Layout::kIndexed) axes[0].indices = kIndices;
     memory.push_back(
         {std::make_unique_for_overwrite<std::byte[]>(size + options.spare), size_t(size)});
     std::memset(memory.back().bytes.get(), 0, size);

@@ -28,7 +28,9 @@
 //   W TYPE HEADER NUMBER ...  A frame whose body is that many 64-bit words, each given as a NUMBER.
 //   H HEADER BYTE VALUE       A well-formed Head, with this tag and value.
 //   D HEADER NUMBER           A Data frame of 2^NUMBER bytes, up to 2^18.
+//   d HEADER NUMBER NUMBER    Likewise, at an offset.
 //   G HEADER VALUE            A Fetch with this selection, and a valid proof for publication `arg`.
+//   V HEADER VALUE            Likewise, a Write.
 //   R STRING                  Raw bytes.
 //
 // The application's actions are calls. Transfers are numbered from 1 in the order of their calls,
@@ -38,7 +40,8 @@
 //   r BYTE VALUE   Receives this tag from any peer, into the value (role 0 only).
 //   n BYTE VALUE   The same, but names the peer.
 //   f VALUE        Fetches into the value (role 1 only).
-//   p VALUE        Publishes the value.
+//   v VALUE        Writes the value (role 1 only).
+//   p VALUE        Publishes the value. With P in place of p, it is writable.
 //   u NUMBER       Releases this publication.
 //   c NUMBER       Cancels this transfer.
 //   o NUMBER       Times this transfer out.
@@ -94,7 +97,8 @@ class Script {
     }
     endpoint_.close();
     const Time start = now_;
-    while (endpoint_.receiver.copying() || !endpoint_.transports.stopped()) {
+    while (endpoint_.receiver.copying() || !endpoint_.writes.empty() ||
+           !endpoint_.transports.stopped()) {
       check(now_ < start + 1h, "the transports never stop");
       endpoint_.set_time(now_ += 1s);
       endpoint_.copier.work();
@@ -144,12 +148,13 @@ class Script {
       const Frame frame = read_header(FrameType::kHead);
       const std::string tag(1, in_.byte());
       send_frame(frame, head_of(in_.value().payload, tag, true));
-    } else if (letter == 'D') {  // data, of 2^N bytes
-      const Frame frame = read_header(FrameType::kData);
+    } else if (letter == 'D' || letter == 'd') {  // data, of 2^N bytes
+      Frame frame = read_header(FrameType::kData);
       const size_t size = size_t(1) << in_.number() % 19;
+      if (letter == 'd') frame.offset = in_.number();
       if (take_from_quota(size)) send_frame(frame, std::string(size, 'D'));
-    } else if (letter == 'G') {  // a fetch, with a valid proof
-      const Frame frame = read_header(FrameType::kFetch);
+    } else if (letter == 'G' || letter == 'V') {  // a fetch or a write, with a valid proof
+      const Frame frame = read_header(letter == 'G' ? FrameType::kFetch : FrameType::kWrite);
       const Secret proof = derive(endpoint_.publications.key_of(frame.arg), bytes_of(Secret{}));
       send_frame(frame, std::string(bytes_of(proof)) + request_of(in_.value()));
     } else if (letter == 'W') {  // a frame whose body is 64-bit numbers
@@ -191,14 +196,18 @@ class Script {
     } else if (letter == 'f' && role_ == Role::kPublisher) {
       const auto into = next_value();
       track(endpoint_.fetch(peer_, {}, into->payload), into);
-    } else if (letter == 'p') {
+    } else if (letter == 'v' && role_ == Role::kPublisher) {
       const auto value = next_value();
       if (value->payload.manifest.nodes.empty()) return;
-      published_.emplace(endpoint_.publish(value->payload).publication, value);
+      track(endpoint_.write(peer_, {}, value->payload), value);
+    } else if (letter == 'p' || letter == 'P') {
+      const auto value = next_value();
+      if (value->payload.manifest.nodes.empty()) return;
+      published_.emplace(endpoint_.publish(value->payload, letter == 'P').publication, value);
     } else if (letter == 'u') {
       const uint64_t publication = in_.number();
       endpoint_.release(publication);
-      published_.erase(publication);
+      published_.erase(publication);  // a write that goes on keeps the value alive
     } else if (letter == 'c' || letter == 'o') {
       const auto found = open_.find(in_.number());
       if (found == open_.end()) return;
@@ -236,7 +245,7 @@ class Script {
       while (link.read()) free_ended();
       endpoint_.receiver.poll();
       run_transports(false);
-      if (link.sender.has_output()) link.write();
+      link.write();
     } catch (const Error& error) {
       endpoint_.drop(link, error);
     }

@@ -27,10 +27,11 @@
 //   gLSWRE...      The same, but offered and on a GPU.
 //   OLN            A large offered tensor. N = 0 gives 32 KiB, enough for the direct copy.
 //                  N = 1 gives 256 KiB, enough for a zero-copy send. An input may have three.
+//                  Its layout may also be 4: indexed.
 //   =N             The value's tensor number N again, counting from 0.
 //   zN(KABC)...    A leaf of a selection, with N subscripts. K is the kind (0 ellipsis, 1 new axis,
-//                  2 integer, 3 slice), and A, B and C are the start, the stop and the step. These
-//                  three are signed, so '/' is -1. The brackets are not written.
+//                  2 integer, 3 slice, 4 array), and A, B and C are the start, the stop and the
+//                  step. These three are signed, so '/' is -1. The brackets are not written.
 //   -              As the whole recipe, no value at all: no `into`, or no selection.
 //   anything else  None.
 //
@@ -128,7 +129,7 @@ class Input {
       value.add_tensor(options);
     } else if (letter == 'O' && large_left_ > 0) {
       --large_left_;
-      const auto layout = Value::Layout(number() % 4);
+      const auto layout = Value::Layout(number() % 5);
       value.add_tensor({.shape = {4, number() % 2 ? 65536 : 8192}, .layout = layout});
     } else if (letter == '=' && tensors > 0) {
       value.add(Kind::kTensor, number() % tensors);
@@ -158,7 +159,7 @@ class Input {
   std::string subscripts() {
     std::string packed;
     for (size_t count = number() % 8; count > 0; --count) {
-      Writer(packed).put(Subscript{Subscript::Kind(number() % 4), bound(), bound(), bound()});
+      Writer(packed).put(Subscript{Subscript::Kind(number() % 5), bound(), bound(), bound()});
     }
     return packed;
   }
@@ -175,7 +176,8 @@ inline std::string head_of(const Payload& value, std::string_view tag, bool with
   OutgoingMessage message;
   message.describe(value, tag);
   message.fill(value, false);
-  message.locate(with_addresses);
+  std::set<shared::SegmentPtr> segments;
+  message.locate(with_addresses, segments);
   return message.head;
 }
 

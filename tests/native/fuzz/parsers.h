@@ -108,6 +108,13 @@ inline void check_result(const IncomingMessage& message) {
   check(pair == message.binding.pairs().end(), "the pairs are out of order");
 }
 
+// The one block of the shared pool that heads may name, whatever id they give its segment.
+inline const shared::Location& shared_block() {
+  static const pool::Block block = shared::allocate(64 * KiB);
+  static const shared::Location location = *shared::locate({block.get(), 1});
+  return location;
+}
+
 // Target 'h'. Parses a head, and takes it through the steps of a receive. The input is:
 //   NUMBER     the OutputLocation of new tensors: 0 as sent, 1 host, 2 GPU
 //   VALUE      the receive's `into`
@@ -116,7 +123,7 @@ inline void fuzz_head(Input in) try {
   const auto output_location = OutputLocation(in.number() % 3);
   Value into = in.value();
   const std::string_view head = in.rest();
-  IncomingMessage message{std::string(head)};
+  IncomingMessage message(std::string(head), [](uint64_t) { return shared_block().segment; });
 
   const Manifest& manifest = message.manifest;
   std::string again;
@@ -134,7 +141,19 @@ inline void fuzz_head(Input in) try {
   for (const IncomingMessage::Offered& offered : message.offered()) {
     if (offered.index < 16) message.path_of(offered.index);
   }
-  message.pull(!message.direct_reads().empty());
+  for (const auto& [from, to, mapping] : message.direct_reads(true)) {
+    const Run last = from.run_at(from.size - 1, 1);
+    const shared::Segment& segment = *shared_block().segment;
+    check(!mapping || size_t(from.data - segment.data() + last.offset) < segment.size(),
+          "a tensor reaches outside its segment");
+  }
+  message.note_copied();
+  message.pull();
+  for (size_t i = 0; i < manifest.tensors.size(); ++i) {
+    const TensorSpec& spec = manifest.tensors[i];
+    if (const View* view = message.shared_view(i))
+      Layout::of(*view, spec.itemsize, manifest.shape(spec));
+  }
   if (message.size > 1 * MiB) return;
   for (const Placement& placement : message.place()) {
     for (const auto& target : placement.targets) {
@@ -158,7 +177,7 @@ inline void fuzz_selection(Input in) {
   const std::string request = request_of(in.value()).append(in.rest());
   Payload part;
   try {
-    part = apply_request(publication.payload, request);
+    part = apply_request(publication.payload, request, request.size() % 2);
   } catch (const Error&) {
     return;
   }

@@ -51,10 +51,9 @@ inline std::vector<std::string> chunk_scripts() {
       script += number < 10 ? concat(number) : concat('#', bytes_of(number));
     return script;
   };
-  // A Chunk on connection 1 with one descriptor: key 7, base 1, and `count` pieces of `size` bytes
-  // at a stride of 9.
-  auto chunk = [&](const char* header, uint64_t flags, uint64_t size, uint64_t count = 1) {
-    return numbers(kChunk, header, {1, flags, 7, 1, size, 9, count});
+  // A Chunk on connection 1 with one descriptor: key 7, base 1, and `size` bytes.
+  auto chunk = [&](const char* header, uint64_t flags, uint64_t size, bool strided = false) {
+    return numbers(kChunk, header, {1, flags, 7, 1, size, strided});
   };
   // A Push that asks for batch 1, with one piece of `size` bytes.
   auto push = [&](const char* header, uint64_t size) {
@@ -81,21 +80,18 @@ inline std::vector<std::string> chunk_scripts() {
     // The link is shm, and prefers the fake backend in this mode.
     const std::string start = concat("f00", char('4' + 8 * mode));
     // The peer is the owner. In order: a read that succeeds, and then a lease that is granted
-    // unasked; a read whose bytes are declared void; a cancelled read; a failed connection; and a
-    // staged chunk with indices.
+    // unasked; a read whose bytes are declared void; a cancelled read; a failed connection; a
+    // staged chunk; and a chunk of an indexed tensor.
     const std::string connected = concat(start, "raO01H010aO01", profile, opened, key, trial);
-    const std::string first = concat(connected, chunk("012", 0, 64 * KiB, 4));
+    const std::string first = concat(connected, chunk("012", 0, 256 * KiB));
     const std::string ended = concat(first, frame(kLaunched, "012"), "B");
     add(ended, frame(kReleased, "012"), "E2011ra-", chunk("020", ChunkHeader::kGrant, 32 * KiB),
         "H020aO00BE2021", frame(kRevoke, "017"));
     add(ended, frame(kReleased, "012", "void"));
     add(first, "bc1bE3010");
     add(first, frame(kFailed, "010", "no"), "Bkt");
-    add(connected,
-        frame(kChunk, "012",
-              encode_chunk({1, ChunkHeader::kStaged},
-                           std::vector{Descriptor{7, 1, 64, 8, 2, {5, 3}}})),
-        "Bx");
+    add(connected, chunk("012", ChunkHeader::kStaged, 128), "Bx");
+    add(start, "raO01H010aO41", profile, opened, key, trial, chunk("012", 0, 256 * KiB, true), "B");
     // The peer is the reader. In order: a trial; a whole send, and then a cancelled one; and a send
     // of a gapped tensor that is cancelled after one chunk.
     const std::string offered = concat(start, credit, frame(kQuery, "010"), open("fake"));
@@ -113,7 +109,7 @@ inline std::vector<std::string> chunk_scripts() {
   // GPU tensor.
   for (const char* start : {"f001", "f002"}) {
     add(start, "rag00018H010ag00018", profile, frame(kOpened, "010", OpenAnswer{"no"}.encode()),
-        frame(kOpened, "020", OpenAnswer{}.encode()), numbers(kChunk, "011", {2, 0, 0, 1, 8, 0, 1}),
+        frame(kOpened, "020", OpenAnswer{}.encode()), numbers(kChunk, "011", {2, 0, 0, 1, 8, 0}),
         "D8#TSSSSSSS03B", frame(kReleased, "011"), "BE2011");
     add(start, credit, open("link"), "sag00018", numbers(kLease, "011", {1, 10}), "B",
         push("011", 8), frame(kRelease, "011", "?"), frame(kPull, "011", no_bits), "E7010");
@@ -134,7 +130,8 @@ inline std::vector<std::string> seeds() {
   }
 
   // Handshakes: each side's bytes of a valid one, a refusal, and an unusual host name.
-  for (Purpose purpose : {Purpose::kMessages, Purpose::kFetch, Purpose::kIdentify}) {
+  for (Purpose purpose :
+       {Purpose::kMessages, Purpose::kFetch, Purpose::kIdentify, Purpose::kData}) {
     const auto [dialled, answered] = run_handshake(dialer(purpose), acceptor());
     add("g09", dialled);
     add("g10", answered);
@@ -163,6 +160,19 @@ inline std::vector<std::string> seeds() {
     }
   };
   add_off_by_one("h0-", head_of(Input("<{sat00112x1[o00012]}").value().payload, "", false));
+  add_off_by_one("h0-", head_of(Input("O40").value().payload, "", true));
+  // A strided tensor of the shared pool, which is shared, and then copied to `into`.
+  Value shared = Input("O10").value();
+  const auto& [segment, block] = shared_block();
+  shared.payload.regions[0].view.data = segment->data() + block.offset;
+  shared.payload.share = true;
+  add_off_by_one("h0-", head_of(shared.payload, "", true));
+  add("h0O00", head_of(shared.payload, "", true));
+  // An index array of three entries.
+  std::string array;
+  Writer(array).array(std::vector<int64_t>{1, 3, 2, 0, -1});
+  add_off_by_one("so001245", "z232114000" + array);
+  add("sO40z14000", array);
   add_off_by_one("so001245", "z223002400");
   add_off_by_one("g09", run_handshake(dialer(Purpose::kMessages), acceptor()).first);
 
@@ -200,6 +210,18 @@ inline std::vector<std::string> seeds() {
   add("f102f-H010aO00jE2011fo0020H020ao0020c2f-E3035");
   // The peer fetches a publication, and then a released one and an unknown one.
   add("f201pO01G011-E8010", pull('1'), "u1G021-G032-");
+  // The peer writes: a tensor by the direct copy, an inline one to a part, and one that is released
+  // on its way. Then it writes to a publication that allows no writes.
+  add("f202PO00V011-H010aO00jE2011V021z110000H020at0000V031-H030aO00u1jpt0020V042-H040at0020");
+  // The endpoint writes three times: one succeeds, one is refused, and one fails.
+  auto answer = [](FrameType type, const char* header) {
+    return concat('E', char('0' + int(type)), header);
+  };
+  add("f100vO00", pull('1'), "E7010", answer(FrameType::kWritten, "010"), "vt0020",
+      answer(FrameType::kRefused, "027"), "vO00c3", answer(FrameType::kWritten, "034"));
+  // Data out of order, a second message that is pulled ahead, and a data connection that is cut.
+  add("f001raO00H010aO00H020aO00d011>#", bytes_of(uint64_t(16 * KiB)),
+      answer(FrameType::kDataClosed, "019"), "D012?E2012", answer(FrameType::kDialData, "001"));
   // A Want frame, as raw bytes.
   add("f000R", length_prefixed(concat(bytes_of(Frame{FrameType::kWant, 0, 1}), "a")));
 

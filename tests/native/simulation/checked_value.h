@@ -52,7 +52,9 @@ class CheckedValue {
     const uint32_t list = value_.add(Kind::kList);
     value_.add_tensor({.shape = {}, .itemsize = sizeof(uint64_t), .inlined = true});
     for (size_t i = 0; i < tensor_count(); ++i) {
-      const auto layout = random.one_in(4) ? Value::Layout::kGapped : Value::Layout::kContiguous;
+      const auto layout = random.one_in(3)
+                              ? random.pick({Value::Layout::kGapped, Value::Layout::kIndexed})
+                              : Value::Layout::kContiguous;
       const int device = !schema[i].inlined && random.one_in(odds.on_gpu) ? 0 : kHost;
       const size_t spare = random.one_in(odds.registrable) ? kLargestUnregistered : 0;
       value_.add_tensor(
@@ -196,6 +198,8 @@ class CheckedValue {
   const Value::Memory& memory_of(size_t tensor) const { return value_.memory[tensor + 1]; }
 
   std::byte* row_at(size_t tensor, size_t row) const {
+    const std::vector<Axis>& axes = value_.payload.regions[tensor + 1].view.axes;
+    if (!axes.empty() && axes.front().indices) row = axes.front().indices[row];
     return memory_of(tensor).bytes.get() + row * (memory_of(tensor).size / kRows);
   }
 

@@ -21,12 +21,14 @@ struct Publication {
   int owner;
   uint64_t serial;
   CheckedValue value;
+  bool writable;
   Ticket ticket = {};
   bool released = false;
+  bool reused = false;   // its release has returned, so its memory is poisoned
   bool expired = false;  // released by a call of release(), and not only by its owner's close
 };
 
-// A send, a receive or a fetch.
+// A send, a receive, a fetch or a write.
 struct Call {
   uint64_t serial;  // numbers a run's calls and publications in one sequence
   int node, peer;
@@ -34,8 +36,10 @@ struct Call {
   TransferPtr transfer = nullptr;
   bool ended = false;
 
+  uint64_t link = 0;              // of a send or a write
+  uint64_t last_call_at_end = 0;  // the serial of the newest call when this one ended
+
   // Only for a send.
-  uint64_t link = 0;
   bool offered = false;   // it has offered tensors, so it ends only after the receiver has them
   bool received = false;  // some receive has returned its message
 
@@ -44,9 +48,9 @@ struct Call {
   // Only for a receive from a list, whose `peer` is kAnySource.
   std::vector<int> members = {};
 
-  // Only for a fetch.
+  // Only for a fetch or a write.
   const Publication* publication = nullptr;
-  bool already_released = false;  // the publication was released before the fetch began
+  bool already_released = false;  // the publication was released before the call began
 
   TransferKind kind() const { return transfer->kind; }
   bool failed_with(ErrorCode code) const {
@@ -63,7 +67,7 @@ struct Call {
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Call& call) {
-  constexpr std::array kKindNames = {"send", "receive", "fetch"};
+  constexpr std::array kKindNames = {"send", "receive", "fetch", "write"};
   return out << kKindNames[size_t(call.kind())] << " #" << call.serial;
 }
 
@@ -72,9 +76,12 @@ class Checker {
   // Called as each transfer ends, in that order.
   void on_end(Call& call) {
     check(!std::exchange(call.ended, true), "order: ", call, " ends twice");
+    call.last_call_at_end = calls.back().serial;
     if (call.transfer->error) {
       check(error_has_cause(call), "right bytes: ", call,
             " fails, and no injected fault explains it: ", call.transfer->error->what());
+    } else if (call.kind() == TransferKind::kWrite) {
+      on_written(call);
     } else if (call.kind() != TransferKind::kSend) {
       const uint64_t serial = serial_of(call);
       call.kind() == TransferKind::kFetch ? on_fetched(call, serial) : on_received(call, serial);
@@ -88,7 +95,7 @@ class Checker {
     for (const Call& call : calls) {
       if (call.ended) continue;
       check(!call.transfer->cancellation, "no hang: ", call, " is cancelled, and never ends");
-      check(call.kind() != TransferKind::kFetch, "no hang: ", call, " never ends");
+      check(!call.publication, "no hang: ", call, " never ends");
       if (call.kind() == TransferKind::kSend) {
         check(!with_ample_budget.contains(call.peer) && !closed.contains(call.peer),
               "no hang: ", call,
@@ -138,6 +145,8 @@ class Checker {
   bool routes_may_run_out = false;  // a transport may have failed, with no route to fall back on
   bool any_put_back = false;
 
+  uint64_t checked_writes = 0;
+
  private:
   // Whether this send's message has not been received yet, and must arrive if a receive asks for
   // it.
@@ -169,6 +178,25 @@ class Checker {
   static void on_fetched(const Call& fetch, uint64_t serial) {
     check(serial == fetch.publication->serial, "right bytes: ", fetch, " gets another value");
     check(!fetch.already_released, "right bytes: ", fetch, " succeeds with a released ticket");
+  }
+
+  // The publication must have the write's bytes, unless another write may have landed after it.
+  void on_written(const Call& write) {
+    const Publication& publication = *write.publication;
+    check(publication.writable && !write.already_released, "right bytes: ", write,
+          " succeeds with a ticket that allows no write");
+    auto may_land_later = [&](const Call& other) {
+      if (&other == &write || other.publication != &publication) return false;
+      const bool has_landed =
+          other.ended && !other.transfer->error && other.last_call_at_end < write.serial;
+      return !has_landed && (other.link != write.link || other.serial > write.serial);
+    };
+    if (publication.reused || publication.value.resized ||
+        std::ranges::any_of(calls, may_land_later))
+      return;
+    check(publication.value.serial() == write.serial, "right bytes: ", write,
+          " succeeds, but its bytes are not in place");
+    ++checked_writes;
   }
 
   void on_received(const Call& receive, uint64_t serial) {
@@ -243,7 +271,10 @@ class Checker {
         return routes_may_run_out;
       case ErrorCode::kTicketExpired:
         return call.publication && call.publication->expired;
+      case ErrorCode::kUnauthorized:
+        return call.kind() == TransferKind::kWrite && !call.publication->writable;
       case ErrorCode::kMismatch:
+        if (call.kind() == TransferKind::kWrite) return could_mismatch(call);
         return call.value && could_mismatch(call) &&
                (call.value->resized || call.transfer->wrote || call.value->untouched());
       default:

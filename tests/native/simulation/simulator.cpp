@@ -81,7 +81,10 @@ Simulator::Simulator(uint64_t seed, OutcomeCounts& outcomes, bool tracing)
               {&Simulator::receive, random_.pick({3u, 30u, 80u}), true},
               {&Simulator::publish, random_.pick({2u, 10u}), true},
               {&Simulator::fetch, sometimes(12), true},
+              {&Simulator::write, sometimes(12), true},
               {&Simulator::release, sometimes(6)},
+              {&Simulator::disturb_data_connection, sometimes(5)},
+              {&Simulator::trim, sometimes(5)},
               {&Simulator::cancel, sometimes(15)},
               {&Simulator::resize, sometimes(3)},
               {&Simulator::pass_time, sometimes(10)},
@@ -93,7 +96,8 @@ Simulator::Simulator(uint64_t seed, OutcomeCounts& outcomes, bool tracing)
               {&Simulator::die, random_.one_in(4)}};
   if (random_.one_in(4)) {  // this run concentrates on publications, which are otherwise rare
     actions_.insert(actions_.end(), {{&Simulator::publish, 60, true},
-                                     {&Simulator::fetch, 240, true},
+                                     {&Simulator::fetch, 160, true},
+                                     {&Simulator::write, 160, true},
                                      {&Simulator::release, 40}});
     actions_.front().weight *= 4;
   }
@@ -115,6 +119,7 @@ void Simulator::choose_transports() {
         .host = keyless && random_.one_in(2) ? Access::kDirect : Access::kRegistered,
         .gpu = keyless && random_.one_in(2) ? Access::kDirect : Access::kNone,
         .chunk_size = random_.pick({small, SIZE_MAX}),
+        .shortest_run = random_.pick<size_t>({1, SIZE_MAX}),
         .batch_size = random_.pick({small, 64 * MiB}),
         .batches_in_flight = 1 + random_.below(3),
         .rdma_devices = random_.pick<size_t>({0, 1, 1, 2}),
@@ -144,6 +149,7 @@ void Simulator::run() {
   for (Connection& connection : connections_) {
     for (Pipe& pipe : connection.pipes) pipe.delayed = false;
   }
+  for (auto& pipes : data_pipes_) pipes[0].delayed = pipes[1].delayed = false;
   run_until_idle();
   receive_remaining();
   for (Call& call : checker_.calls)
@@ -151,6 +157,7 @@ void Simulator::run() {
   run_until_idle();
   for (const Node& node : nodes_) node.endpoint.check_empty();
   checker_.check_final();
+  outcomes_["writes were found in place"] += checker_.checked_writes;
   check_for_leaks();
 }
 
@@ -227,7 +234,10 @@ void Simulator::run_until_idle() {
       next = std::min({next, node.endpoint.receiver.next_timer(),
                        node.endpoint.transports.scheduler.next_timer()});
     }
-    if (next == kNever) return checker_.check_idle();
+    if (next == kNever) {
+      check(releasing_.empty(), "no hang: a release never returns");
+      return checker_.check_idle();
+    }
     now_ = std::max(now_ + 1ms, next);
   }
 }
@@ -293,16 +303,17 @@ void Simulator::post_receive(Node& node, const std::vector<int>& sources, const 
 void Simulator::publish(Node& node) {
   if (node.endpoint.closing) return;
   Publication& publication = publications_.emplace_back(
-      node.number, ++last_serial_, CheckedValue(random_.pick_from(schemas_), random_, odds_));
+      node.number, ++last_serial_, CheckedValue(random_.pick_from(schemas_), random_, odds_),
+      random_.one_in(2));
   publication.value.fill(publication.serial);
-  publication.ticket = node.endpoint.publish(publication.value.payload());
+  publication.ticket = node.endpoint.publish(publication.value.payload(), publication.writable);
   trace(node, "publishes #", publication.serial);
 }
 
 void Simulator::fetch(Node& node) {
   if (node.endpoint.closing || publications_.empty()) return;
   const Publication& publication = pick_publication();
-  if (publication.released && !random_.one_in(8)) return;
+  if (publication.writable || (publication.released && !random_.one_in(8))) return;
   const PeerPtr& owner = node.owners[publication.owner];
   if (!ensure_link(node, owner)) return;
   Call& call = new_call(node, publication.owner, random_.one_in(2));
@@ -310,6 +321,22 @@ void Simulator::fetch(Node& node) {
   call.already_released = publication.released;
   on_started(call, node.endpoint.fetch(owner, publication.ticket,
                                        call.value ? call.value->payload() : Payload{}));
+}
+
+void Simulator::write(Node& node) {
+  if (node.endpoint.closing || publications_.empty()) return;
+  const Publication& publication = pick_publication();
+  if ((publication.released || !publication.writable) && !random_.one_in(8)) return;
+  const PeerPtr& owner = node.owners[publication.owner];
+  if (!ensure_link(node, owner)) return;
+  Call& call = new_call(node, publication.owner, false);
+  call.value.emplace(random_.one_in(8) ? random_.pick_from(schemas_) : publication.value.schema,
+                     random_, odds_);
+  call.value->fill(call.serial);
+  call.link = owner->links.front()->id;
+  call.publication = &publication;
+  call.already_released = publication.released;
+  on_started(call, node.endpoint.write(owner, publication.ticket, call.value->payload()));
 }
 
 void Simulator::release(Node&) {
@@ -320,6 +347,10 @@ void Simulator::release(Node&) {
   publication.expired |= !owner.endpoint.closing;
   owner.endpoint.release(publication.ticket.publication);
   on_released(publication);
+  if (has_transports_) return;
+  // With no backend's read to wait for, a release needs nothing of its writers.
+  while (owner.endpoint.copier.work() || step_receiver(owner) || step_tasks(owner)) continue;
+  check(publication.reused, "no hang: a release waits for a writer");
 }
 
 // Usually picks the newest publication, so that fetches race with releases.
@@ -328,9 +359,20 @@ Publication& Simulator::pick_publication() {
 }
 
 void Simulator::on_released(Publication& publication) {
-  publication.released = true;
-  publication.value.poison();
-  publication.value.drop_reference();
+  if (!std::exchange(publication.released, true)) releasing_.push_back(&publication);
+  reuse_released_memory();
+}
+
+// A release returns once its publication has no writes. Any later byte lands in poisoned memory.
+void Simulator::reuse_released_memory() {
+  std::erase_if(releasing_, [&](Publication* publication) {
+    if (nodes_[publication->owner].endpoint.writes.has_writes_to(publication->ticket.publication)) {
+      return false;
+    }
+    publication->value.poison();
+    publication->value.drop_reference();
+    return publication->reused = true;
+  });
 }
 
 void Simulator::cancel(Node& node) {
@@ -402,6 +444,23 @@ void Simulator::cut(Node& node) {
   checker_.cut_between.insert({{a, b}, {b, a}});
 }
 
+// Cuts a data connection, which may fail only a pushed batch; or holds back one direction of it.
+void Simulator::disturb_data_connection(Node&) {
+  if (data_pipes_.empty()) return;
+  std::array<Pipe, 2>& pipes =
+      random_.one_in(2) ? data_pipes_.back() : random_.pick_from(data_pipes_);
+  if (random_.one_in(2)) return void(random_.pick_from(pipes).delayed = random_.one_in(2));
+  for (Pipe& pipe : pipes) pipe.cut(random_);
+  fabric_.has_failed = true;
+  ++outcomes_["data connections were cut"];
+}
+
+// This closes idle data connections, perhaps as the peer starts to use them.
+void Simulator::trim(Node& node) {
+  for (const auto& [id, link] : node.endpoint.links) link->trim();
+  fabric_.has_failed |= !data_pipes_.empty();
+}
+
 // Starts or stops holding back one direction of a link.
 void Simulator::delay(Node& node) {
   if (node.endpoint.links.empty()) return;
@@ -422,6 +481,7 @@ void Simulator::dial_again(Node& node) {
 void Simulator::step_random_component(Node& node) {
   if (node.asleep) return;
   const uint64_t component = random_.below(has_transports_ ? 20 : 11);
+  if (random_.one_in(8)) step_data_dials();
   if (component == 0) {
     node.endpoint.copier.work(random_.one_in(2));
   } else if (component == 1) {
@@ -469,15 +529,45 @@ void Simulator::connect(Node& dialer, const PeerPtr& peer) {
   const uint64_t link = 2 * connections_.size();
   auto& [there, back] = connections_.emplace_back(std::array{dialer.number, acceptor.number}).pipes;
   const TestEndpoint::LinkOptions options{random_.pick({LinkRoute::kShm, LinkRoute::kTcp}),
-                                          !random_.one_in(4), !preferences_.backends().empty()};
+                                          !random_.one_in(4), !preferences_.backends().empty(),
+                                          random_.pick<Duration>({0s, 1ms})};
   const bool member = peer->role == Peer::Role::kMember;
-  dialer.endpoint.connect(link, peer, acceptor.number, options,
-                          std::make_unique<FakeSocket>(network_, back, there));
-  acceptor.endpoint.connect(link + 1, member ? acceptor.members[dialer.number] : nullptr,
-                            dialer.number, options,
-                            std::make_unique<FakeSocket>(network_, there, back));
+  Link& dialled = dialer.endpoint.connect(link, peer, acceptor.number, options,
+                                          std::make_unique<FakeSocket>(network_, back, there));
+  Link& accepted = acceptor.endpoint.connect(
+      link + 1, member ? acceptor.members[dialer.number] : nullptr, dialer.number, options,
+      std::make_unique<FakeSocket>(network_, there, back));
   trace(dialer, "link ", link, " to node ", acceptor.number, " is ", name_of(options.route),
-        member ? "" : ", for fetches");
+        member ? "" : ", for a ticket");
+  if (!dialled.data) return;
+  dialled.data->dial = [this, link, &data = *dialled.data](size_t wanted) {
+    for (size_t count = data.size() + std::ranges::count(data_dials_, link); count < wanted;
+         ++count) {
+      data_dials_.push_back(link);
+    }
+  };
+  for (Link* end : {&dialled, &accepted}) {
+    if (random_.one_in(2)) end->sender.smallest_zero_copy = longest_row_;
+    if (random_.one_in(2)) end->data->largest_on_link = 0;
+    end->data->tuner = FlowTuner(random_.below(2));
+  }
+}
+
+// Ends the oldest dial of a data connection. It may fail, also after the acceptor has taken it.
+bool Simulator::step_data_dials() {
+  if (data_dials_.empty()) return false;
+  const uint64_t link = data_dials_.front(), number = data_pipes_.size() + 1;
+  data_dials_.pop_front();
+  auto& [there, back] = data_pipes_.emplace_back();
+  std::array ends = {std::make_unique<FakeSocket>(network_, back, there),
+                     std::make_unique<FakeSocket>(network_, there, back)};
+  for (size_t side : {1, 0}) {
+    auto& links = nodes_[connections_[link / 2].nodes[side]].endpoint.links;
+    if (!links.contains(link + side) || random_.one_in(10)) return fabric_.has_failed = true;
+    links[link + side]->data->add(number, number, std::move(ends[side]));
+  }
+  ++outcomes_["data connections were opened"];
+  return true;
 }
 
 bool Simulator::step_link(Node& node, uint64_t id, bool reading) {
@@ -487,7 +577,7 @@ bool Simulator::step_link(Node& node, uint64_t id, bool reading) {
   node.endpoint.set_time(now_);
   bool worked = true;
   try {
-    worked = reading ? link.read() : link.sender.has_output() && link.write();
+    worked = reading ? link.read() : link.write();
     if (worked) trace(node, reading ? "reads" : "writes", " link ", id);
   } catch (const Error& error) {
     trace(node, "drops link ", id, ": ", error.what());
@@ -523,6 +613,7 @@ bool Simulator::step_request(Node& node) {
 // Steps every component of every node once.
 bool Simulator::step_all() {
   bool worked = fabric_.step();
+  worked |= step_data_dials();
   for (Node& node : nodes_) {
     worked |= node.endpoint.copier.work();
     worked |= step_request(node);
@@ -568,6 +659,7 @@ uint64_t Simulator::next_to_collect(const Node& node) const {
 // lane, so a message may be put back after later messages have been delivered.
 void Simulator::collect(Node& node) {
   TestEndpoint& endpoint = node.endpoint;
+  reuse_released_memory();
   for (const Event& event : endpoint.transfers.event_log.take_new_events())
     trace(node, "logs: ", event.text);
   checker_.routes_may_run_out =
@@ -596,7 +688,7 @@ void Simulator::collect(Node& node) {
 }
 
 void Simulator::on_collected(Node& node, Call& call) {
-  constexpr std::array kKindNames = {"sends", "receives", "fetches"};
+  constexpr std::array kKindNames = {"sends", "receives", "fetches", "writes"};
   const std::optional<Error>& error = call.transfer->error;
   trace(node, call, error ? " fails: " : " succeeds", error ? error->what() : "");
   checker_.on_end(call);

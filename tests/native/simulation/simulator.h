@@ -51,6 +51,7 @@ class Simulator {
   void receive(Node& node);
   void publish(Node& node);
   void fetch(Node& node);
+  void write(Node& node);
   void release(Node& node);
   void cancel(Node& node);
   void resize(Node& node);
@@ -61,10 +62,13 @@ class Simulator {
   void on_started(Call& call, TransferPtr transfer);
   Publication& pick_publication();
   void on_released(Publication& publication);
+  void reuse_released_memory();
 
   // Injected faults.
   void die(Node& node);
   void cut(Node& node);
+  void disturb_data_connection(Node&);
+  void trim(Node& node);
   void delay(Node& node);
   void sleep_or_wake(Node& node);
   void dial_again(Node& node);
@@ -75,6 +79,7 @@ class Simulator {
   void pass_time(Node&);
   bool ensure_link(Node& node, const PeerPtr& peer);
   void connect(Node& dialer, const PeerPtr& peer);
+  bool step_data_dials();
   bool step_link(Node& node, uint64_t link, bool reading);
   bool step_receiver(Node& node);
   bool step_tasks(Node& node);
@@ -120,6 +125,9 @@ class Simulator {
   Time now_ = Time() + 1s, fault_phase_start_ = now_;
   std::deque<Publication> publications_;
   std::deque<Connection> connections_;
+  std::deque<std::array<Pipe, 2>> data_pipes_;
+  std::deque<uint64_t> data_dials_;      // the dialler's link, for each that is under way
+  std::vector<Publication*> releasing_;  // their releases have not returned yet
   std::deque<Node> nodes_;
 };
 
