@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorxfer.bench._errors import UsageError
 from tensorxfer.bench._sizes import format_size
 from tensorxfer.bench.workloads import Workload
@@ -13,10 +15,15 @@ _MAX_SIZES = 10_000
 @dataclass(frozen=True)
 class Case:
     name: str
-    nbytes: int
+    nbytes: int  # that move in a round
     shapes: tuple[tuple[int, ...], ...]
     dtype: str
     into: bool
+    pages: int = 0  # as in Workload
+
+    @property
+    def allocated_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * sum(map(math.prod, self.shapes))
 
     @classmethod
     def of_size(cls, size: int) -> "Case":
@@ -24,7 +31,14 @@ class Case:
 
     @classmethod
     def of_workload(cls, workload: Workload) -> "Case":
-        return cls(workload.name, workload.nbytes, workload.shapes, "float32", workload.into)
+        return cls(
+            workload.name,
+            workload.nbytes,
+            workload.shapes,
+            "float32",
+            workload.into,
+            workload.pages,
+        )
 
 
 def sweep(begin: int, end: int, factor: float) -> list[Case]:

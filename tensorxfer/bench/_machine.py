@@ -52,8 +52,8 @@ def require_memory(cases: Sequence[Case], sender: Machine, receiver: Machine) ->
     """
     for case in reversed(cases):
         # A receiver of new tensors still holds the last ones while the next arrive.
-        received = 0 if receiver.gpu else case.nbytes * (1 if case.into else 2)
-        sent = 0 if sender.gpu else case.nbytes
+        received = 0 if receiver.gpu else case.allocated_bytes * (1 if case.into else 2)
+        sent = 0 if sender.gpu else case.allocated_bytes
         if sender.host == receiver.host:
             sent = received = sent + received
         for machine, need in (sender, sent), (receiver, received):

@@ -12,7 +12,7 @@ from tensorxfer.bench._errors import UsageError
 from tensorxfer.bench._listen import parse_location
 from tensorxfer.bench._sizes import parse_size
 from tensorxfer.bench._soak.supervisor import SURVIVORS
-from tensorxfer.bench.workloads import WORKLOADS
+from tensorxfer.bench.workloads import ALL_WORKLOADS
 
 _DESCRIPTION = """\
 Measures tensorxfer between two processes, and checks the bytes. With no arguments it sweeps
@@ -49,11 +49,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
+    workloads = (f"  {w.name:<9}{w.summary}" for w in ALL_WORKLOADS.values())
     parser = _Parser(
         prog="tensorxfer-bench",
         usage="%(prog)s [flags]\n       %(prog)s doctor\n       %(prog)s soak [flags]",
         description=_DESCRIPTION,
-        epilog="workloads:\n" + "\n".join(f"  {w.name:<9}{w.summary}" for w in WORKLOADS.values()),
+        epilog="\n".join(["workloads:", *workloads]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
@@ -152,6 +153,6 @@ def _above(bound: int, or_equal: bool = False) -> Callable[[str], float]:
 def _workloads(text: str) -> list[str]:
     names = [name.strip() for name in text.lower().split(",")]
     for name in names:
-        if name not in (*WORKLOADS, "all"):
-            raise ValueError(f"{name!r} is not one of {', '.join(WORKLOADS)} or all")
-    return list(WORKLOADS) if "all" in names else names
+        if name not in (*ALL_WORKLOADS, "all"):
+            raise ValueError(f"{name!r} is not one of {', '.join(ALL_WORKLOADS)} or all")
+    return list(ALL_WORKLOADS) if "all" in names else names

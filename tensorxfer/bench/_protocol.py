@@ -19,7 +19,7 @@ REPLY is always in host memory. A receiver that fails sends the reason under ERR
 
 from tensorxfer.bench._cases import Case
 
-VERSION = 2
+VERSION = 3
 GREETING_TAG = "tensorxfer-bench"
 ERROR_TAG = "tensorxfer-bench error"
 REPLY = Case.of_size(80)

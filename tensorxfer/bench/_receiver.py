@@ -14,6 +14,7 @@ from tensorxfer.bench._cases import Case
 from tensorxfer.bench._devices import CPU
 from tensorxfer.bench._errors import EXPECTED, BenchError, describe
 from tensorxfer.bench._machine import Machine
+from tensorxfer.bench._pages import RECEIVER, Pool
 from tensorxfer.bench._protocol import ERROR_TAG, GREETING_TAG, REPLY, VERSION
 
 _ERROR_SEND_SECONDS = 1.0
@@ -61,7 +62,13 @@ class _Receiver:
 
     def serve(self, case: Case, seed: int, checks: int) -> int:
         endpoint, sender = self._endpoint, self._sender
-        post = self._make_post(_tensors.allocate(case, self._ops) if case.into else None)
+        into = _tensors.allocate(case, self._ops) if case.into else None
+        post, pool = self._make_post(into), None
+        if case.pages:
+            # A round touches only some pages, so the warm-up would leave page faults for later.
+            _tensors.fill(into, self._ops, seed)
+            pool = Pool(_tensors.as_list(into), case, RECEIVER)
+            post = functools.partial(self._post_pages, pool)
         reply = _tensors.allocate(REPLY, self._host_ops)
         _tensors.fill(reply, self._host_ops, seed)
         before = endpoint.stats()
@@ -72,7 +79,11 @@ class _Receiver:
         for checked in range(seed + 1, seed + 1 + checks):
             receive = post()
             endpoint.send(answer, sender)
-            wrong += _tensors.count_wrong(receive(), self._ops, case, checked)
+            if pool:
+                receive()
+                wrong += _tensors.count_differing(pool.drawn(), self._ops, checked)
+            else:
+                wrong += _tensors.count_wrong(receive(), self._ops, case, checked)
             _tensors.fill(answer := reply, self._host_ops, checked)
         endpoint.send(answer, sender)
         endpoint.send({"wrong_bytes": wrong, **_route_between(before, endpoint.stats())}, sender)
@@ -87,6 +98,9 @@ class _Receiver:
             return lambda: receive
         device = self._ops.device if into is None else None
         return lambda: endpoint.irecv(sender, into=into, device=device).wait
+
+    def _post_pages(self, pool: Pool) -> Callable[[], Any]:
+        return self._make_post(pool.draw())()
 
     def _answer_rounds(self, post: _Post, reply: Any) -> None:
         """Ends at a None, so the sender can stop at any round, and rounds carry nothing extra."""

@@ -20,7 +20,7 @@ from tensorxfer.bench._output import require_writable, write_json, writing
 from tensorxfer.bench._report import Report
 from tensorxfer.bench._sender import Rounds, Sender
 from tensorxfer.bench._table import Table
-from tensorxfer.bench.workloads import WORKLOADS
+from tensorxfer.bench.workloads import ALL_WORKLOADS
 
 _BEGIN, _END, _FACTOR = 8, 128 * 2**20, 2
 _WARM_UP, _TIMED = Rounds(2, seconds=0.03), Rounds(5, seconds=0.25)
@@ -111,7 +111,7 @@ def _is_time_boxed(options: Namespace) -> bool:
 
 def _cases(options: Namespace) -> list[Case]:
     if options.workloads:
-        return [Case.of_workload(WORKLOADS[name]) for name in options.workloads]
+        return [Case.of_workload(ALL_WORKLOADS[name]) for name in options.workloads]
     begin = options.minbytes or min(_BEGIN, options.maxbytes or _END)
     return sweep(begin, options.maxbytes or max(_END, begin), options.stepfactor or _FACTOR)
 

@@ -1,6 +1,7 @@
 """The side that sends the tensors and times the rounds."""
 
 import contextlib
+import itertools
 import math
 import time
 from array import array
@@ -16,6 +17,7 @@ from tensorxfer.bench._array_ops import array_ops
 from tensorxfer.bench._cases import Case
 from tensorxfer.bench._errors import BenchError
 from tensorxfer.bench._machine import Machine
+from tensorxfer.bench._pages import SENDER, Pool
 from tensorxfer.bench._protocol import ERROR_TAG, GREETING_TAG, REPLY, VERSION
 
 _CONNECT_SECONDS = 10.0
@@ -89,19 +91,22 @@ class Sender:
         ops, host_ops = self._ops, self._host_ops
         value, reply = _tensors.allocate(case, ops), _tensors.allocate(REPLY, host_ops)
         _tensors.fill(value, ops, seed)  # untouched pages share the zero page, which copies fast
+        pool = Pool(_tensors.as_list(value), case, SENDER) if case.pages else None
+        messages = iter(pool.draw, None) if pool else itertools.repeat(value)
 
         with self._explaining_failures():
             endpoint.send({"case": asdict(case), "seed": seed, "checks": checks}, peer)
             endpoint.recv(peer)
-            warming = self._run_rounds(value, reply, warm_up, lambda fraction: progress(0))
-            seconds = self._run_rounds(value, reply, timed, progress)
+            warming = self._run_rounds(messages, reply, warm_up, lambda fraction: progress(0))
+            seconds = self._run_rounds(messages, reply, timed, progress)
             endpoint.send(None, peer)
             endpoint.recv(peer)
 
             wrong = 0
             for checked in range(seed + 1, seed + 1 + checks):
-                _tensors.fill(value, ops, checked)
-                endpoint.send(value, peer)
+                message = next(messages)
+                _tensors.fill(pool.drawn() if pool else message, ops, checked)
+                endpoint.send(message, peer)
                 wrong += _tensors.count_wrong(
                     endpoint.recv(peer, into=reply), host_ops, REPLY, checked
                 )
@@ -129,7 +134,7 @@ class Sender:
         self._endpoint.send(None, self._peer)
 
     def _run_rounds(
-        self, value: Any, reply: Any, rounds: Rounds, progress: Callable[[float], None]
+        self, messages: Iterator[Any], reply: Any, rounds: Rounds, progress: Callable[[float], None]
     ) -> "array[float]":
         """Returns the seconds that each round took."""
         send, recv, peer = self._endpoint.send, self._endpoint.recv, self._peer
@@ -137,7 +142,7 @@ class Sender:
         began = end = shown = clock()
         while len(seconds) < rounds.count or end - began < rounds.seconds:
             start = clock()
-            send(value, peer)
+            send(next(messages), peer)
             recv(peer, into=reply)
             end = clock()
             seconds.append(end - start)

@@ -35,20 +35,24 @@ def fill(value: Any, ops: ArrayOps, seed: int) -> None:
 
 
 def count_wrong(value: Any, ops: ArrayOps, case: Case, seed: int) -> int:
-    if [tuple(tensor.shape) for tensor in _tensors_in(value)] != list(case.shapes):
+    if [tuple(tensor.shape) for tensor in as_list(value)] != list(case.shapes):
         raise BenchError(f"{case.name} arrived with the wrong shapes.")
+    return count_differing(value, ops, seed)
+
+
+def count_differing(value: Any, ops: ArrayOps, seed: int) -> int:
     pairs = _pieces_with_pattern(value, ops, seed)
     return sum(int(np.count_nonzero(ops.read(piece) != pattern)) for piece, pattern in pairs)
 
 
-def _tensors_in(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
 def _pieces_with_pattern(value: Any, ops: ArrayOps, seed: int) -> Iterator[tuple[Any, Bytes]]:
     """Views of the value's bytes, piece by piece, each with what it should hold."""
     position = 0
-    for tensor in _tensors_in(value):
+    for tensor in as_list(value):
         memory = ops.bytes_of(tensor)
         for start in range(0, len(memory), _PIECE_BYTES):
             piece = memory[start : start + _PIECE_BYTES]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-__all__ = ["WORKLOADS", "Workload"]
+__all__ = ["ALL_WORKLOADS", "PAGED", "WORKLOADS", "Workload"]
 
 _FLOAT32 = 4
 _MIB = 2**20 // _FLOAT32  # in elements
@@ -18,11 +18,14 @@ class Workload:
     shapes: tuple[tuple[int, ...], ...]
     into: bool
     """Whether the receiver fills tensors that it keeps, rather than getting new ones."""
+    pages: int = 0
+    """If not 0, the tensors are a pool's layers, and only this many indices of axis 1 move."""
 
     @property
     def nbytes(self) -> int:
-        """The size of all the tensors together."""
-        return _FLOAT32 * sum(math.prod(shape) for shape in self.shapes)
+        """The bytes that one message moves."""
+        shapes = ((s[0], self.pages, *s[2:]) if self.pages else s for s in self.shapes)
+        return _FLOAT32 * sum(map(math.prod, shapes))
 
 
 def _gpt2() -> tuple[tuple[int, ...], ...]:
@@ -51,3 +54,15 @@ WORKLOADS: dict[str, Workload] = {
         Workload("weights", "GPT-2's 148 tensors, 498 MB, into buffers", _gpt2(), into=True),
     )
 }
+"""The dense workloads, whose tensors move whole."""
+
+PAGED = Workload(
+    "paged",
+    "a KV pool's 24 layers of [2, 1024 pages, 8 KiB]: 320 random pages, into 320 others",
+    ((2, 1024, 8192 // _FLOAT32),) * 24,
+    into=True,
+    pages=320,
+)
+
+ALL_WORKLOADS: dict[str, Workload] = {**WORKLOADS, PAGED.name: PAGED}
+"""Every workload of `tensorxfer-bench`."""

@@ -9,6 +9,7 @@ import pytest
 from tests.gpu.conftest import on_stand_in
 from tests.support import bench
 from tests.support.bench import ONCE, SMALL, connect_flags, finish, results
+from tests.tools.test_bench import TWO_LAYERS
 
 start_on_host = bench.start
 
@@ -79,6 +80,19 @@ def test_nccl_between_two_gpus_is_left_to_choose_its_transport(start):
 )
 def test_workloads_with_a_device_for_each_side(start, flags, route):
     assert routes_of(results(start(f"{flags} {ONCE} --json -"))) == {route}
+
+
+@pytest.mark.parametrize(
+    ("flags", "route"),
+    [
+        ("--device cuda", "cuda_ipc"),
+        ("--peer-device cuda", "shm"),
+        ("--device cuda --peer-device cpu", "shm"),
+    ],
+)
+def test_the_paged_workload(start, flags, route):
+    process = start(f"{flags} --workload paged {CUPY} {ONCE} --json -", prelude=TWO_LAYERS)
+    assert routes_of(results(process)) == {route}
 
 
 def test_a_slow_listener_has_still_posted_each_receive(start):

@@ -1,9 +1,12 @@
 """The outputs of real tokenizers and models of transformers. The models are tiny and untrained."""
 
+import runpy
+
 import pytest
 import torch
 
 import tensorxfer as tx
+from tests.support.remote import ROOT
 from tests.support.values import assert_equal, assert_same
 from tests.tools.test_examples import lines_of
 
@@ -13,10 +16,10 @@ TEXTS = ["a clear answer", "wrong"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "clear", "answer", "wrong", "well"]
 
 
-def tokenizer():
+def tokenizer(words=WORDS):
     from transformers import BertTokenizer
 
-    return BertTokenizer(vocab={word: number for number, word in enumerate(WORDS)})
+    return BertTokenizer(vocab={word: number for number, word in enumerate(words)})
 
 
 def classifier():
@@ -128,3 +131,36 @@ def test_the_reward_service_answers_every_client_that_lives(pair, tmp_path):
     lines = lines_of("reward_service.py", tmp_path)
     assert [line.split(" ", 1)[1] for line in lines] == texts
     assert [float(line.split()[0]) for line in lines] == pytest.approx(rewards, abs=0.01)
+
+
+def test_decoding_from_moved_pages_gives_the_tokens_of_one_process(spawn, tmp_path):
+    def save(_):
+        """Returns the text that the model generates, and checks that it depends on each page."""
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        example = runpy.run_path(str(ROOT / "examples/kv_cache.py"))
+        words = list(dict.fromkeys([*WORDS, *example["PROMPT"].lower().split()]))
+        torch.manual_seed(0)
+        # With small or tied weights, a token depends on little but the token before it.
+        weights = {"initializer_range": 0.3, "tie_word_embeddings": False}
+        sizes = {"vocab_size": len(words), "n_embd": 64, "n_layer": 2, "n_head": 8}
+        config = GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **weights)
+        model = GPT2LMHeadModel(config).eval()
+        for part in (tokenizer(words), model):
+            part.save_pretrained(tmp_path)
+        prompt = tokenizer(words).encode(example["PROMPT"])
+        expected = example["decode_with_no_cache"](model, prompt)
+
+        engine, pages = example["Engine"](tmp_path), torch.arange(example["PAGES"])
+        for wrong in range(len(prompt) // example["PAGE_SIZE"]):
+            tokens = [*prompt, engine.step(prompt, pages, cached=0)]
+            for layer in engine.pool:
+                layer[:, wrong] = layer[:, -1]
+            while len(tokens) < len(expected):
+                tokens.append(engine.step(tokens, pages, cached=len(tokens) - 1))
+            assert tokens != expected, wrong
+        return tokenizer(words).decode(expected[len(prompt) :])
+
+    text = spawn().open().run(save)
+    lines = lines_of("kv_cache.py", tmp_path)
+    assert lines[1:] == [repr(text), "same tokens as in one process: True"]

@@ -12,7 +12,9 @@ import time
 
 import pytest
 
+from tensorxfer.bench._options import parse
 from tensorxfer.bench._sizes import parse_size
+from tensorxfer.bench.workloads import WORKLOADS
 from tests.conftest import BACKENDS, unavailable
 from tests.support import bench, two_hosts
 from tests.support.bench import (
@@ -53,6 +55,21 @@ def faulty(self, value, *args, **options):
         sent.append(value)
     send(self, value, *args, **options)
 tx.Endpoint.send = faulty
+"""
+# The sender describes each case to the receiver, so this shrinks both pools.
+TWO_LAYERS = """
+import dataclasses
+from tensorxfer.bench.workloads import ALL_WORKLOADS, PAGED
+ALL_WORKLOADS["paged"] = dataclasses.replace(PAGED, shapes=PAGED.shapes[:2])
+"""
+# Replaces the sender's array of `pages` with an expression.
+OTHER_PAGES = """
+import numpy as np, tensorxfer as tx
+at = tx.at
+def other(layer, index):
+    pages = index[1]
+    return at(layer, np.s_[:, {}])
+tx.at = other
 """
 
 
@@ -138,6 +155,40 @@ def test_workloads_with_torch_and_a_plot(start, tmp_path):
     found = [(row["name"], row["tensors"], row["into"]) for row in results(start(flags))]
     assert found == [("tiny", 1, True), ("batch", 64, False), ("mid", 1, True)]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_all_is_the_dense_workloads_and_then_paged():
+    assert list(WORKLOADS) == ["tiny", "batch", "mid", "bulk", "fresh", "weights"]
+    assert parse(["--workload", "all"]).workloads == [*WORKLOADS, "paged"]
+
+
+@pytest.mark.slow
+def test_the_paged_workload_counts_the_bytes_that_move(start):
+    (row,) = results(start(f"--workload paged {ONCE} --json -"))
+    assert (row["bytes"], row["tensors"], row["into"]) == (24 * 2 * 320 * 8192, 24, True)
+    assert (row["checked_rounds"], row["wrong_bytes"]) == (1, 0)
+
+
+@pytest.mark.parametrize("backend", ["tcp", *BACKENDS])
+def test_each_paged_round_has_other_pages(start, backend):
+    prelude = TWO_LAYERS + OTHER_PAGES.format("print(*pages, file=sys.stderr) or pages")
+    flags = f"--workload paged -n 2 -w 1 -c 2 --backend {backend}"
+    out, drawn = finish(start(flags, prelude=prelude))
+    assert rows(out)[0][-2:] == [backend, "ok"]
+    draws = {frozenset(line.split()) for line in drawn.splitlines()}
+    assert [len(pages) for pages in draws] == [320] * 5
+
+
+def test_misplaced_pages_fail_the_run(start):
+    prelude = TWO_LAYERS + OTHER_PAGES.format("np.r_[pages[1], pages[0], pages[2:]]")
+    _, err = finish(start(f"--workload paged {ONCE}", prelude=prelude), code=1)
+    assert "wrong bytes arrived in paged" in err
+
+
+def test_the_whole_pools_must_fit_in_memory(start):
+    prelude = "from tensorxfer.bench import _machine; _machine._memory_limits = lambda: [2**29]"
+    _, err = finish(start("--workload paged", prelude=prelude), code=2)
+    assert "paged needs 768 MiB of memory" in err
 
 
 @pytest.mark.slow

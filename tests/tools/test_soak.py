@@ -20,9 +20,9 @@ PAIR = "soak --processes 2 --kills 0"
 FAULTY = """
 import os, threading, types, numpy as np, tensorxfer as tx
 send, kept = tx.Endpoint.send, []
-def faulty(self, value, to, tag):
-    deliver = lambda value: send(self, value, to, tag=tag)
-    if tag == 0 and "tensors" in value and value["tensors"][0].size:
+def faulty(self, value, to, tag, **options):
+    deliver = lambda value: send(self, value, to, tag=tag, **options)
+    if tag == 0 and "tensors" in value and getattr(value["tensors"][0], "size", 0):
         {fault}
     else:
         deliver(value)
@@ -69,6 +69,7 @@ def test_a_soak_with_kills_passes_with_numpy_alone(soak):
     assert report["error"] is None
     assert [each["kills"] for each in report["rounds"]] == [1, 2, 3]
     assert report["totals"]["messages"] >= 3000 > report["totals"]["fetches"] > 0
+    assert report["totals"]["writes"] > 0
     assert all(min(held.values()) > 0 for held in report["rounds"][-1]["survivors"])
 
 
@@ -95,6 +96,19 @@ def test_a_fault_fails_the_soak(soak, tmp_path, fault, reason):
     _, err = finish(soak(f"{PAIR} --json out.json", FAULTY.format(fault=fault)), code=1)
     assert re.search(reason, err)
     assert json.loads((tmp_path / "out.json").read_text())["error"] in err
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("tx.Endpoint.write = lambda *arguments: None", " written "),
+        ("tx.at = lambda tensor, index: tensor", " by index "),
+    ],
+    ids=["lost write", "ignored index"],
+)
+def test_a_fault_in_writes_or_indices_fails_the_soak(soak, fault, reason):
+    _, err = finish(soak(PAIR, f"import tensorxfer as tx; {fault}"), code=1)
+    assert re.search(f"wrong bytes: .*{reason}", err)
 
 
 def test_a_poll_that_loses_messages_fails_the_soak(soak):
@@ -162,3 +176,5 @@ def test_the_seed_decides_the_plan_which_has_every_kind_of_message():
     assert max(sizes) > 2**23
     assert len({(t.source_layout, t.target_layout) for t in tensors}) == len(LAYOUTS) ** 2
     assert len({(message.into, message.published) for message in messages}) == 4
+    by_index = [message for message in messages if any(t.indexed for t in message.tensors)]
+    assert len({(m.published, m.written, m.shared) for m in by_index}) == 4

@@ -12,6 +12,7 @@ from tensorxfer.bench._output import Console, require_writable, timestamp, write
 from tensorxfer.bench._soak.growth import LEAST_SAMPLES, Usage, growth
 from tensorxfer.bench._soak.supervisor import SURVIVORS, Supervisor
 
+_TOTALS = ("messages", "fetches", "writes", "bytes", "kills")
 _SETTINGS = ("messages", "kills", "processes", "seed", "backend", "timeout")
 _JSON_VERSION = 1
 _MAX_ROUNDS = 10
@@ -27,6 +28,7 @@ class _Round:
     survivors: list[Usage]
     messages: int = 0
     fetches: int = 0
+    writes: int = 0
     bytes: int = 0
     kills: int = 0
 
@@ -64,7 +66,7 @@ def soak(options: Namespace) -> None:
     finally:
         supervisor.kill_all()
         console.erase_progress()
-        report.totals = {n: supervisor.totals[n] for n in ("messages", "fetches", "bytes", "kills")}
+        report.totals = {name: supervisor.totals[name] for name in _TOTALS}
         document = {"format": "tensorxfer-soak", "version": _JSON_VERSION, **asdict(report)}
         write_json(options.json, document)
 

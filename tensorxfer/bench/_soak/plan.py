@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+import tensorxfer as tx
+
 Array = NDArray[Any]
 
 OPENER, TAGS = "opener", (0, 1, "1")
@@ -21,6 +23,8 @@ _DTYPES = tuple(
 # Sizes as ranges of powers of two, and how often each comes up. Up to 2**16 travels inline.
 _POWERS = {(0, 10): 700, (10, 16): 246, (16, 20): 50, (20, 24): 4}
 _LONGEST_MIX, _LONGEST_STREAM, _BATCH = 48, 600, 40
+# A peer's shared pages count as this process's memory, so large ones would look like a leak.
+_LARGEST_SHARED = 2**18
 
 # From the shape of a tensor to that of the memory under it, and from that memory to the tensor.
 _Layout = tuple[Callable[..., tuple[int, ...]], Callable[[Array], Array]]
@@ -34,18 +38,48 @@ LAYOUTS: dict[str, _Layout] = {
 _LAYOUT_ODDS = ("contiguous",) * 3 + tuple(LAYOUTS)
 
 
+@dataclass(frozen=True)
+class Buffer:
+    """One side's memory for a tensor, whose elements are `view[index]`."""
+
+    memory: Array
+    view: Array
+    index: Any
+
+    @property
+    def argument(self) -> Any:
+        """What stands for the tensor in a value or in `into`."""
+        return self.view if self.index is ... else tx.at(self.view, self.index)
+
+
 class Tensor(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     start: int  # in the noise
     source_layout: str
     target_layout: str
+    indexed: bool = False  # each side gives it to tx.at, with the first axis in a random order
 
-    def allocate(self, layout: str) -> tuple[Array, Array]:
-        """Returns zeroed memory, and a view of it that has this dtype and shape."""
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def source(self, noise: bytes, shared: bool = False) -> Buffer:
+        buffer = self._allocate(self.source_layout, tx.empty if shared else np.zeros, side=0)
+        buffer.view[buffer.index] = self.contents(noise)
+        return buffer
+
+    def target(self) -> Buffer:
+        """Its memory is zeroed."""
+        return self._allocate(self.target_layout, np.zeros, side=1)
+
+    def _allocate(self, layout: str, make: Callable[..., Array], side: int) -> Buffer:
         base_shape, view = LAYOUTS[layout]
-        memory = np.zeros(base_shape(*self.shape), self.dtype)
-        return memory, view(memory)
+        memory = make(base_shape(*self.shape), self.dtype)
+        if not self.indexed:
+            return Buffer(memory, view(memory), ...)
+        order = np.random.default_rng([self.start, side]).permutation(self.shape[0])
+        return Buffer(memory, view(memory), order)
 
     def contents(self, noise: bytes) -> Array:
         return np.ndarray(self.shape, self.dtype, noise, self.start)
@@ -59,6 +93,8 @@ class Message:
     into: bool = False
     published: bool = False  # a ticket is sent in its place
     snapshot: bool = False  # with copy=True, if it is published
+    written: bool = False  # if it is published, the ticket is writable and the receiver fills it
+    shared: bool = False  # its tensors are from tx.empty, and it is sent with share=True
 
 
 @dataclass(frozen=True)
@@ -85,17 +121,27 @@ def make_plan(seed: int, number: int) -> Plan:
 
 
 def _mix(random: Random) -> list[Message]:
-    return [
-        Message(
-            index,
-            random.choice(TAGS),
-            _tensors(random),
-            into=random.random() < 0.5,
-            published=random.random() < 0.1,
-            snapshot=random.random() < 0.3,
-        )
-        for index in range(1, random.randint(2, _LONGEST_MIX))
+    return [_mixed_message(random, index) for index in range(1, random.randint(2, _LONGEST_MIX))]
+
+
+def _mixed_message(random: Random, index: int) -> Message:
+    tensors = [
+        tensor._replace(indexed=bool(tensor.shape) and random.random() < 0.1)
+        for tensor in _tensors(random)
     ]
+    may_share = sum(tensor.nbytes for tensor in tensors) <= _LARGEST_SHARED
+    published = random.random() < 0.15
+    written = published and random.random() < 1 / 3
+    return Message(
+        index,
+        random.choice(TAGS),
+        tensors,
+        into=random.random() < 0.5,
+        published=published,
+        snapshot=not written and random.random() < 0.3,
+        written=written,
+        shared=may_share and not published and random.random() < 0.1,
+    )
 
 
 def _stream(random: Random) -> list[Message]:
@@ -119,8 +165,8 @@ def _tensor(random: Random, power: float) -> Tensor:
     dtype = random.choice(_DTYPES)
     shape = _shape(random, power, dtype.itemsize)
     start = random.randrange(NOISE_BYTES - math.prod(shape) * dtype.itemsize)
-    layouts = random.choices(_LAYOUT_ODDS if shape else ["contiguous"], k=2)
-    return Tensor(dtype, shape, start, *layouts)
+    source, target = random.choices(_LAYOUT_ODDS if shape else ["contiguous"], k=2)
+    return Tensor(dtype, shape, start, source, target)
 
 
 def _shape(random: Random, power: float, itemsize: int) -> tuple[int, ...]:

@@ -71,7 +71,7 @@ class _Process:
 
 class Supervisor:
     def __init__(self, backend: str | None, seed: int, timeout: float) -> None:
-        self.totals = Counter[str]()  # kills, and the messages, fetches and bytes checked
+        self.totals = Counter[str]()  # kills, and the messages, fetches, writes and bytes
         self._backend, self._seed, self._timeout = backend, seed, timeout
         self._random = Random(seed)
         self._process_numbers, self._exchange_numbers = itertools.count(), itertools.count()
