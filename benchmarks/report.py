@@ -25,11 +25,19 @@ CROWDED = "More busy processes than cores: `tiny` on 2 cores"
 BACKEND_COSTS, POLL_COSTS, OTHER_COSTS = "Costs of the backends", "Idle peers", "Other costs"
 BACKLOG_COSTS = "Many unfinished transfers: CPU time at both ends"
 VALUES_AND_SERVERS = "Codecs and wildcards"
+PAGES = "Pages of a KV cache, on one host"
+ROWS = "Rows of a replay buffer"
+SHARED = "A new shared tensor and a reply"
+FLOWS = "TCP where each flow is limited, or delayed"
+BARE_TCP = "TCP against bare sockets"
+COST_TABLES = [PAGES, ROWS, SHARED, FLOWS, BARE_TCP]
+COST_TABLES += [BACKEND_COSTS, POLL_COSTS, BACKLOG_COSTS, VALUES_AND_SERVERS]
 
 LABELS = LIBRARIES | {"memcpy": "memcpy"}
 # Packed MPI has a row of ratios to itself, because its user packs the tensors by hand.
 PEERS = [name for name in LIBRARIES if name not in ("tensorxfer", "mpi_packed")]
 PACKAGES = ["tensorxfer", "torch", "mpi4py", "mpich", "nixl", "ucxx-cu13", "pyzmq"]
+PACKAGES += ["iceoryx2", "mooncake-transfer-engine-non-cuda"]
 
 
 @dataclass
@@ -77,7 +85,7 @@ def tables(results):
 def _sections(results):
     """Every table by its title, in the page's order. A table with no results is empty."""
     sections = {title: _rounds(results, setting) for setting, title in SETTINGS.items()}
-    for title in BACKEND_COSTS, POLL_COSTS, BACKLOG_COSTS, VALUES_AND_SERVERS, CROWDED, OTHER_COSTS:
+    for title in *COST_TABLES, CROWDED, OTHER_COSTS:
         costs = [["", "measured"], *results.costs[title]]
         sections[title] = _crowded(results) if title == CROWDED else costs
     return {title: _markdown(rows) if rows[1:] else "" for title, rows in sections.items()}

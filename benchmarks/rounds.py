@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from benchmarks.pair import Side
 from tensorxfer.bench.workloads import WORKLOADS, Workload
 
 SECONDS = 0.4  # for the timed rounds of one case
+TURNS_SECONDS = 3  # for all the cases that take turns
 MIN_ROUNDS = 5
 WARM_UP_SECONDS = 0.1
 REPLY_ELEMENTS = 20
@@ -97,6 +99,21 @@ def time_rounds(run_round: Callable[[], Any], seconds: float, at_least: int) -> 
         result = run_round()
         stamps.append(clock())
     return [end - start for start, end in itertools.pairwise(stamps)], result
+
+
+def take_turns(side: Side, *rounds: Callable[[], Any], repeat: int = 3) -> list[float]:
+    """Run the kinds of round in turn, so that drift cancels. Return the median time of each."""
+    times = [[] for _ in rounds]
+    end = time.perf_counter() + TURNS_SECONDS
+    while all([going := time.perf_counter() < end, side.swap(going)]):
+        for run_round, seconds in zip(rounds, times, strict=True):
+            side.swap()  # A side with no part in one kind of round must not start the next early.
+            run_round()
+            for _ in range(repeat):
+                start = time.perf_counter()
+                run_round()
+                seconds.append(time.perf_counter() - start)
+    return list(map(median, times))
 
 
 def zeros(workload: Workload) -> list[torch.Tensor]:

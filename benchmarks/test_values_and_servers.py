@@ -1,8 +1,6 @@
 """What a codec or a wildcard adds to a transfer. The two cases of each take turns in one run."""
 
 import pickle
-import time
-from statistics import median
 
 import numpy as np
 import pytest
@@ -11,23 +9,8 @@ import torch
 import tensorxfer as tx
 from benchmarks.libraries import connected_pair
 from benchmarks.report import VALUES_AND_SERVERS, duration
+from benchmarks.rounds import take_turns
 from benchmarks.test_costs import ROUTES
-
-SECONDS = 3
-
-
-def take_turns(side, *rounds, repeat=3):
-    """Returns the median time of each kind of round."""
-    times = [[] for _ in rounds]
-    end = time.perf_counter() + SECONDS
-    while all([going := time.perf_counter() < end, side.swap(going)]):
-        for run_round, seconds in zip(rounds, times, strict=True):
-            run_round()
-            for _ in range(repeat):
-                start = time.perf_counter()
-                run_round()
-                seconds.append(time.perf_counter() - start)
-    return list(map(median, times))
 
 
 def one_way(side, value, into=None):
