@@ -1,6 +1,12 @@
 """Arguments, their defaults, and the error classes."""
 
+import ast
+import functools
+import inspect
 import pickle
+import pydoc
+import weakref
+from unittest import mock
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -170,3 +176,155 @@ def test_inline_bytes_is_the_largest_tensor_that_is_not_offered(inline_bytes, of
     with tx.Endpoint(inline_bytes=inline_bytes) as ep:
         ep.send(numbered(1), ep.address)
         assert ep.stats()["pulled_early_bytes"] == offered
+
+
+# ---- send, recv and recv_from are built-in methods, which have to behave as Python's do ----
+
+each_native_method = pytest.mark.parametrize("name", ["send", "recv", "recv_from"])
+
+
+def declaration_of(name):
+    """The Python function that the source of Endpoint declares under this name."""
+    (endpoint,) = ast.parse(inspect.getsource(tx.Endpoint)).body
+    (node,) = (one for one in endpoint.body if getattr(one, "name", None) == name)
+    node.decorator_list, node.returns = [], None
+    for argument in node.args.args + node.args.kwonlyargs:
+        argument.annotation = None
+    exec(ast.unparse(node), namespace := {})
+    return namespace[name]
+
+
+@each_native_method
+def test_a_native_method_has_its_declared_signature_and_docstring(ep, name):
+    declared, method = declaration_of(name), getattr(ep, name)
+    assert inspect.signature(method) == inspect.signature(functools.partial(declared, ep))
+    unbound = inspect.signature(getattr(tx.Endpoint, name))
+    assert list(unbound.parameters) == list(inspect.signature(declared).parameters)
+    assert inspect.getdoc(method).split() == declared.__doc__.split()
+    assert (method.__name__, method.__qualname__) == (name, f"Endpoint.{name}")
+    assert method.__self__ is ep
+    assert f"{name}(self, " in pydoc.plain(pydoc.render_doc(tx.Endpoint))
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options", "problem"),
+    [
+        ("send", (), {}, "missing.*'value'"),
+        ("send", (1,), {}, "missing.*'to'"),
+        ("send", (), {"to": "x"}, "missing.*'value'"),
+        ("send", (1, "x", 0), {}, "positional"),
+        ("send", (1, "x"), {"to": "x"}, "multiple values.*'to'"),
+        ("send", (1, "x"), {"into": None}, "unexpected keyword.*'into'"),
+        ("send", (1, "x"), {"\ud800": None}, "unexpected keyword"),
+        ("recv", (None, 0), {}, "positional"),
+        ("recv", (None,), {"source": None}, "multiple values.*'source'"),
+        ("recv", (), {"share": True}, "unexpected keyword.*'share'"),
+        ("recv_from", (None,) * 9, {}, "positional"),
+        ("recv_from", (), {"tga": 1}, "unexpected keyword.*'tga'"),
+    ],
+    ids=ascii,
+)
+def test_a_call_that_does_not_fit_the_signature_is_a_type_error(ep, name, args, options, problem):
+    with pytest.raises(TypeError, match=rf"{name}\(\).*{problem}"):
+        getattr(ep, name)(*args, **options)
+    assert ep.stats()["pending_transfers"] == 0
+
+
+def test_every_parameter_can_be_passed_by_a_keyword_that_is_built_at_run_time(ep):
+    def rebuilt(**options):
+        return {"".join(list(name)): value for name, value in options.items()}
+
+    ep.send(**rebuilt(timeout=..., share=0, tag="t", to=ep.address, value=numbered(1)))
+    target = numbered(0)
+    options = rebuilt(timeout=None, device=None, into=target, tag="t", source=ep.address)
+    assert ep.recv(**options) is target
+
+
+@pytest.mark.parametrize("share", [True, 1, np.True_, False, 0, None], ids=repr)
+def test_share_is_taken_for_its_truth(ep, share):
+    for send in ep.send, ep.isend:
+        tensor = tx.empty(1, np.int64)
+        tensor[0] = 1
+        sent = send(tensor, ep.address, share=share)
+        ep.recv()[0] = 2
+        assert tensor[0] == (2 if share else 1), sent
+
+
+def test_an_error_in_the_truth_of_share_is_raised_as_it_is(ep):
+    with pytest.raises(ValueError, match="ambiguous"):
+        ep.send(1, ep.address, share=np.ones(2))
+
+
+def test_a_native_method_can_be_called_through_the_class(ep):
+    tx.Endpoint.send(ep, "first", ep.address)
+    functools.partial(tx.Endpoint.send, ep, to=ep.address)("second")
+    assert (tx.Endpoint.recv(ep), tx.Endpoint.recv_from(ep).value) == ("first", "second")
+    for wrong in (), (None,), (object(),):
+        with pytest.raises(TypeError):
+            tx.Endpoint.recv(*wrong)
+
+
+@each_native_method
+def test_an_endpoint_that_was_never_initialised_raises(name):
+    with pytest.raises(AttributeError):
+        getattr(tx.Endpoint.__new__(tx.Endpoint), name)(*([1, "x"] if name == "send" else []))
+
+
+def test_a_subclass_overrides_wraps_and_inherits_the_native_methods():
+    class Doubling(tx.Endpoint):
+        receive = tx.Endpoint.recv
+
+        @functools.wraps(tx.Endpoint.send)
+        def send(self, value, to, **options):
+            super().send(2 * value, to, **options)
+
+    with Doubling(timeout=30) as ep:
+        for value in 1, 2:
+            ep.send(value, ep.address, tag=5)
+        assert (ep.recv(tag=5), ep.receive(tag=5)) == (2, 4)
+
+
+@each_native_method
+@pytest.mark.parametrize("autospec", [None, True], ids=["plain", "autospec"])
+def test_a_native_method_can_be_patched_on_an_endpoint_and_on_the_class(ep, name, autospec):
+    args = (1, "x") if name == "send" else ("x",)
+    for target in ep, tx.Endpoint:
+        with mock.patch.object(target, name, autospec=autospec, return_value="mocked") as patched:
+            assert getattr(ep, name)(*args, tag=3) == "mocked"
+        receiver = [ep] if autospec and target is tx.Endpoint else []
+        patched.assert_called_once_with(*receiver, *args, tag=3)
+    ep.send("real", ep.address)
+    assert ep.recv() == "real"
+
+
+def test_a_mock_of_an_endpoint_checks_the_arguments_of_the_native_methods():
+    fake = mock.create_autospec(tx.Endpoint, instance=True)
+    fake.send(1, "x", tag=2)
+    fake.recv()
+    fake.send.assert_called_once_with(1, to="x", tag=2)
+    with pytest.raises(TypeError):
+        fake.send(1)
+
+
+def test_a_bound_native_method_keeps_its_endpoint_and_no_argument_alive():
+    endpoint = tx.Endpoint(timeout=30)
+    send, recv, address, alive = (
+        endpoint.send,
+        endpoint.recv,
+        endpoint.address,
+        weakref.ref(endpoint),
+    )
+    del endpoint
+    tensor = numbered(1)
+    argument = weakref.ref(tensor)
+    send(tensor, address)
+    recv(into=tensor)
+    del tensor, send, recv
+    assert (argument(), alive()) == (None, None)
+
+
+@each_native_method
+def test_a_native_method_raises_closed_after_close(ep, name):
+    ep.close()
+    with pytest.raises(tx.Closed):
+        getattr(ep, name)(*([1, ep.address] if name == "send" else []))

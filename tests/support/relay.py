@@ -7,16 +7,41 @@ import threading
 from tests.support.messaging import port_of
 
 
-class Relay:
-    """Forwards connections to an endpoint. `address` reaches that endpoint through the relay."""
+class Flow:
+    """One direction of a relayed connection. It has a thread of its own, which may block."""
 
-    def __init__(self, address):
+    def __init__(self, number, inward, source, sink):
+        self.number = number  # of the connection, in the order of accepting
+        self.inward = inward  # whether it goes to the endpoint
+        self.carried = 0
+        self._source, self._sink = source, sink
+
+    def send(self, chunk):
+        self.carried += len(chunk)
+        self._sink.sendall(chunk)
+
+    def cut(self):
+        """Breaks the connection, in both directions."""
+        _shut(self._source, self._sink)
+
+
+class Relay:
+    """Forwards connections to an endpoint. `address` reaches that endpoint through the relay.
+
+    A test can replace `forward(flow, chunk)`, to delay, change or drop what a flow has read.
+    """
+
+    def __init__(self, address, *, record=True):
+        """Without `record`, `seen` stays empty."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._target = port_of(address)
-        self._sockets = []
+        self._record = record
+        self._closed = threading.Event()
+        self.flows = []
         self.address = self.reroute(address)
         self.seen = bytearray()
         self.tamper = lambda chunk: chunk  # applied to what goes to the endpoint
+        self.forward = Flow.send
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
@@ -26,34 +51,47 @@ class Relay:
 
     def cut(self):
         """Breaks the open connections. New ones are still accepted."""
-        sockets, self._sockets = self._sockets, []
-        _shut(*sockets)
+        for flow in self.flows.copy():
+            flow.cut()
+
+    def hold_until(self, condition):
+        """Blocks a flow's thread until the condition is true, or the relay closes."""
+        while not condition() and not self._closed.wait(0.002):
+            pass
+
+    def stop_listening(self):
+        """Refuses new connections, and keeps the open ones."""
+        _shut(self._listener)
+        self._acceptor.join()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        _shut(self._listener)
-        self._acceptor.join()
+        self.stop_listening()
         self._listener.close()
         self.cut()
+        self._closed.set()
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
                 far = socket.create_connection(("127.0.0.1", self._target))
-                self._sockets += [near, far]
-                for args in (near, far, True), (far, near, False):
-                    threading.Thread(target=self._forward, args=args, daemon=True).start()
+                number = len(self.flows) // 2
+                flows = [Flow(number, True, near, far), Flow(number, False, far, near)]
+                self.flows += flows
+                for args in zip(flows, (near, far), strict=True):
+                    threading.Thread(target=self._pump, args=args, daemon=True).start()
 
-    def _forward(self, source, sink, inward):
+    def _pump(self, flow, source):
         with source:
             with contextlib.suppress(OSError):
                 while chunk := source.recv(2**16):
-                    self.seen += chunk
-                    sink.sendall(self.tamper(chunk) if inward else chunk)
-            _shut(source, sink)
+                    if self._record:
+                        self.seen += chunk
+                    self.forward(flow, self.tamper(chunk) if flow.inward else chunk)
+            flow.cut()
 
 
 def _shut(*sockets):
