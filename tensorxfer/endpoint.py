@@ -147,7 +147,7 @@ class Endpoint:
 
         Returns once the caller may change or free the tensors, which may be before they are
         received. With `share`, a receiver on this host gets the same memory for each tensor from
-        `empty`, and not a copy.
+        `empty`, and not a copy. Even a receive with `into` may then see later changes to those.
         """
 
     @_native

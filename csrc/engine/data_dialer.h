@@ -1,5 +1,5 @@
 // Opens the data connections of an endpoint's tcp links (see protocol/data_connections.h), and
-// keeps their total within the process's limit on descriptors. Used under the engine's lock.
+// keeps their total well within the process's limit on descriptors. Used under the engine's lock.
 #pragma once
 
 #include "engine/connector.h"

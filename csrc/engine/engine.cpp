@@ -11,6 +11,7 @@ constexpr Duration kUnclaimedDelay = 10ms;
 // How often a thread that spins on rings asks epoll. Only epoll reports new peers, dead peers, and
 // the frames of idle links.
 constexpr Duration kEventInterval = 250us, kEventIntervalWithIdleLinks = 20us;
+constexpr Duration kServingInterval = 5ms;
 
 Error closed() { return Error(ErrorCode::kClosed, "The endpoint is closed."); }
 
@@ -244,9 +245,9 @@ bool Engine::release(const Ticket& ticket) {
   return !writes_.has_writes_to(ticket.publication);
 }
 
-bool Engine::wait_for_writes(uint64_t publication, Time deadline) {
+bool Engine::wait_for_writes(std::optional<uint64_t> publication, Time deadline) {
   Progress::Lock lock = progress_.lock();
-  return drive_until(lock, deadline, [&] { return !writes_.has_writes_to(publication); });
+  return drive_until(lock, deadline, [&] { return publication ? !writes_.has_writes_to(*publication) : writes_.empty(); });
 }
 
 RunningTransportPtr Engine::start_transport(const TransportSpec& spec) {
@@ -409,7 +410,10 @@ Duration Engine::event_interval() const {
 }
 
 bool Engine::streaming() const {
-  return receiver_.pulling() || receiver_.reading() ||
+  // Waking the progress thread would take longer than a small fetch, so while peers' requests come
+  // in quick succession, the next one is expected too.
+  const bool is_serving = transfers_.now - transfers_.served_before < kServingInterval;
+  return is_serving || receiver_.pulling() || receiver_.reading() ||
          (connections_ && connections_->is_streaming());
 }
 

@@ -84,7 +84,8 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   // its last byte fails. That holds at once only if it returns true. Otherwise a write may still be
   // landing, until wait_for_writes() has returned true.
   bool release(const Ticket& ticket);
-  bool wait_for_writes(uint64_t publication, Time deadline);
+  // With no publication, it waits for the writes to all.
+  bool wait_for_writes(std::optional<uint64_t> publication, Time deadline);
 
   // The calls from here to why_overdue() are in engine_reports.cpp.
   Status status();

@@ -86,8 +86,9 @@ class Region {
 
   View view;
   int device = kHost;
-  int pinned_by = kHost;                // the GPU whose context has pinned all of this host memory
-  Allocation array_allocation;          // set if the memory is a NumPy array's
+  int pinned_by = kHost;        // the GPU whose context has pinned all of this host memory
+  Allocation array_allocation;  // set if the memory is a NumPy array's
+  bool share = false;  // a receiver is to get this memory of the shared pool, and not a copy
   uint32_t* version_counter = nullptr;  // autograd's, if peers may write to a torch tensor
 
  private:

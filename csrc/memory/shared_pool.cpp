@@ -13,7 +13,7 @@ namespace {
 
 // A segment takes only address space until its blocks are used.
 constexpr size_t kSmallestSegment = 256 * MiB, kSegmentGrowth = 3;
-// Testing whether a spare is still held costs a system call. An allocation tests this many and one
+// Testing whether a spare is still held costs system calls. An allocation tests this many and one
 // more for each page of its size, so the tests never cost much more than new pages would.
 constexpr size_t kFewestTests = 8;
 constexpr size_t kMostTestsInTrim = 1024;  // for each size class
@@ -70,25 +70,28 @@ class Pool {
   }
 
   void trim(Time idle_since) {
-    Spares idle;
+    std::vector<std::pair<std::byte*, size_t>> idle;
     {
       std::lock_guard lock(mutex_);
       for (auto& [size, spares] : with_pages_) {
         if (unit_of(size) == pool::kAlignment) continue;
         for (size_t left = std::min(spares.size(), kMostTestsInTrim); left > 0; --left) {
-          const bool is_idle = spares.front().since < idle_since && !spares.front().is_held();
-          Spares& to = is_idle ? idle : spares;
-          to.splice(to.end(), spares, spares.begin());
-          spare_bytes_ -= is_idle ? size : 0;
+          Spare& spare = spares.front();
+          if (spare.since >= idle_since || spare.is_held()) {
+            spares.splice(spares.end(), spares, spares.begin());
+            continue;
+          }
+          idle.emplace_back(spare.location.segment->data() + spare.location.block.offset, size);
+          Spares& freeing = freeing_[idle.back().first];
+          freeing.splice(freeing.end(), spares, spares.begin());
+          spare_bytes_ -= size;
         }
       }
     }
-    for (const Spare& spare : idle) {
-      const auto& [segment, block] = spare.location;
+    for (const auto& [data, size] : idle) {
       // A registration of the block has to end first, or it would keep the old pages.
-      free_when_unused(segment->data() + block.offset, block.size, [](void* data, size_t size) {
-        error_of(
-            [&] { process_singleton<Pool>().free_pages(static_cast<std::byte*>(data), size); });
+      free_when_unused(data, size, [](void* data, size_t) {
+        error_of([&] { process_singleton<Pool>().free_pages(data); });
       });
     }
   }
@@ -107,7 +110,7 @@ class Pool {
  private:
   struct Spare {
     bool is_held() {
-      const bool held = location.segment->is_held_elsewhere(location.block);
+      const bool held = location.segment->is_held(location.block);
       if (held) since = Clock::now();
       return held;
     }
@@ -147,30 +150,34 @@ class Pool {
       spare_bytes_ += size;
     }
     // Only an endpoint would trim the pool later.
-    if (unit_of(size) > pool::kAlignment && !pool::CacheUser::exists()) trim(kNever);
+    if (unit_of(size) > pool::kAlignment && !pool::CacheUser::exists())
+      error_of([&] { trim(kNever); });
   }
 
-  void free_pages(std::byte* data, size_t size) {
-    const SegmentPtr segment = segment_at(data);
-    if (!segment) return;  // it belongs to a fork's parent
-    const Range block{uint64_t(data - segment->data()), size};
+  void free_pages(void* data) {
+    std::unique_lock lock(mutex_);
+    auto freeing = freeing_.extract(data);
+    if (!freeing) return;  // it belongs to a fork's parent
+    const auto [segment, block] = freeing.mapped().front().location;
+    lock.unlock();
     segment->free_pages(block);
-    resident_bytes_ -= size;
-    std::lock_guard lock(mutex_);
-    without_pages_[size].push_front({{segment, block}, {}});
+    resident_bytes_ -= block.size;
+    lock.lock();
+    without_pages_[block.size].splice(without_pages_[block.size].begin(), freeing.mapped());
   }
 
   // Takes a block that has never been used.
   Location carve(size_t size) {
     with_pages_.try_emplace(size);
-    const size_t first = round_up(Segment::kHeaderSize, unit_of(size));
+    const size_t first = round_up(Segment::kUnit, unit_of(size));
     uint64_t offset = round_up(carved_, unit_of(size));
     if (segments_.empty() || offset + size > segments_.back()->size()) {
       add_segment(first + size);
       offset = first;
+      rows_ = 0;
     }
     carved_ = offset + size;
-    return {segments_.back(), {offset, size}};
+    return {segments_.back(), {offset, size, rows_++}};
   }
 
   // If address space is short, the segment is smaller than the pool would like.
@@ -187,7 +194,9 @@ class Pool {
   std::mutex mutex_;
   std::vector<SegmentPtr> segments_;
   uint64_t carved_ = 0;                                  // the used part of the last segment
+  uint64_t rows_ = 0;                                    // the number of its blocks
   std::map<size_t, Spares> with_pages_, without_pages_;  // by size
+  std::map<void*, Spares> freeing_;  // on their way from the first to the second, by address
   std::atomic<size_t> mapped_bytes_ = 0, resident_bytes_ = 0;
   std::atomic<size_t> spare_bytes_ = 0;  // of `with_pages_`
 };
@@ -200,7 +209,10 @@ pool::Block allocate(size_t size) {
   return process_singleton<Pool>().allocate(block_size_for(size));
 }
 
-void trim(Time idle_since) { process_singleton<Pool>().trim(idle_since); }
+void trim(Time idle_since) {
+  process_singleton<Pool>().trim(idle_since);
+  Segment::trim_orphans();
+}
 
 size_t resident_bytes() { return process_singleton<Pool>().resident_bytes(); }
 

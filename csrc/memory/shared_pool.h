@@ -15,7 +15,8 @@ namespace tx::shared {
 pool::Block reuse(size_t size);
 // Returns a block with new pages. It is slow, and throws kLimitExceeded.
 pool::Block allocate(size_t size);
-// Frees the pages of the spares that have been unused since `idle_since`.
+// Frees the pages of the spares that have been unused since `idle_since`, and those that
+// peers have left behind.
 void trim(Time idle_since);
 // The bytes of the blocks that have pages.
 size_t resident_bytes();

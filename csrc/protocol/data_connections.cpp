@@ -22,7 +22,7 @@ constexpr size_t kMostUnanswered = 1024;
 
 void DataConnections::add(uint64_t number, uint64_t token, std::unique_ptr<Channel> channel) {
   connections_.push_back({number, token, Framer(std::move(channel))});
-  if (connections_.size() > kMost) return close_first(std::prev(connections_.end()));
+  if (connections_.size() > kMost) return on_cut(connections_, std::prev(connections_.end()));
   if (connections_.size() >= asked_for_) asked_for_ = 0, retry_pause_ = {};
   has_waited_ = false;
   wait_until_ = kNever;
@@ -30,8 +30,11 @@ void DataConnections::add(uint64_t number, uint64_t token, std::unique_ptr<Chann
 }
 
 Channel* DataConnections::channel_of(uint64_t token) {
-  const auto found = std::ranges::find(connections_, token, &Connection::token);
-  return found == connections_.end() ? nullptr : &found->framer.channel();
+  for (Connections* list : {&connections_, &closing_}) {
+    const auto found = std::ranges::find(*list, token, &Connection::token);
+    if (found != list->end()) return &found->framer.channel();
+  }
+  return nullptr;
 }
 
 void DataConnections::handle_link_frame(const Frame& frame, std::string_view body) {
@@ -39,72 +42,96 @@ void DataConnections::handle_link_frame(const Frame& frame, std::string_view bod
     require(dial && frame.arg <= kMost, "a request for connections out of turn");
     return dial(frame.arg);
   }
-  uint64_t read = 0;
-  const auto open = std::ranges::find(connections_, frame.id, &Connection::number);
-  if (auto closed = read_before_closing_.extract(frame.id)) {
-    read = closed.mapped();
-  } else if (open != connections_.end()) {
-    read = close(open, true);
-  } else if (body.empty()) {
-    link_.framer.post(FrameType::kDataClosed, frame.id, 0, "!");
+  const auto why = Reader(body).get<Closing>();
+  if (auto read = read_before_closing_.extract(frame.id)) return compare(read.mapped(), frame.arg);
+  if (const auto open = std::ranges::find(connections_, frame.id, &Connection::number);
+      open != connections_.end()) {
+    closing_.splice(closing_.end(), connections_, open);
+    on_fewer_connections();
   }
-  if (read == frame.arg) return;
+  const auto connection = std::ranges::find(closing_, frame.id, &Connection::number);
+  if (connection == closing_.end()) {  // this side never had it
+    if (why != Closing::kAnswer)
+      link_.framer.post(FrameType::kDataClosed, frame.id, 0, bytes_of(Closing::kAnswer));
+    return compare(0, frame.arg);
+  }
+  connection->peer_has_written = frame.arg;
+  if (why != Closing::kCut) return;
+  do_without_for_a_while();
+  on_cut(closing_, connection);
+}
+
+// A frame that has been started counts as written, since nothing else will carry its bytes.
+void DataConnections::say_closed(Connection& connection, Closing why) {
+  if (std::exchange(connection.has_said_closed, true)) return;
+  const Framer& framer = connection.framer;
+  link_.framer.post(FrameType::kDataClosed, connection.number,
+                    framer.bytes_written() + framer.unwritten(),
+                    bytes_of(connection.peer_has_written ? Closing::kAnswer : why));
+}
+
+void DataConnections::on_cut(Connections& list, Connections::iterator connection) {
+  if (&list == &connections_) do_without_for_a_while();
+  say_closed(*connection, Closing::kCut);
+  const uint64_t read = connection->framer.bytes_read();
+  if (connection->peer_has_written) {
+    compare(read, *connection->peer_has_written);
+  } else if (read_before_closing_.size() < kMostUnanswered) {
+    read_before_closing_[connection->number] = read;
+  }
+  written_to_closed_ += connection->framer.bytes_written();
+  list.erase(connection);
+  on_fewer_connections();
+}
+
+void DataConnections::compare(uint64_t read, uint64_t written) {
+  if (read == written) return;
   transports_.transfers.note(history_, Event::kWarning,
                              "A data connection was cut, so what it carried is sent again.");
   receiver_.on_data_lost(link_);
 }
 
-// A frame that has been started counts as written, since nothing else will carry its bytes.
-uint64_t DataConnections::close(Connections::iterator connection, bool is_answer) {
-  const Framer& framer = connection->framer;
-  const uint64_t read = framer.bytes_read();
-  link_.framer.post(FrameType::kDataClosed, connection->number,
-                    framer.bytes_written() + framer.unwritten(), is_answer ? "!" : "");
-  written_to_closed_ += framer.bytes_written();
-  if (connection->idle_trims == 0) {  // it was cut, and the next ones might be cut too
-    no_requests_until_ = transports_.scheduler.now() + kLongestRetryPause;
-    has_waited_ = true;
-  }
-  connections_.erase(connection);
-  if (sender_.has_spread_data()) {
-    sender_.mark_dirty();
-    transports_.scheduler.wake(*this);
-  }
-  return read;
+// After a cut, the next connections might be cut too.
+void DataConnections::do_without_for_a_while() {
+  no_requests_until_ = transports_.scheduler.now() + kLongestRetryPause;
+  has_waited_ = true;
 }
 
-void DataConnections::close_first(Connections::iterator connection) {
-  if (read_before_closing_.size() == kMostUnanswered) read_before_closing_.clear();
-  const uint64_t number = connection->number;
-  read_before_closing_[number] = close(connection, false);
+void DataConnections::on_fewer_connections() {
+  if (!sender_.has_spread_data()) return;
+  sender_.mark_dirty();
+  transports_.scheduler.wake(*this);
 }
 
 void DataConnections::trim() {
-  each_connection([&](Connections::iterator connection) {
+  for (Connection& one : closing_) one.framer.trim();
+  for (auto next = connections_.begin(); next != connections_.end();) {
+    const auto connection = next++;
     Framer& framer = connection->framer;
     framer.trim();
     const uint64_t bytes = framer.bytes_read() + framer.bytes_written();
     const bool is_idle = std::exchange(connection->bytes_at_last_trim, bytes) == bytes &&
-                         !framer.in_frame() && !framer.is_reading_a_frame() &&
-                         framer.channel().undelivered() == 0;
+                         !framer.in_frame() && !framer.is_reading_a_frame();
     connection->idle_trims = is_idle ? connection->idle_trims + 1 : 0;
-    if (connection->idle_trims == kIdleTrims) close_first(connection);
-    return false;
-  });
+    if (connection->idle_trims < kIdleTrims) continue;
+    say_closed(*connection, Closing::kIdle);
+    closing_.splice(closing_.end(), connections_, connection);
+    on_fewer_connections();
+  }
 }
 
 // ---- Moving frames ----
 
 // An error ends only that connection. The link's own channel tells whether the peer is lost.
 template <class Step>
-bool DataConnections::each_connection(Step step) {
+bool DataConnections::each_connection(Connections& list, Step step) {
   bool worked = false;
-  for (auto next = connections_.begin(); next != connections_.end();) {
+  for (auto next = list.begin(); next != list.end();) {
     const auto connection = next++;
     try {
-      worked |= step(connection);
+      worked |= step(*connection);
     } catch (const Error&) {
-      close_first(connection);
+      on_cut(list, connection);
       worked = true;
     }
   }
@@ -112,7 +139,20 @@ bool DataConnections::each_connection(Step step) {
 }
 
 bool DataConnections::read() {
-  return each_connection([&](Connections::iterator one) { return one->framer.read(*this); });
+  auto read_frames = [&](Connection& one) { return one.framer.read(*this); };
+  const bool worked = each_connection(connections_, read_frames);
+  if (closing_.empty()) return worked;
+  auto finish = [&](Connection& one) { return flush(one) | read_frames(one); };
+  const bool moved = each_connection(closing_, finish);
+  return std::erase_if(closing_,
+                       [&](Connection& one) {
+                         if (one.writing || !one.peer_has_written) return false;
+                         say_closed(one, Closing::kAnswer);
+                         if (one.framer.bytes_read() < *one.peer_has_written) return false;
+                         written_to_closed_ += one.framer.bytes_written();
+                         return true;
+                       }) ||
+         moved || worked;
 }
 
 void DataConnections::handle(const Frame& frame, std::string& body) {
@@ -123,16 +163,21 @@ void DataConnections::handle(const Frame& frame, std::string& body) {
 // Each connection starts at most one frame, so that a short stream is spread too.
 bool DataConnections::write() {
   size_t position = 0;
-  const bool worked = each_connection([&](Connections::iterator connection) {
-    Framer& framer = connection->framer;
-    Sender::OutgoingPtr& writing = connection->writing;
-    const uint64_t before = framer.bytes_written();
-    if (position++ < in_use() && !writing) writing = sender_.start_spread_frame(framer, in_use());
-    if (writing && framer.flush()) sender_.frame_written(std::exchange(writing, nullptr));
-    return framer.bytes_written() != before;
+  const bool worked = each_connection(connections_, [&](Connection& one) {
+    if (position++ < in_use() && !one.writing)
+      one.writing = sender_.start_spread_frame(one.framer, in_use());
+    return flush(one);
   });
   if (worked && !measured_at_ && sender_.has_spread_data()) transports_.scheduler.wake(*this);
   return worked;
+}
+
+bool DataConnections::flush(Connection& connection) {
+  Framer& framer = connection.framer;
+  const uint64_t before = framer.bytes_written();
+  if (connection.writing && framer.flush())
+    sender_.frame_written(std::exchange(connection.writing, nullptr));
+  return framer.bytes_written() != before;
 }
 
 bool DataConnections::has_output() const {
@@ -141,6 +186,9 @@ bool DataConnections::has_output() const {
 }
 
 bool DataConnections::prepare_to_sleep() {
+  for (Connection& one : closing_) {
+    if (!one.framer.channel().prepare_to_sleep(bool(one.writing))) return false;
+  }
   size_t position = 0;
   return std::ranges::all_of(connections_, [&](Connection& one) {
     const bool may_start = position++ < in_use() && sender_.has_spread_data();

@@ -6,8 +6,9 @@
 // DialData. Until one is open, Data waits for a moment, and then uses the link. A connection that
 // has been idle for two seconds is closed.
 //
-// When a connection ends, for any reason, each side sends DataClosed with the bytes that it has
-// written to it. A side that has read fewer than that pulls its incomplete messages again.
+// When a connection ends, each side sends DataClosed with the bytes that it has written to it.
+// After an idle connection each side still reads that many. After a cut, a side that has read fewer
+// pulls its incomplete messages again.
 //
 // No I/O of its own, and no clock. Used under the engine's lock.
 #pragma once
@@ -42,6 +43,7 @@ class DataConnections final : public Task, Framer::Handler {
   void on_link_closed() {
     link_is_open_ = false;
     connections_.clear();
+    closing_.clear();
   }
 
   // For the Sender.
@@ -67,8 +69,11 @@ class DataConnections final : public Task, Framer::Handler {
     Sender::OutgoingPtr writing = {};  // the stream whose frame the framer is writing
     uint64_t bytes_at_last_trim = 0;
     unsigned idle_trims = 0;
+    bool has_said_closed = false;
+    std::optional<uint64_t> peer_has_written = {};  // from its DataClosed
   };
   using Connections = std::list<Connection>;
+  enum class Closing : char { kIdle, kCut, kAnswer };  // the body of a DataClosed
 
   RegionStreamPtr sink(const Frame& frame) override { return receiver_.sink(link_, frame); }
   void handle(const Frame& frame, std::string& body) override;
@@ -79,10 +84,13 @@ class DataConnections final : public Task, Framer::Handler {
   void measure(Time now);
   size_t in_use() const { return std::min(connections_.size(), tuner.count()); }
   template <class Step>
-  bool each_connection(Step step);
-  // Returns the bytes that were read from it.
-  uint64_t close(Connections::iterator connection, bool is_answer);
-  void close_first(Connections::iterator connection);
+  bool each_connection(Connections& list, Step step);
+  bool flush(Connection& connection);
+  void say_closed(Connection& connection, Closing why);
+  void on_cut(Connections& list, Connections::iterator connection);
+  void compare(uint64_t read, uint64_t written);
+  void do_without_for_a_while();
+  void on_fewer_connections();
 
   Sender& sender_;
   Receiver& receiver_;
@@ -91,7 +99,7 @@ class DataConnections final : public Task, Framer::Handler {
   PeerHistory* const history_;
   bool link_is_open_ = true;
 
-  Connections connections_;
+  Connections connections_, closing_;
   std::map<uint64_t, uint64_t> read_before_closing_;  // by number, until the peer's DataClosed
   uint64_t written_to_closed_ = 0;
 

@@ -163,12 +163,16 @@ Region IncomingMessage::hold_shared_block(size_t tensor) {
 }
 
 // Comparing and uploading need contiguous bytes, so a strided shared tensor is copied for them.
-void IncomingMessage::pack_if_strided(size_t tensor) {
-  if (!shared_view(tensor) || shared_view(tensor)->contiguous()) return;
-  const pool::Block held = blocks[tensor];
-  destinations_[tensor] = new_block(tensor);
-  is_shared_[tensor] = false;
-  copy_between(sources_[tensor].view, destinations_[tensor].view, 0, manifest.tensors[tensor].size);
+Region IncomingMessage::packed(size_t tensor) {
+  const Region& arrived = destinations_[tensor];
+  if (!shared_view(tensor) || arrived.view.contiguous()) return arrived;
+  const Region copy = new_temporary(arrived.view.size);
+  copy_between(arrived.view, copy.view, 0, copy.view.size);
+  return copy;
+}
+
+Region IncomingMessage::new_temporary(size_t size) {
+  return Region({temporaries_.emplace_back(pool::allocate(size)).get(), size});
 }
 
 void IncomingMessage::clear_destinations() {
@@ -289,16 +293,11 @@ class IncomingMessage::HostCopies {
 
 std::vector<Placement> IncomingMessage::place() {
   // Conflicts that are left belong to a message that has arrived whole, in its head and in blocks.
-  binding.check_conflicts([&](size_t a, size_t b) {
-    for (size_t tensor : {a, b}) pack_if_strided(tensor);
-    return bytes_at(destinations_[a]) == bytes_at(destinations_[b]);
-  });
-  binding.for_each_target([&](const Binding::Target& target) {
-    if (target.region.on_gpu()) pack_if_strided(target.tensor);
-  });
+  binding.check_conflicts(
+      [&](size_t a, size_t b) { return bytes_at(packed(a)) == bytes_at(packed(b)); });
   flips_in_place_ = false;
   uploads_ = {};
-  flipped_.clear();
+  temporaries_.clear();
 
   HostCopies later;
   for (size_t i = 0; i < locations_.size(); ++i) {
@@ -325,11 +324,11 @@ void IncomingMessage::copy_on_host(const Binding::Target& target, HostCopies& la
 }
 
 void IncomingMessage::copy_to_gpu(const Binding::Target& target, HostCopies& later) {
-  Region from = destinations_[target.tensor];
+  Region from = packed(target.tensor);
   if (from.on_gpu() || from.view.size == 0) return;  // it arrived in place, or it is empty
   if (target.signs || manifest.tensors[target.tensor].signs) {
     // Only the host can flip signs, so the upload starts from a flipped copy.
-    from = Region({flipped_.emplace_back(pool::allocate(from.view.size)).get(), from.view.size});
+    from = new_temporary(from.view.size);
     copy_on_host({target.tensor, from, target.signs}, later);
   }
   uploads_.from.push_back(std::move(from));

@@ -137,7 +137,8 @@ class IncomingMessage {
   bool can_be_destination(const Binding::Target& target) const;
   Region new_block(size_t tensor);
   Region hold_shared_block(size_t tensor);
-  void pack_if_strided(size_t tensor);
+  Region packed(size_t tensor);
+  Region new_temporary(size_t size);
   const Source& source_of(size_t tensor) const;
 
   bool needs_lease(size_t tensor) const;
@@ -160,7 +161,7 @@ class IncomingMessage {
   Read read_ = Read::kNothing;
   bool may_read_process_ = false, copied_directly_ = false;
   Uploads uploads_;
-  std::vector<pool::Block> flipped_;  // sources of uploads whose signs had to change
+  std::vector<pool::Block> temporaries_;  // for step 4
 };
 
 }  // namespace tx

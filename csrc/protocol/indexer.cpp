@@ -1,11 +1,13 @@
 #include "protocol/indexer.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace tx {
 namespace {
 
 constexpr int64_t kLargestResult = int64_t(1) << 48;  // in bytes
+constexpr size_t kLongestList = 1 << 24;
 
 template <class... Parts>
 [[noreturn]] void refuse_index(const Parts&... problem) {
@@ -26,20 +28,6 @@ void check_no_repeats(std::vector<int64_t> list) {
   }
 }
 
-// Reads an array's shape, and leaves its indices in `in`.
-std::vector<int64_t> read_shape(Reader& in) {
-  const auto rank = in.get<uint64_t>();
-  require(rank > 0 && rank <= kMaxRank, "an index array's rank is out of range");
-  std::vector<int64_t> shape(rank);
-  uint64_t size = sizeof(int64_t);
-  for (int64_t& extent : shape) {
-    require((extent = in.get<int64_t>()) >= 0 && !__builtin_mul_overflow(size, extent, &size),
-            "an index array's shape overflows");
-  }
-  require(size == in.rest().size(), "an index array does not fit its shape");
-  return shape;
-}
-
 void check_result(std::span<const int64_t> shape, size_t itemsize) {
   if (shape.size() > kMaxRank) refuse_index("gives over ", kMaxRank, " axes");
   int64_t size = std::max<size_t>(itemsize, 1);
@@ -52,8 +40,22 @@ void check_result(std::span<const int64_t> shape, size_t itemsize) {
 
 }  // namespace
 
+IndexArray IndexArray::parse(std::string_view packed) {
+  Reader in(packed);
+  const auto rank = in.get<uint64_t>();
+  require(rank > 0 && rank <= kMaxRank, "an index array's rank is out of range");
+  std::vector<int64_t> shape(rank);
+  uint64_t size = sizeof(int64_t);
+  for (int64_t& extent : shape) {
+    require((extent = in.get<int64_t>()) >= 0 && !__builtin_mul_overflow(size, extent, &size),
+            "an index array's shape overflows");
+  }
+  require(size == in.rest().size(), "an index array does not fit its shape");
+  return {std::move(shape), in.rest()};
+}
+
 Layout Layout::of(const View& view, size_t itemsize, std::span<const int64_t> shape) {
-  Layout layout{view.data, std::vector<Axis>(shape.size())};
+  Layout layout{std::vector<Axis>(shape.size())};
   auto merged = view.axes.rbegin();
   uint64_t slab = 1;  // the packed size of a step along `merged`
   uint64_t step = itemsize;
@@ -63,10 +65,17 @@ Layout Layout::of(const View& view, size_t itemsize, std::span<const int64_t> sh
       continue;
     }
     for (; step >= slab * merged->extent; ++merged) slab *= merged->extent;
-    if (merged->indices && merged->extent != shape[i]) {
-      refuse_index("indexes a part that an array of several dimensions has picked");
+    if (!merged->indices || merged->extent == shape[i]) {
+      layout.axes[i] = {shape[i], int64_t(uint64_t(merged->stride) * (step / slab)),
+                        merged->indices};
+      continue;
     }
-    layout.axes[i] = {shape[i], int64_t(uint64_t(merged->stride) * (step / slab)), merged->indices};
+    if (step == slab) {
+      Group& group = layout.groups.emplace_back(Group{*merged, {}});
+      for (int64_t extent : shape) group.positions.emplace_back(extent, 0);
+    }
+    layout.groups.back().positions[i].stride = step / slab;
+    layout.axes[i] = {shape[i], 0};
   }
   return layout;
 }
@@ -74,61 +83,96 @@ Layout Layout::of(const View& view, size_t itemsize, std::span<const int64_t> sh
 Indexer::Result Indexer::apply(const View& view, size_t itemsize, std::span<const int64_t> shape,
                                std::string_view subscripts,
                                std::span<const std::string_view> arrays) {
-  using Kind = Subscript::Kind;
   std::vector<Subscript> index;
   for (Reader in(subscripts); !in.rest().empty();) index.push_back(in.get<Subscript>());
+  if (view.index_lists && view.index_lists != lists_) lists_->borrowed.push_back(view.index_lists);
+
+  const Layout layout = Layout::of(view, itemsize, shape);
+  Picked picked = pick(layout.axes, index, arrays);
+  check_result(picked.shape, itemsize);
+  if (!layout.groups.empty()) add_groups(picked, layout.groups, index, arrays);
+  View part(view.data + picked.offset, itemsize, picked.axes);
+  if (std::ranges::any_of(part.axes, &Axis::indices)) part.index_lists = lists_;
+  return {std::move(part), std::move(picked.shape)};
+}
+
+Indexer::Picked Indexer::pick(std::span<const Axis> axes, std::span<const Subscript> index,
+                              std::span<const std::string_view> arrays) {
+  using Kind = Subscript::Kind;
   const size_t used =
       std::ranges::count_if(index, [](const Subscript& one) { return one.kind >= Kind::kInteger; });
-  if (used > shape.size()) {
-    refuse_index("indexes ", used, " axes, but the tensor has ", shape.size());
-  }
+  if (used > axes.size()) refuse_index("indexes ", used, " axes, but the tensor has ", axes.size());
 
-  auto [data, axes] = Layout::of(view, itemsize, shape);
-  if (view.index_lists && view.index_lists != lists_) lists_->borrowed.push_back(view.index_lists);
-  std::vector<Axis> result;
+  Picked picked;
+  auto& [offset, result, shape] = picked;
   std::optional<size_t> listed;  // the array's position in `result`
   std::vector<int64_t> array_shape;
   size_t axis = 0, skipped = axes.size() - used;
   // Beside an array, NumPy counts ints as arrays too. If anything else lies between two of those,
   // the array's dimensions come first in the result.
-  size_t groups = 0;
-  bool in_group = false;
+  size_t separate_arrays = 0;
+  bool after_array = false;
   for (const Subscript& one : index) {
-    const bool is_advanced = one.kind == Kind::kInteger || one.kind == Kind::kArray;
-    groups += is_advanced && !in_group;
-    in_group = is_advanced;
+    const bool is_array = one.kind == Kind::kInteger || one.kind == Kind::kArray;
+    separate_arrays += is_array && !after_array;
+    after_array = is_array;
     if (one.kind == Kind::kNewAxis) {
       result.emplace_back(1, 0);
     } else if (one.kind < Kind::kInteger) {
       for (; skipped > 0; --skipped) result.push_back(axes[axis++]);
     } else if (const Axis& whole = axes[axis++]; one.kind == Kind::kInteger) {
-      data += int64_t(whole.offset_of(checked(one.start, whole.extent, axis - 1)));
+      offset += whole.offset_of(checked(one.start, whole.extent, axis - 1));
     } else if (one.kind == Kind::kArray) {
       require(!listed && uint64_t(one.start) < arrays.size(), "an index array is out of place");
-      Reader in(arrays[one.start]);
-      array_shape = read_shape(in);
+      const IndexArray array = IndexArray::parse(arrays[one.start]);
+      array_shape = array.shape;
       listed = result.size();
-      result.push_back(take(whole, steps_of(in.rest(), whole.extent, axis - 1), data));
+      result.push_back(take(whole, steps_of(array.indices, whole.extent, axis - 1), offset));
     } else {
-      result.push_back(take(whole, steps_of(one, whole.extent), data));
+      result.push_back(take(whole, steps_of(one, whole.extent), offset));
     }
   }
   result.insert(result.end(), axes.begin() + axis, axes.end());
-  if (listed && groups > 1) {
+  if (listed && separate_arrays > 1) {
     std::rotate(result.begin(), result.begin() + *listed, result.begin() + *listed + 1);
     listed = 0;
   }
-
-  std::vector<int64_t> result_shape;
   for (size_t i = 0; i < result.size(); ++i) {
-    i == listed
-        ? void(result_shape.insert(result_shape.end(), array_shape.begin(), array_shape.end()))
-        : result_shape.push_back(result[i].extent);
+    i == listed ? void(shape.insert(shape.end(), array_shape.begin(), array_shape.end()))
+                : shape.push_back(result[i].extent);
   }
-  check_result(result_shape, itemsize);
-  View part(data, itemsize, result);
-  if (std::ranges::any_of(part.axes, &Axis::indices)) part.index_lists = lists_;
-  return {std::move(part), std::move(result_shape)};
+  return picked;
+}
+
+// Replaces the axes up to the last that steps through a group with one list of their offsets.
+void Indexer::add_groups(Picked& picked, std::span<const Layout::Group> groups,
+                         std::span<const Subscript> index,
+                         std::span<const std::string_view> arrays) {
+  if (std::ranges::count(picked.shape, 0)) return;
+  std::vector<Picked> positions;
+  size_t rank = 0, count = 1;
+  for (const Layout::Group& group : groups) {
+    const std::vector<Axis>& axes =
+        positions.emplace_back(pick(group.positions, index, arrays)).axes;
+    for (size_t i = rank; i < axes.size(); ++i) rank = axes[i].stride ? i + 1 : rank;
+  }
+  for (size_t i = 0; i < rank; ++i) count *= picked.axes[i].extent;
+  if (count > kLongestList) refuse_index("picks over ", kLongestList, " pieces of a part");
+
+  std::vector<int64_t>& offsets = lists_->own.emplace_back(count);
+  for (size_t step = 0; step < count; ++step) {
+    offsets[step] = offset_of(picked.axes.data(), rank, step);
+    for (size_t i = 0; i < groups.size(); ++i) {
+      offsets[step] += groups[i].list.offset_of(positions[i].offset +
+                                                offset_of(positions[i].axes.data(), rank, step));
+    }
+  }
+  // The stride is the largest that divides them, so that a copy can tell how they are aligned.
+  const int64_t stride = std::max<int64_t>(
+      std::reduce(offsets.begin(), offsets.end(), int64_t(0), std::gcd<int64_t, int64_t>), 1);
+  for (int64_t& offset : offsets) offset /= stride;
+  picked.axes.erase(picked.axes.begin(), picked.axes.begin() + rank);
+  picked.axes.emplace(picked.axes.begin(), count, stride, offsets.data());
 }
 
 // This follows Python's slice.indices() and range().
@@ -161,13 +205,13 @@ Indexer::Steps Indexer::steps_of(std::string_view indices, int64_t extent, size_
   return known_[{extent, indices}] = steps;
 }
 
-// Returns the axis that has only those steps, and moves `data` to its start.
-Axis Indexer::take(const Axis& axis, Steps steps, const std::byte*& data) {
+// Returns the axis that has only those steps, and adds its start to `offset`.
+Axis Indexer::take(const Axis& axis, Steps steps, int64_t& offset) {
   if (steps.count == 0) return {0, 0};
   if (steps.count == 1) steps.step = 1;
   if (!axis.indices) {
     if (steps.list) return {steps.count, axis.stride, steps.list};
-    data += steps.first * axis.stride;
+    offset += steps.first * axis.stride;
     return {steps.count, steps.step * axis.stride};
   }
   if (!steps.list && steps.step == 1) return {steps.count, axis.stride, axis.indices + steps.first};

@@ -21,14 +21,26 @@ struct Subscript {
   int64_t start, stop, step;
 };
 
-// A tensor's memory, with an Axis for each dimension of its shape.
+// An array of indices. Packed, it is int64s: its rank, its shape and its indices.
+struct IndexArray {
+  static IndexArray parse(std::string_view packed);
+
+  std::vector<int64_t> shape;
+  std::string_view indices;
+};
+
+// A View's axes, taken apart again into one for each dimension of the tensor's shape.
 struct Layout {
-  // Recovers the axes that the view has merged. Throws kMismatch if one index list spans several
-  // dimensions.
+  // An index list that spans several dimensions, as one from an array of several dimensions does.
+  struct Group {
+    Axis list;
+    std::vector<Axis> positions;  // for each dimension, how it steps through that list
+  };
+
   static Layout of(const View& view, size_t itemsize, std::span<const int64_t> shape);
 
-  const std::byte* data;
-  std::vector<Axis> axes;
+  std::vector<Axis> axes;  // a dimension that belongs to a group has a stride of 0
+  std::vector<Group> groups = {};
 };
 
 class Indexer {
@@ -41,9 +53,9 @@ class Indexer {
   // The results will be written if `for_targets`, so an index may then not be repeated.
   explicit Indexer(bool for_targets) : for_targets_(for_targets) {}
 
-  // `subscripts` is an array of Subscripts. Each of `arrays` has int64s: a rank, a shape and the
-  // indices. Their bytes must outlive the indexer. Tensors that it indexes with equal arrays share
-  // one list. Throws kMismatch, with a clause such as "has the index 9, but axis 0 has 4".
+  // `subscripts` is an array of Subscripts. `arrays` are packed IndexArrays, whose bytes must
+  // outlive the indexer. Tensors that it indexes with equal arrays share one list. Throws
+  // kMismatch, with a clause such as "has the index 9, but axis 0 has 4".
   Result apply(const View& view, size_t itemsize, std::span<const int64_t> shape,
                std::string_view subscripts, std::span<const std::string_view> arrays);
 
@@ -59,9 +71,20 @@ class Indexer {
     std::vector<std::shared_ptr<const void>> borrowed;
   };
 
+  // What an index takes of some axes.
+  struct Picked {
+    int64_t offset = 0;
+    std::vector<Axis> axes;
+    std::vector<int64_t> shape;  // the array's dimensions share one of `axes`
+  };
+
+  Picked pick(std::span<const Axis> axes, std::span<const Subscript> index,
+              std::span<const std::string_view> arrays);
+  void add_groups(Picked& picked, std::span<const Layout::Group> groups,
+                  std::span<const Subscript> index, std::span<const std::string_view> arrays);
   static Steps steps_of(const Subscript& slice, int64_t extent);
   Steps steps_of(std::string_view indices, int64_t extent, size_t axis);
-  Axis take(const Axis& axis, Steps steps, const std::byte*& data);
+  Axis take(const Axis& axis, Steps steps, int64_t& offset);
 
   const bool for_targets_;
   const std::shared_ptr<Lists> lists_ = std::make_shared<Lists>();

@@ -27,7 +27,6 @@ void OutgoingMessage::describe(const Payload& payload, std::string_view tag) {
 bool OutgoingMessage::fill(const Payload& payload, bool in_background) {
   keep_alive_ = payload.keep_alive;
   fence_ = payload.fence;
-  share_ = payload.share;
   size_t at = head.size();
   head.resize(at + inline_size_);
   for (size_t i = 0; i < tensor_count_; ++i) {
@@ -63,7 +62,7 @@ bool OutgoingMessage::locate(bool on_this_host, std::set<shared::SegmentPtr>& se
       std::memcpy(&head[locations_at_ + index * sizeof address], &address, sizeof address);
     }
     if (const auto location = is_readable ? shared::locate(view) : std::nullopt) {
-      sources.add(index, view, &*location, share_);
+      sources.add(index, view, &*location, region.share);
       segments.insert(location->segment);
     } else if (!view.contiguous() && has_long_runs(region)) {
       sources.add(index, view, nullptr, false);

@@ -54,7 +54,6 @@ class OutgoingMessage {
   std::vector<Offered> offered_;
   std::weak_ptr<void> keep_alive_;
   FencePtr fence_;
-  bool share_ = false;
   uint64_t inline_size_ = 0;
   size_t tensor_count_ = 0;
   size_t tag_end_ = 0, locations_at_ = 0;  // offsets in the head

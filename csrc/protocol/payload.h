@@ -48,7 +48,6 @@ struct Payload {
   std::weak_ptr<void> keep_alive;   // lets a lease keep the tensors alive after the transfer
   FencePtr fence;  // passes when the caller's streams have finished their work on the tensors
   size_t inline_bytes = 0;  // the largest tensor that may travel inline
-  bool share = false;       // its tensors from the shared pool are to be shared, and not copied
   bool writable = false;    // it is a publication that peers may write to
 
   // Keeps the capacity of its vectors.
@@ -58,7 +57,6 @@ struct Payload {
     locations.clear();
     keep_alive.reset();
     fence.reset();
-    share = false;
   }
 };
 

@@ -17,11 +17,12 @@ shared::SegmentPtr find_segment(ReceiveState& link, uint64_t id, std::optional<E
   if (why_not) return nullptr;
   for (const Fd& file : link.framer.channel().take_descriptors()) {
     require(link.segments.size() < kMaxSegments, "too many segments");
-    why_not = error_of([&] {
+    const std::optional<Error> error = error_of([&] {
       const shared::SegmentPtr segment = shared::Segment::open(file);
       link.segments.emplace(segment->id(), segment);
     });
-    if (why_not && why_not->code() == ErrorCode::kPeerLost) throw *why_not;
+    if (error && error->code() == ErrorCode::kPeerLost) throw *error;
+    if (error) why_not = error;
   }
   if (link.segments.contains(id)) return link.segments[id];
   if (!why_not) why_not = os_error("accept shared memory", EMFILE);
@@ -169,7 +170,8 @@ void Receiver::on_data_lost(ReceiveState& link) {
   if (link.importer) link.importer->link->on_data_lost();
   for (const auto& [id, message] : link.offers) {
     if (!message->sink || message->sink->remaining() == 0) continue;
-    link.framer.post(FrameType::kPause, id);
+    link.framer.post(FrameType::kPause, id, kProgressStartsAnew);
+    message->reported = 0;
     start_pulling(message);
   }
 }

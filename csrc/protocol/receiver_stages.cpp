@@ -221,7 +221,7 @@ void Receiver::on_commit(const IncomingPtr& message) {
     return requeue(message, into_moved());
   }
   if (message->is_checking_ties()) {
-    message->link->framer.post(FrameType::kPause, message->id, kPauseAfterRound);
+    message->link->framer.post(FrameType::kPause, message->id, kProgressStartsAnew);
     return start_job(message, Stage::kComparing, message->digest_round());
   }
   message->link->framer.post(FrameType::kAck, message->id, 0, encode(message->bytes_off_link()));

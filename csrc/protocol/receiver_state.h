@@ -53,7 +53,7 @@ struct Incoming : IncomingMessage {
 
   // Where it stands.
   Stage stage = Stage::kOffered;
-  TransferPtr receive;           // the receive or the fetch that it is matched with
+  TransferPtr receive;  // the receive, the fetch or the served write that it is matched with
   std::optional<Error> failure;  // why it will never be complete
   bool withdrawn = false;        // the failure is the owner's Withdraw, so its receive waits on
 

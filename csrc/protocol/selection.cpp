@@ -134,26 +134,44 @@ class Excerpt {
     close(copied);
   }
 
-  // A list that is empty, or holds NumPy's integers, could also be meant for a list of tensors. So
-  // it comes as a list of subscripts, and only here becomes an index array. Returns false if
+  // A list that is empty, or holds lists or NumPy's integers, could also be meant for a list of
+  // tensors. So it comes as a list of indices, and only here becomes one array. Returns false if
   // `wanted` is no such list.
   bool add_listed_rows(const Node& node, uint32_t wanted) {
-    const Node& request = selection_.nodes[wanted];
-    if (request.kind != Kind::kList) return false;
-    std::string array, subscripts;
-    Writer(array).put(int64_t(1)).put(request.value);
-    for (uint32_t child = wanted + 1; child < request.end; ++child) {
-      const Node& item = selection_.nodes[child];
-      if (item.kind != Kind::kBytes || selection_.text_of(item).size() != sizeof(Subscript))
-        return false;
-      const auto subscript = Reader(selection_.text_of(item)).get<Subscript>();
-      if (subscript.kind != Subscript::Kind::kInteger) return false;
-      Writer(array).put(subscript.start);
-    }
+    std::string indices, array, subscripts;
+    const std::optional<std::vector<int64_t>> shape = stack(wanted, indices);
+    if (!shape || shape->size() > kMaxRank) return false;
+    Writer(array).put(shape->size());
+    for (int64_t extent : *shape) Writer(array).put(extent);
     Writer(subscripts).put(Subscript{Subscript::Kind::kArray, int64_t(arrays_.size()), 0, 0});
-    arrays_.push_back(made_here_.emplace_back(std::move(array)));
+    arrays_.push_back(made_here_.emplace_back(array + indices));
     add_tensor(node, made_here_.emplace_back(std::move(subscripts)), wanted);
     return true;
+  }
+
+  // Appends the indices of an int, an array or a list of those with one shape, and returns its
+  // shape.
+  std::optional<std::vector<int64_t>> stack(uint32_t wanted, std::string& indices) {
+    const Node& request = selection_.nodes[wanted];
+    if (request.kind == Kind::kBytes && selection_.text_of(request).size() == sizeof(Subscript)) {
+      const auto [kind, start, stop, step] = Reader(selection_.text_of(request)).get<Subscript>();
+      if (kind == Subscript::Kind::kInteger)
+        return Writer(indices).put(start), std::vector<int64_t>();
+      if (kind != Subscript::Kind::kArray || uint64_t(start) >= arrays_.size()) return std::nullopt;
+      const IndexArray array = IndexArray::parse(arrays_[start]);
+      if ((stacked_bytes_ += array.indices.size()) > kMaxRequest) return std::nullopt;
+      indices += array.indices;
+      return array.shape;
+    }
+    if (request.kind != Kind::kList) return std::nullopt;
+    std::vector<int64_t> shape;
+    for (uint32_t child = wanted + 1; child < request.end; child = selection_.nodes[child].end) {
+      const auto inner = stack(child, indices);
+      if (!inner || (child > wanted + 1 && *inner != shape)) return std::nullopt;
+      shape = *inner;
+    }
+    shape.insert(shape.begin(), request.value);
+    return shape;
   }
 
   // Nodes that share a tensor in the value, and have the same subscripts, share one in the result.
@@ -197,6 +215,7 @@ class Excerpt {
   Manifest selection_;
   std::vector<std::string_view> arrays_;
   std::deque<std::string> made_here_;  // the subscripts and arrays that are not in the request
+  size_t stacked_bytes_ = 0;
   Indexer indexer_;
   Inlining inlining_{whole_.inline_bytes};
   std::map<std::pair<size_t, std::string_view>, size_t> tensors_;

@@ -2,6 +2,7 @@
 
 #include "protocol/data_connections.h"
 #include "protocol/selection.h"
+#include "protocol/writes.h"
 
 namespace tx {
 namespace {
@@ -175,7 +176,7 @@ void Sender::on_pause(const OutgoingPtr& outgoing, const Frame& frame) {
   require(outgoing->stage >= Stage::kStreaming && outgoing->stage <= Stage::kCommitted,
           "an unexpected pause");
   if (std::exchange(outgoing->eager, false)) non_eager_offers_ = kNonEagerOffersAfterPause;
-  if (frame.arg == kPauseAfterRound) outgoing->most_written = outgoing->most_reported = 0;
+  if (frame.arg == kProgressStartsAnew) outgoing->most_written = outgoing->most_reported = 0;
   outgoing->bytes->abandon();
   outgoing->stage = Stage::kOffered;
   if (outgoing->transfer) {
@@ -347,9 +348,11 @@ void Sender::announce(const OutgoingPtr& outgoing) {
   announcing_ = outgoing;
   if (outgoing->is(TransferKind::kWrite)) {
     const Ticket& ticket = outgoing->transfer->ticket;
-    const Secret proof = Publications::proof_of(ticket.owner.secret, salt_);
+    const WriteHeader header{Publications::proof_of(ticket.owner.secret, salt_),
+                             derive(publications_.master_key, outgoing->transfer->peer->text)[0],
+                             epoch};
     framer_.post(FrameType::kWrite, outgoing->id, ticket.publication,
-                 std::string(bytes_of(proof)) + outgoing->transfer->request);
+                 std::string(bytes_of(header)) + outgoing->transfer->request);
     has_written_ = true;
   }
   if (exporter && outgoing->message.has_offer() &&

@@ -102,7 +102,7 @@ class Sender {
     bool is(TransferKind kind) const { return transfer && transfer->kind == kind; }
 
     uint64_t id;
-    TransferPtr transfer;  // null in the answer to a fetch
+    TransferPtr transfer;  // null in the answer to a fetch, and in a push
     uint64_t publication = 0;
     std::string request = {};  // a fetch's selection, until it is announced
     Stage stage = Stage::kQueued;

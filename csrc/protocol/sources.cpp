@@ -44,7 +44,7 @@ std::vector<Axis> read_axes(Reader& in, size_t rank, uint64_t size,
 // Returns the address of the view's `data` in the mapping, once all of it is known to be in its
 // block.
 std::byte* map_into(const shared::Segment& segment, const SourceRecord& record, const View& view) {
-  const auto [offset, size] = record.block;
+  const uint64_t offset = record.block.offset, size = record.block.size;
   __int128 low = record.offset, high = low + (view.contiguous() ? view.size : 1);
   bool fits =
       record.offset < segment.size() && offset < segment.size() && size <= segment.size() - offset;
@@ -129,9 +129,18 @@ std::vector<Source> read_sources(Reader& in, const Manifest& manifest,
     block = record.block;
     if ((segment = find_segment(record.segment))) view.data = map_into(*segment, record, view);
   }
-  for (const Node& node : manifest.nodes) {
+  // A codec validates the attributes of a container with a signature, such as the indices of a
+  // sparse tensor. The sender must not be able to change those afterwards.
+  uint32_t attributes_end = 0;
+  for (uint32_t index = 0; index < manifest.nodes.size(); ++index) {
+    const Node& node = manifest.nodes[index];
+    if (!manifest.signature_of(index).empty()) {
+      attributes_end = std::max(attributes_end, manifest.nodes[index + 3].end);
+    }
     Source* source = node.has_tensor() ? &sources[node.value] : nullptr;
-    if (source && source->share) source->share = can_wrap(node, manifest, source->view);
+    if (source && source->share) {
+      source->share = index >= attributes_end && can_wrap(node, manifest, source->view);
+    }
   }
   return sources;
 }

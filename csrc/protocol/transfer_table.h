@@ -111,12 +111,13 @@ class TransferTable {
     return progressed_at;
   }
 
-  // Records progress for the send, and for the sends behind it in its lane.
+  // Records progress for the send, and for the sends behind it in its lane. A write is
+  // ahead of all the later writes on its link.
   void note_sent(const Transfer& send) {
     sent_at = now;
     for (Transfer* other : followed_) {
       if (other->is_outgoing() && other->link == send.link && other->id >= send.id &&
-          other->tag == send.tag) {
+          (other->tag == send.tag || send.kind == TransferKind::kWrite)) {
         other->progressed_at = now;
       }
     }
@@ -133,6 +134,7 @@ class TransferTable {
 
   // Counts a fetch of one of this endpoint's publications.
   void served(PeerHistory* reader, const BytesByRoute& bytes_by_route) {
+    note_served();
     count(reader, [&](Counters& counters) {
       ++counters.fetches_served;
       counters.bytes_sent.add(bytes_by_route);
@@ -140,6 +142,7 @@ class TransferTable {
   }
 
   void served_write(PeerHistory* writer, const BytesByRoute& bytes_by_route) {
+    note_served();
     count(writer, [&](Counters& counters) {
       ++counters.writes_served;
       counters.bytes_received.add(bytes_by_route);
@@ -177,6 +180,7 @@ class TransferTable {
 
   Time now;      // set by the engine at each poll
   Time sent_at;  // when any send last made progress
+  Time served_at, served_before;  // when the last two fetches or writes of peers ended
   EndpointCounters counters;
   EventLog event_log;
   size_t pending_sends = 0;  // with the writes
@@ -191,6 +195,8 @@ class TransferTable {
   std::condition_variable_any has_unclaimed;
 
  private:
+  void note_served() { served_before = std::exchange(served_at, now); }
+
   template <class Change>
   void count(PeerHistory* history, Change change) {
     change(counters);

@@ -51,7 +51,7 @@ enum class FrameType : uint16_t {
   kFetch,     // offer   publication  proof of the ticket's key, and a request: see selection.h
   kPull,      // offer   attempt      a bit for each tensor
   kAck,       // offer                what each transport carried
-  kPause,     // offer   0 or kPauseAfterRound
+  kPause,     // offer   0 or kProgressStartsAnew
   kDecline,   // offer   code or 0    if a backend failed, why
   kCredit,    // renew   bytes        (if `renew` is 1, every earlier Want is void)
   kWant,      //                      a tag
@@ -82,13 +82,13 @@ enum class FrameType : uint16_t {
   kUnmapped,  //   (a segment could not be mapped, so each is to be passed again)
 
   // For writes: see writes.h.
-  kWrite,    // offer  publication  as in Fetch
+  kWrite,    // offer  publication  WriteHeader, and a request
   kWritten,  // offer  code or 0    if it has failed, why
   kRefused,  // offer  Withdrawal   if a selection does not fit, why
 
   // For data connections: see data_connections.h.
   kDialData,    //             count
-  kDataClosed,  // connection  bytes written  any byte, if this is an answer
+  kDataClosed,  // connection  bytes written  why
 };
 
 constexpr FrameType kLastFrameType = FrameType::kDataClosed;
@@ -100,9 +100,9 @@ constexpr uint16_t kZeroCopy = 4;   // Data: after the last, Pull again
 constexpr uint16_t kPushed = 8;     // Data: it is a pushed batch, whose number is the frame's id
 constexpr uint16_t kBlocking = 16;  // Head: its sender is blocked until the message is received
 
-// The receiver has read some tensors only to compare them (see tie_check.h). What it reads next is
-// progress, and not a retry.
-constexpr uint64_t kPauseAfterRound = 1;
+// What the receiver reads after this Pause counts as progress. It has read some tensors only to
+// compare them (see tie_check.h), or has lost bytes with a data connection.
+constexpr uint64_t kProgressStartsAnew = 1;
 
 struct Frame {
   FrameType type;
@@ -110,7 +110,7 @@ struct Frame {
   uint32_t size = 0;  // of the body
   uint64_t id = 0;
   uint64_t arg = 0;
-  uint64_t offset = 0;  // of a Data frame's bytes, among those that were pulled
+  uint64_t offset = 0;  // of the body, within the pulled bytes or within the head
 };
 
 // Why an offer is withdrawn, or a fetch or a write is refused.

@@ -21,7 +21,7 @@ std::string request_for(nb::handle selection) {
   std::string request(1, kSelect);
   Writer out(request);
   payload.manifest.encode(out);
-  size_t size = sizeof(Secret) + request.size();
+  size_t size = sizeof(WriteHeader) + request.size();
   for (nb::handle array : selection[1]) {
     if ((size += sizeof(uint32_t) + bytes_in(array).size()) <= kMaxRequest)
       out.text(bytes_in(array));
@@ -97,10 +97,13 @@ void Endpoint::recycle(OperationPtr finished) {
 }
 
 // Flattens the value of a send or a write, and builds its head.
-void Endpoint::encode(Operation& operation, nb::handle value) const {
+void Endpoint::encode(Operation& operation, nb::handle value, Use use) const {
   Transfer& transfer = *operation.transfer;
-  flatten(value, Use::kSend, inline_bytes_, transfer.payload, operation.references);
-  if (transfer.payload.share) wait_for_pinned_tensors(transfer.payload);
+  flatten(value, use, inline_bytes_, transfer.payload, operation.references);
+  auto is_shared_and_pinned = [](const Region& one) { return one.share && one.pinned_by != kHost; };
+  if (use == Use::kShare && std::ranges::any_of(transfer.payload.regions, is_shared_and_pinned)) {
+    wait_for_pinned_tensors(transfer.payload);
+  }
   transfer.message.describe(transfer.payload, transfer.tag);
   if (transfer.message.has_offer()) operation.share_references();
   if (!transfer.message.fill(transfer.payload, false)) throw resized_during_call();
@@ -109,8 +112,7 @@ void Endpoint::encode(Operation& operation, nb::handle value) const {
 OperationPtr Endpoint::make_send(nb::handle value, nb::handle tag, bool share) {
   OperationPtr send = make_operation(TransferKind::kSend);
   send->transfer->tag = encode_tag(tag, false);
-  send->transfer->payload.share = share;
-  encode(*send, value);
+  encode(*send, value, share ? Use::kShare : Use::kSend);
   return send;
 }
 
@@ -120,7 +122,7 @@ OperationPtr Endpoint::make_write(std::string_view ticket, nb::handle value, nb:
   transfer.ticket = Ticket::parse(ticket);
   transfer.tag = std::to_string(transfer.ticket.publication);  // the writes of a ticket are a lane
   if (!selection.is_none()) transfer.request = request_for(selection);
-  encode(*write, value);
+  encode(*write, value, Use::kSend);
   return write;
 }
 
@@ -242,15 +244,18 @@ void Endpoint::release(std::string_view text, nb::handle timeout) {
   const Deadline deadline = session_->deadline(timeout);
   Engine& engine = session_->usable();
   const Ticket ticket = Ticket::parse(text);
-  auto wait = [&](Time until) { return engine.wait_for_writes(ticket.publication, until); };
-  if (!engine.release(ticket) && !wait_interruptibly(deadline, wait)) {
-    throw Error(ErrorCode::kTimeout,
-                "The ticket is released, but a write to it cannot be stopped, and may still change "
-                "its tensors. Call release again before you reuse them.");
-  }
+  if (!engine.release(ticket)) wait_for_writes(ticket.publication, deadline);
   const MayRunPython allowed;
   // Dropping a publication can run Python code, so take it out of the map first.
   publications_.extract(ticket.publication);
+}
+
+void Endpoint::wait_for_writes(std::optional<uint64_t> publication, const Deadline& deadline) {
+  auto wait = [&](Time until) { return engine().wait_for_writes(publication, until); };
+  if (wait_interruptibly(deadline, wait)) return;
+  throw Error(ErrorCode::kTimeout,
+              "The ticket is released, but a write to it cannot be stopped, and may still change "
+              "its tensors. Call ", publication ? "release" : "close", " again before you reuse them.");
 }
 
 void Endpoint::start_worker(nb::object on_events) {
@@ -348,7 +353,8 @@ void Endpoint::close(nb::handle timeout) {
   Deadline deadline = session_->deadline(timeout);
   deadline.allow_at_least(kShortestDrain);
   Engine& engine = *session_->engine;
-  if (engine.inherited() || !engine.begin_closing()) return;
+  if (engine.inherited()) return;
+  if (!engine.begin_closing()) return wait_for_writes(std::nullopt, deadline);
 
   std::map<uint64_t, TransferPtr> sends;
   for (const auto& [id, operation] : session_->unsettled) {

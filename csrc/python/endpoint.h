@@ -67,11 +67,12 @@ class Endpoint {
   };
 
   void drop_publications();
+  void wait_for_writes(std::optional<uint64_t> publication, const Deadline& deadline);
   TransferPtr reach(TransferKind kind, nb::handle peer, nb::handle timeout);
   // Reuses the operation of this kind that recycle() has kept, if there is one.
   OperationPtr make_operation(TransferKind kind);
   void recycle(OperationPtr finished);
-  void encode(Operation& operation, nb::handle value) const;
+  void encode(Operation& operation, nb::handle value, Use use) const;
   OperationPtr make_send(nb::handle value, nb::handle tag, bool share);
   OperationPtr make_write(std::string_view ticket, nb::handle value, nb::handle selection);
   OperationPtr make_receive(nb::handle tag, nb::handle into, nb::handle output_device);

@@ -17,7 +17,7 @@ constexpr size_t kLongestShortLeaf = 64 * KiB;
 class Flattener {
  public:
   Flattener(Use use, size_t inline_bytes, Payload& payload, References& references)
-      : use_(use), inlining_(inline_bytes), payload_(payload), references_(references) {
+      : use_(use == Use::kShare ? Use::kSend : use), shares_(use == Use::kShare), inlining_(inline_bytes), payload_(payload), references_(references) {
     payload.inline_bytes = inline_bytes;
     payload.writable = use == Use::kWritable;
   }
@@ -291,6 +291,7 @@ class Flattener {
     const nb::handle part = std::exchange(part_, nb::handle());
     if (part) region.view = apply_indices(part, node, std::move(region.view), array);
     region.device = array.device;
+    region.share = shares_ && !part && region.view.size > 0 && shared::locate(region.view);
     if (array.storage.data && region.view.size > 0 && !region.track(array.storage)) {
       refuse(
           ErrorCode::kBadType, node,
@@ -331,7 +332,7 @@ class Flattener {
 
   size_t add_tensor(const Array& array, Region region) {
     const size_t size = region.view.size, index = manifest_.tensors.size();
-    if (std::optional<size_t> same = find_same_view(array, region.view)) return *same;
+    if (std::optional<size_t> same = find_same_view(array, region)) return *same;
 
     const bool fenced = note_pin(region);
     if (manifest_.view(last_dtype_) != array.dtype) last_dtype_ = manifest_.add_text(array.dtype);
@@ -340,9 +341,8 @@ class Flattener {
                                  uint8_t(array.signs), int8_t(region.pinned_by),
                                  int16_t(array.device)});
     for (size_t i = 0; i < array.rank; ++i) manifest_.extents.push_back(array.axes[i].extent);
-    const bool is_shared = payload_.share && size > 0 && !fenced && shared::locate(region.view);
-    payload_.locations.push_back(is_shared ? kLocationOffered
-                                           : inlining_.location_for(region, fenced));
+    payload_.locations.push_back(region.share && !fenced ? kLocationOffered
+                                                         : inlining_.location_for(region, fenced));
     const bool inlined = payload_.locations.back() == kLocationInline;
     if (array.ndarray && (!inlined || use_ == Use::kInto)) {
       region.array_allocation = numpy::allocation_of(array.ndarray);
@@ -356,11 +356,13 @@ class Flattener {
   }
 
   // Returns the index of an earlier tensor that is the same view of the same memory, if any.
-  std::optional<size_t> find_same_view(const Array& array, const View& view) {
+  std::optional<size_t> find_same_view(const Array& array, const Region& region) {
+    const View& view = region.view;
     if (view.size == 0) return std::nullopt;
     auto is_same_view = [&](size_t index) {
       const TensorSpec& other = manifest_.tensors[index];
-      return payload_.regions[index].view == view && other.signs == array.signs &&
+      return payload_.regions[index].view == view &&
+             payload_.regions[index].share == region.share && other.signs == array.signs &&
              manifest_.view(other.dtype) == array.dtype &&
              std::ranges::equal(manifest_.shape(other), std::span(array.axes.data(), array.rank),
                                 {}, {}, &Axis::extent);
@@ -394,6 +396,7 @@ class Flattener {
   }
 
   const Use use_;
+  const bool shares_;
   Inlining inlining_;
   Payload& payload_;
   References& references_;

@@ -14,6 +14,7 @@ namespace tx {
 // What a value is flattened for.
 enum class Use {
   kSend,      // inline tensors are copied before Python runs again, so they need no holding
+  kShare,     // likewise, but the tensors of the shared pool are to be shared
   kPublish,   // every tensor is read later
   kWritable,  // every tensor is read and written later
   kInto,      // every tensor is written later
@@ -37,7 +38,7 @@ struct References {
   std::vector<std::pair<size_t, nb::object>> on_gpu;  // a publication's whole GPU tensors, by index
 };
 
-// Fills an empty payload, whose `share` may be set. Tensors of up to `inline_bytes` may be marked
+// Fills an empty payload. Tensors of up to `inline_bytes` may be marked
 // to travel in the head. Throws kBadType, kBadValue or kLimitExceeded, with the path of the
 // offending item.
 void flatten(nb::handle value, Use use, size_t inline_bytes, Payload& payload,

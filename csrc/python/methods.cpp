@@ -51,7 +51,7 @@ class Parameters {
     if (name == names_.end()) {  // it may not be interned
       name = std::ranges::find_if(names_, [&](nb::handle one) { return one.equal(keyword); });
     }
-    if (name == names_.end()) refuse("got an unexpected keyword argument '", to_utf8(keyword), "'");
+    if (name == names_.end()) refuse("got an unexpected keyword argument ", nb::repr(keyword).c_str());
     return name - names_.begin();
   }
 

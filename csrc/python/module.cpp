@@ -70,8 +70,8 @@ nb::object make_shared_tensor(uint8_t library, std::string_view dtype, size_t it
   pool::Block block = shared::reuse(size);
   if (!block) {
     auto fits = [&] {
-      return size <= nb::cast<size_t>(call_python("tensorxfer._system.settings", "available_memory",
-                                                  nb::make_tuple(shared::resident_bytes())));
+      return pool::size_class(size + pool::kAlignment) <=
+             nb::cast<size_t>(call_python("tensorxfer._system.settings", "available_memory", {}));
     };
     if ((unchecked += size) >= kCheckedGrowth && !fits() && (shared::trim(kNever), !fits())) {
       throw os_error(concat("allocate ", size, " bytes of shared memory"), ENOMEM);

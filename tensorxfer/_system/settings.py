@@ -81,10 +81,16 @@ def memory_limit() -> int:
     return min(limits)
 
 
-def available_memory(shared_bytes: int) -> int:
-    """What the machine has left, and what the cgroup's limit leaves beside the shared pool."""
-    free = [int(line.split()[1]) << 10 for line in _lines("/proc/meminfo") if "MemAvail" in line]
-    return max(0, min([*free, memory_limit() - shared_bytes]))
+def available_memory() -> int:
+    """What the machine and each cgroup have left, counting their page cache as free."""
+    left = [int(line.split()[1]) << 10 for line in _lines("/proc/meminfo") if "MemAvail" in line]
+    for path in _cgroup_limit_files():
+        folder = os.path.dirname(path)
+        for limit in filter(str.isdecimal, _lines(path)):
+            used = dict(line.split() for line in _lines(f"{folder}/memory.stat"))
+            kinds = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")
+            left.append(int(limit) - sum(int(used.get(kind, 0)) for kind in kinds))
+    return max(0, min(left, default=memory_limit()))
 
 
 def _cgroup_limit_files() -> Iterator[str]:

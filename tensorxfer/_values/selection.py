@@ -134,7 +134,8 @@ def _pack_array(item: Any) -> bytes:
     if item.dtype.kind == "b":
         raise TypeError("is a mask. Give the indices instead, as np.flatnonzero(mask) does")
     if item.dtype.kind not in "iu" and item.size:
-        raise TypeError("is no array of integers")
+        advice = ". To take entries, give a dict of keys" if item.dtype.kind == "U" else ""
+        raise TypeError(f"is no array of integers{advice}")
     if item.dtype.kind == "u" and item.size and item.max() > _END:
         raise ValueError("is out of range")
     indices: bytes = item.astype("<i8", copy=False).tobytes()
@@ -142,9 +143,12 @@ def _pack_array(item: Any) -> bytes:
 
 
 def _integer(item: Any) -> int:
-    if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+    if type(item) is int:
+        return max(-_END, min(item, _END))
+    is_bool = isinstance(item, bool) or str(getattr(item, "dtype", "")).endswith("bool")
+    if is_bool or not hasattr(item, "__index__") or getattr(item, "ndim", 0) > 0:
         raise TypeError(
             "is no index. Give ints, slices, ... and one array of integers, as in np.s_[:8, ids]; "
             "or a dict of keys"
         )
-    return max(-_END, min(operator.index(item), _END))
+    return _integer(int(operator.index(item)))

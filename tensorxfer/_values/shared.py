@@ -7,7 +7,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,7 +28,8 @@ def empty(shape: int | Iterable[int], dtype: Any) -> Any:
     """
     library, name, itemsize = _describe(dtype)
     try:
-        extents = list(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        is_one = not isinstance(shape, Iterable) or getattr(shape, "ndim", 1) == 0
+        extents = list(map(operator.index, cast("Any", [shape] if is_one else shape)))
     except TypeError:
         raise TypeError(
             f"shape is {shape!r:.200}; it must be an int, or a tuple of ints."
@@ -42,7 +43,7 @@ def empty(shape: int | Iterable[int], dtype: Any) -> Any:
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _describe_hashable(dtype: Any) -> tuple[int, str, int]:
-    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+    if type(dtype) is getattr(sys.modules.get("torch"), "dtype", None):
         name = str(dtype).removeprefix("torch.")
         if name.startswith(("qint", "quint")):
             raise TypeError(f"dtype is {dtype}, which needs a scale. Use an integer dtype.")
@@ -51,9 +52,10 @@ def _describe_hashable(dtype: Any) -> tuple[int, str, int]:
     dtype = np.dtype(dtype)
     if dtype.hasobject or dtype.subdtype:
         raise TypeError(f"dtype is {dtype}, whose elements are objects or arrays.")
+    dtype = np.empty(0, dtype).dtype  # a string has at least one character
     return NUMPY, arrays.adapter(NUMPY).name_of(dtype), dtype.itemsize
 
 
 def _describe(dtype: Any) -> tuple[int, str, int]:
     """Returns the library, the dtype's name and the size of an element."""
-    return _describe_hashable(np.dtype(dtype) if isinstance(dtype, list | dict) else dtype)
+    return _describe_hashable(np.dtype(dtype) if type(dtype) in (list, dict) else dtype)

@@ -76,7 +76,9 @@ class TestEndpoint {
     TransferPtr write = open(TransferKind::kWrite, owner, concat(ticket.publication), value);
     write->ticket = ticket;
     write->message.fill(write->payload, false);
-    (write->link = owner->links.front())->sender.send(write);
+    Sender& sender = (write->link = owner->links.front())->sender;
+    if (sender.epoch == 0) sender.epoch = ++last_epoch_;
+    sender.send(write);
     return write;
   }
 

@@ -42,6 +42,8 @@ def split(
             return exported
         raise TypeError(registered.advice_for(value, attribute_of))
 
+    if writable and isinstance(value, bytearray):
+        raise ValueError("is a bytearray, which peers cannot write to. Pass np.frombuffer() of it.")
     name, flat = f"{family}:{codec.name}", codec.flatten(value)
     if type(flat) is not Container:
         return name, flat

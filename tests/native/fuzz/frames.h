@@ -30,7 +30,7 @@
 //   D HEADER NUMBER           A Data frame of 2^NUMBER bytes, up to 2^18.
 //   d HEADER NUMBER NUMBER    Likewise, at an offset.
 //   G HEADER VALUE            A Fetch with this selection, and a valid proof for publication `arg`.
-//   V HEADER VALUE            Likewise, a Write.
+//   V HEADER VALUE            Likewise, a Write, whose epoch is its `flags`.
 //   R STRING                  Raw bytes.
 //
 // The application's actions are calls. Transfers are numbered from 1 in the order of their calls,
@@ -156,7 +156,9 @@ class Script {
     } else if (letter == 'G' || letter == 'V') {  // a fetch or a write, with a valid proof
       const Frame frame = read_header(letter == 'G' ? FrameType::kFetch : FrameType::kWrite);
       const Secret proof = derive(endpoint_.publications.key_of(frame.arg), bytes_of(Secret{}));
-      send_frame(frame, std::string(bytes_of(proof)) + request_of(in_.value()));
+      const WriteHeader header{proof, 1, frame.flags};
+      send_frame(frame, std::string(letter == 'G' ? bytes_of(proof) : bytes_of(header)) +
+                            request_of(in_.value()));
     } else if (letter == 'W') {  // a frame whose body is 64-bit numbers
       const Frame frame = read_header(FrameType(in_.number()));
       std::string body;

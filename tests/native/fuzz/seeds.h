@@ -165,7 +165,7 @@ inline std::vector<std::string> seeds() {
   Value shared = Input("O10").value();
   const auto& [segment, block] = shared_block();
   shared.payload.regions[0].view.data = segment->data() + block.offset;
-  shared.payload.share = true;
+  shared.payload.regions[0].share = true;
   add_off_by_one("h0-", head_of(shared.payload, "", true));
   add("h0O00", head_of(shared.payload, "", true));
   // An index array of three entries.
@@ -221,7 +221,8 @@ inline std::vector<std::string> seeds() {
       answer(FrameType::kRefused, "027"), "vO00c3", answer(FrameType::kWritten, "034"));
   // Data out of order, a second message that is pulled ahead, and a data connection that is cut.
   add("f001raO00H010aO00H020aO00d011>#", bytes_of(uint64_t(16 * KiB)),
-      answer(FrameType::kDataClosed, "019"), "D012?E2012", answer(FrameType::kDialData, "001"));
+      concat('F', char('0' + int(FrameType::kDataClosed)), "019", length_prefixed("\1")),
+      "D012?E2012", answer(FrameType::kDialData, "001"));
   // A Want frame, as raw bytes.
   add("f000R", length_prefixed(concat(bytes_of(Frame{FrameType::kWant, 0, 1}), "a")));
 

@@ -36,10 +36,10 @@ struct Call {
   TransferPtr transfer = nullptr;
   bool ended = false;
 
-  uint64_t link = 0;              // of a send or a write
   uint64_t last_call_at_end = 0;  // the serial of the newest call when this one ended
 
   // Only for a send.
+  uint64_t link = 0;
   bool offered = false;   // it has offered tensors, so it ends only after the receiver has them
   bool received = false;  // some receive has returned its message
 
@@ -189,7 +189,7 @@ class Checker {
       if (&other == &write || other.publication != &publication) return false;
       const bool has_landed =
           other.ended && !other.transfer->error && other.last_call_at_end < write.serial;
-      return !has_landed && (other.link != write.link || other.serial > write.serial);
+      return !has_landed && (other.node != write.node || other.serial > write.serial);
     };
     if (publication.reused || publication.value.resized ||
         std::ranges::any_of(calls, may_land_later))

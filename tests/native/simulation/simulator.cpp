@@ -333,7 +333,6 @@ void Simulator::write(Node& node) {
   call.value.emplace(random_.one_in(8) ? random_.pick_from(schemas_) : publication.value.schema,
                      random_, odds_);
   call.value->fill(call.serial);
-  call.link = owner->links.front()->id;
   call.publication = &publication;
   call.already_released = publication.released;
   on_started(call, node.endpoint.write(owner, publication.ticket, call.value->payload()));
@@ -458,7 +457,6 @@ void Simulator::disturb_data_connection(Node&) {
 // This closes idle data connections, perhaps as the peer starts to use them.
 void Simulator::trim(Node& node) {
   for (const auto& [id, link] : node.endpoint.links) link->trim();
-  fabric_.has_failed |= !data_pipes_.empty();
 }
 
 // Starts or stops holding back one direction of a link.
