@@ -425,16 +425,18 @@ def test_a_peer_that_closes_an_idle_data_connection_first_is_not_taken_for_a_cut
     with Relay(acceptor.address, record=False) as relay:
         pair = Pair(dialer.ep, acceptor, relay).connect()
         sockets = socket_count()
-        for number in range(2):
-            used = len(pair.data_flows())
-            pair.await_data_connection()
-            pair.transfer(number)
-            assert len(pair.data_flows()) > used
-            if number == 0:
-                dialer.pause()
-                assert eventually(lambda: socket_count() <= sockets)
-                dialer.resume()
-                pair.connect()
+        pair.await_data_connection()
+        pair.transfer(1)
+        dialer.pause()
+        answers = relay.flows[1]  # the link's next frame to the dialer is DataClosed
+        before = answers.carried
+        assert eventually(lambda: answers.carried > before or socket_count() <= sockets)
+        dialer.resume()
+        assert eventually(lambda: socket_count() <= sockets)
+        used = len(pair.data_flows())
+        pair.await_data_connection()
+        pair.transfer(2)
+        assert len(pair.data_flows()) > used
 
 
 def test_closing_an_endpoint_closes_the_data_connections_at_both_ends(spawn):
