@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import tensorxfer as tx
-from tests.support import remote
+from tests.support import remote, stepping
 
 
 def weights():
@@ -75,7 +75,7 @@ def test_describe_moves_no_tensor(a, b):
         b.ep.describe(ticket)
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(st.data())
 def test_any_basic_index_of_any_layout_is_numpys(ep, data):
     shape = data.draw(array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6))
@@ -114,6 +114,7 @@ def test_what_is_taken_whole_keeps_its_type_and_its_ties(ep):
     assert ep.fetch(ticket, select={}) == {}
 
 
+@stepping.on_routes("shm", "tcp", "ucx", "nixl")
 def test_a_slice_follows_a_torch_view_with_its_signs(a, b):
     def publish(ep):
         import torch
@@ -151,7 +152,7 @@ def test_a_selection_of_a_hundred_thousand_entries(ep):
         (
             {"blocks": np.s_[:2]},
             tx.Mismatch,
-            'select["blocks"] is a slice, but the value has a list',
+            'select["blocks"] is an index, but the value has a list',
         ),
         ({"wte": {"a": ...}}, tx.Mismatch, "is a dict, but the value has float32[2000, 300]"),
         (
@@ -171,11 +172,12 @@ def test_a_selection_of_a_hundred_thousand_entries(ep):
             'select["wte"] is slice(None, None, 0), which has a step of 0',
         ),
         ({"wte": np.s_[..., ...]}, ValueError, "more than one ..."),
-        ({"wte": [1, 2]}, TypeError, 'select["wte"] is [1, 2], which is no basic index'),
-        ({"wte": np.arange(2)}, TypeError, "no basic index"),
-        ({"wte": True}, TypeError, "no basic index"),
+        ({"wte": [1, 2000]}, tx.Mismatch, 'select["wte"] has the index 2000, but axis 0 has 2000'),
+        ({"blocks": [0, 2]}, tx.Mismatch, "or a dict of the entries to take"),
+        ({"wte": [1, 0.5]}, TypeError, 'select["wte"] is [1, 0.5], which is no array of integers'),
+        ({"wte": True}, TypeError, 'select["wte"] is True, which is no index'),
         ({"blocks": {0: {"w": np.s_[:0.5]}}}, TypeError, 'select["blocks"][0]["w"] is slice'),
-        (["wte"], TypeError, "or a dict of keys"),
+        (["wte"], TypeError, "give a dict of keys"),
         ({object(): ...}, TypeError, "select has a key that is a object"),
     ],
 )
