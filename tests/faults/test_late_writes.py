@@ -242,6 +242,7 @@ def held(host):
     yield write
     write.writer.resume()
     write.owner.controls.complete_all()
+    assert eventually(write.writing.done)  # or else the writer's close may raise its error
 
 
 @pytest.mark.parametrize("writer", ["waits", "cancels", "is stopped", "closes"])
@@ -357,5 +358,7 @@ def test_a_target_outlives_a_release_that_times_out(host):
     ticket = owner.run(publish)
     writer.run(lambda ep: ep.write(ticket, numbered(1, LARGE)))
     owner.controls.hold()
-    writer.keep(lambda ep: ep.iwrite(ticket, numbered(2, LARGE)))
+    writing = writer.keep(lambda ep: ep.iwrite(ticket, numbered(2, LARGE)))
     owner.run(release)
+    with pytest.raises(tx.TicketExpired):
+        writing.wait()
