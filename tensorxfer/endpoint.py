@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import inspect
 import numbers
 import operator
 import os
@@ -38,20 +37,9 @@ _exiting = threading.Event()
 _open: dict[_core.Endpoint, log.Log] = {}  # the oldest first
 
 
-class _Native:
-    def __init__(self, declaration: Any) -> None:
-        _, *parameters = inspect.signature(declaration).parameters.values()
-        bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
-        signature = f"($self, /, {str(bare)[1:]}".replace("Ellipsis", "...")
-        self._doc = f"{declaration.__name__}{signature}\n--\n\n{inspect.getdoc(declaration)}"
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        setattr(owner, name, _core.native_method(owner, name, self._doc))
-
-
 def _native(declaration: _Method) -> _Method:
-    """Replaces a method's declaration with the built-in method of csrc/python/methods.h."""
-    return cast("_Method", _Native(declaration))
+    """Replaces a method's declaration with the native method of csrc/python/methods.h."""
+    return cast("_Method", _core.native_method(declaration))
 
 
 class Endpoint:

@@ -247,7 +247,9 @@ bool Engine::release(const Ticket& ticket) {
 
 bool Engine::wait_for_writes(std::optional<uint64_t> publication, Time deadline) {
   Progress::Lock lock = progress_.lock();
-  return drive_until(lock, deadline, [&] { return publication ? !writes_.has_writes_to(*publication) : writes_.empty(); });
+  return drive_until(lock, deadline, [&] {
+    return publication ? !writes_.has_writes_to(*publication) : writes_.empty();
+  });
 }
 
 RunningTransportPtr Engine::start_transport(const TransportSpec& spec) {

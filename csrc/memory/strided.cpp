@@ -9,6 +9,8 @@
 namespace tx {
 namespace {
 
+constexpr size_t kCacheLine = 64;
+
 // One loop of a copy, with its step on each side.
 struct Loop {
   int64_t count;
@@ -77,7 +79,6 @@ void copy_nest(const std::byte* from, std::byte* to, std::span<const Loop> loops
 
 // Copies `run` bytes at each index of the nested loops, which it reorders for cache locality.
 void copy_box(const std::byte* from, std::byte* to, std::span<Loop> loops, size_t run) {
-  constexpr size_t kCacheLine = 64;
   if (loops.empty()) return void(std::memcpy(to, from, run));
 
   auto tightest = [&](int64_t Loop::* side) {
@@ -107,9 +108,17 @@ void copy_box(const std::byte* from, std::byte* to, std::span<Loop> loops, size_
   }
 }
 
+// The hardware cannot predict a list's addresses, so the loop prefetches the start of later runs.
 template <bool kPack, size_t kRun>
 void copy_listed_runs(std::byte* strided, std::byte* packed, const Axis& axis, size_t run) {
+  constexpr int64_t kRunsAhead = 8;
+  const size_t prefetched = std::min(run, 4 * kCacheLine);
   for (int64_t i = 0; i < axis.extent; ++i, packed += run) {
+    if (!kRun && i + kRunsAhead < axis.extent) {
+      const std::byte* later = strided + int64_t(axis.offset_of(i + kRunsAhead));
+      for (size_t at = 0; at < prefetched; at += kCacheLine) __builtin_prefetch(later + at, !kPack);
+      __builtin_prefetch(later + prefetched - 1, !kPack);
+    }
     std::byte* listed = strided + int64_t(axis.offset_of(i));
     std::memcpy(kPack ? packed : listed, kPack ? listed : packed, kRun ? kRun : run);
   }
@@ -133,7 +142,9 @@ void copy_axes(std::byte* strided, std::byte* packed, std::span<const Axis> axes
                        size, run);
     }
   } else {
-    const auto copy = run == 4   ? copy_listed_runs<kPack, 4>
+    const auto copy = run == 1   ? copy_listed_runs<kPack, 1>
+                      : run == 2 ? copy_listed_runs<kPack, 2>
+                      : run == 4 ? copy_listed_runs<kPack, 4>
                       : run == 8 ? copy_listed_runs<kPack, 8>
                                  : copy_listed_runs<kPack, 0>;
     copy(strided, packed, axes[0], run);

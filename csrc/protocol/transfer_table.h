@@ -178,8 +178,8 @@ class TransferTable {
   // In no particular order.
   const std::vector<Transfer*>& unfinished() const { return unfinished_; }
 
-  Time now;      // set by the engine at each poll
-  Time sent_at;  // when any send last made progress
+  Time now;                       // set by the engine at each poll
+  Time sent_at;                   // when any send last made progress
   Time served_at, served_before;  // when the last two fetches or writes of peers ended
   EndpointCounters counters;
   EventLog event_log;

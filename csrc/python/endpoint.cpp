@@ -255,7 +255,8 @@ void Endpoint::wait_for_writes(std::optional<uint64_t> publication, const Deadli
   if (wait_interruptibly(deadline, wait)) return;
   throw Error(ErrorCode::kTimeout,
               "The ticket is released, but a write to it cannot be stopped, and may still change "
-              "its tensors. Call ", publication ? "release" : "close", " again before you reuse them.");
+              "its tensors. Call ",
+              publication ? "release" : "close", " again before you reuse them.");
 }
 
 void Endpoint::start_worker(nb::object on_events) {

@@ -17,7 +17,11 @@ constexpr size_t kLongestShortLeaf = 64 * KiB;
 class Flattener {
  public:
   Flattener(Use use, size_t inline_bytes, Payload& payload, References& references)
-      : use_(use == Use::kShare ? Use::kSend : use), shares_(use == Use::kShare), inlining_(inline_bytes), payload_(payload), references_(references) {
+      : use_(use == Use::kShare ? Use::kSend : use),
+        shares_(use == Use::kShare),
+        inlining_(inline_bytes),
+        payload_(payload),
+        references_(references) {
     payload.inline_bytes = inline_bytes;
     payload.writable = use == Use::kWritable;
   }
@@ -289,7 +293,12 @@ class Flattener {
   bool add_array(nb::handle object, uint32_t node, Array& array) {
     Region region(View(array.data, array.itemsize, {array.axes.data(), array.rank}));
     const nb::handle part = std::exchange(part_, nb::handle());
-    if (part) region.view = apply_indices(part, node, std::move(region.view), array);
+    // The indexer refuses repeats, so only a part of an expanded tensor can overlap itself.
+    bool overlaps = is_written() && region.view.overlaps_itself();
+    if (part) {
+      region.view = apply_indices(part, node, std::move(region.view), array);
+      overlaps = overlaps && region.view.overlaps_itself();
+    }
     region.device = array.device;
     region.share = shares_ && !part && region.view.size > 0 && shared::locate(region.view);
     if (array.storage.data && region.view.size > 0 && !region.track(array.storage)) {
@@ -297,7 +306,7 @@ class Flattener {
           ErrorCode::kBadType, node,
           "is a tensor whose storage has been freed or shrunk. Pass it while it has its memory.");
     }
-    if (is_written()) check_writable(node, array, region.view);
+    if (is_written()) check_writable(node, array, overlaps);
     if (use_ == Use::kInto) {
       const View& view = region.view;
       references_.targets.push_back({node, nb::borrow(part ? part : object), nb::borrow(object),
@@ -322,9 +331,9 @@ class Flattener {
     return use_ != Use::kSend || payload_.locations[tensor] != kLocationInline;
   }
 
-  void check_writable(uint32_t node, const Array& array, const View& view) const {
+  void check_writable(uint32_t node, const Array& array, bool overlaps) const {
     if (!array.writable) refuse(ErrorCode::kBadValue, node, "is read-only. Pass a writable copy.");
-    if (view.overlaps_itself()) {
+    if (overlaps) {
       refuse(ErrorCode::kBadValue, node,
              "is expanded: several of its elements share memory. Pass a contiguous copy.");
     }

@@ -1,7 +1,5 @@
 #include "python/methods.h"
 
-#include <list>
-
 #include "python/endpoint.h"
 #include "transport/common/cuda/driver.h"
 
@@ -51,7 +49,8 @@ class Parameters {
     if (name == names_.end()) {  // it may not be interned
       name = std::ranges::find_if(names_, [&](nb::handle one) { return one.equal(keyword); });
     }
-    if (name == names_.end()) refuse("got an unexpected keyword argument ", nb::repr(keyword).c_str());
+    if (name == names_.end())
+      refuse("got an unexpected keyword argument ", nb::repr(keyword).c_str());
     return name - names_.begin();
   }
 
@@ -115,23 +114,67 @@ PyObject* call_receive(PyObject* self, PyObject* const* arguments, Py_ssize_t co
   });
 }
 
+// A method that calls native code, and has the attributes of its Python declaration. Those include
+// `__class__`, so `inspect` and `unittest.mock` take it for that function.
 struct Method {
-  std::string name, doc;
-  PyMethodDef definition = {};
+  PyObject base;
+  vectorcallfunc call;
+  PyObject* declaration;
 };
+
+template <auto kCall>
+PyObject* call_method(PyObject*, PyObject* const* arguments, size_t flags, PyObject* keywords) {
+  const Py_ssize_t count = PyVectorcall_NARGS(flags);
+  if (count == 0) return PyErr_Format(PyExc_TypeError, "The method was called with no Endpoint.");
+  return kCall(arguments[0], arguments + 1, count - 1, keywords);
+}
+
+PyObject* bind_method(PyObject* method, PyObject* instance, PyObject*) {
+  return instance && instance != Py_None ? PyMethod_New(method, instance) : Py_NewRef(method);
+}
+
+PyObject* attribute_of_method(PyObject* method, PyObject* name) {
+  for (const char* own_name : {"__call__", "__get__", "__reduce_ex__", "__reduce__"}) {
+    if (PyUnicode_CompareWithASCIIString(name, own_name) == 0) {
+      return PyObject_GenericGetAttr(method, name);
+    }
+  }
+  return PyObject_GetAttr(reinterpret_cast<Method*>(method)->declaration, name);
+}
+
+// A function is pickled and copied by its name.
+PyObject* reduce_method(PyObject* method, PyObject*) {
+  return PyObject_GetAttrString(method, "__qualname__");
+}
+
+PyTypeObject* make_method_type() {
+  static PyMethodDef methods[] = {{"__reduce__", reduce_method, METH_NOARGS, nullptr}, {}};
+  static PyTypeObject type = {};
+  Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
+  type.tp_name = "tensorxfer._core.NativeMethod";
+  type.tp_basicsize = sizeof(Method);
+  type.tp_flags = Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR;
+  type.tp_vectorcall_offset = offsetof(Method, call);
+  type.tp_call = PyVectorcall_Call;
+  type.tp_descr_get = bind_method;
+  type.tp_getattro = attribute_of_method;
+  type.tp_methods = methods;
+  if (PyType_Ready(&type) < 0) nb::raise_python_error();
+  return &type;
+}
 
 }  // namespace
 
-nb::object native_method(nb::type_object owner, std::string_view name, std::string_view doc) {
-  static auto& methods = *std::make_unique<std::list<Method>>().release();  // Python points to them
-  const auto function = name == "send"   ? call_send
-                        : name == "recv" ? call_receive<&Endpoint::recv>
-                                         : call_receive<&Endpoint::recv_from>;
-  Method& method = methods.emplace_back(Method{std::string(name), std::string(doc)});
-  method.definition = {method.name.c_str(),
-                       reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
-                       METH_FASTCALL | METH_KEYWORDS, method.doc.c_str()};
-  return own(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(owner.ptr()), &method.definition));
+nb::object native_method(nb::handle declaration) {
+  static PyTypeObject* const type = make_method_type();
+  const auto name = std::string(to_utf8(declaration.attr("__name__")));
+  nb::object object = own(PyType_GenericAlloc(type, 0));
+  auto& method = *reinterpret_cast<Method*>(object.ptr());
+  method.call = name == "send"   ? call_method<call_send>
+                : name == "recv" ? call_method<call_receive<&Endpoint::recv>>
+                                 : call_method<call_receive<&Endpoint::recv_from>>;
+  method.declaration = declaration.inc_ref().ptr();  // Endpoint's methods are never freed
+  return object;
 }
 
 void raise_in_python(const std::exception_ptr& thrown, void*) {

@@ -107,7 +107,7 @@ NB_MODULE(_core, module) {
   module.def("enable_torch", torch::enable, nb::arg("adapter"));
   module.def("check_timeout", [](nb::handle timeout) { duration_of(timeout); }, any("timeout"));
   module.def("set_pool_limit", pool::set_limit, nb::arg("bytes"));
-  module.def("native_method", native_method, nb::arg("owner"), nb::arg("name"), nb::arg("doc"));
+  module.def("native_method", native_method, nb::arg("declaration"));
   module.def("make_shared_tensor", make_shared_tensor, nb::arg("library"), nb::arg("dtype"),
              nb::arg("itemsize"), nb::arg("shape"), nb::arg("size"));
   module.def("shape_of_part", shape_of_part, nb::arg("shape"), nb::arg("indices"));

@@ -141,7 +141,7 @@ def test_silent_connections_block_nobody_and_are_closed(spawn):
 def test_another_protocol_version_is_named_as_the_cause():
     with tx.Endpoint("tcp") as a, tx.Endpoint("tcp") as b, Relay(b.address) as relay:
         assert b"versions 2 and 6" in answer_to(b, greeting(b"", version=2))
-        relay.tamper = lambda chunk: chunk.replace(b"TXFR\5\0", b"TXFR\2\0")
+        relay.tamper = lambda chunk: chunk.replace(b"TXFR\6\0", b"TXFR\2\0")
         with pytest.raises(tx.TransferError, match="install the same tensorxfer"):
             a.send("hello", relay.address)
 
