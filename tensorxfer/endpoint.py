@@ -276,8 +276,8 @@ class Endpoint:
         return f"{redact(str(peer).strip())}\n{explanation}"
 
     def close(self, timeout: Timeout = ...) -> None:
-        """Delivers the sends and writes that have started, or raises: TransferTimeout at the deadline,
-        or PeerLost if a peer dies meanwhile without its message.
+        """Delivers the sends and writes that have started, or raises: TransferTimeout at the
+        deadline, or PeerLost if a peer dies meanwhile without its message.
 
         Either way the endpoint is closed: pending receives raise Closed, and its tickets stop
         working.

@@ -142,17 +142,18 @@ bool DataConnections::read() {
   auto read_frames = [&](Connection& one) { return one.framer.read(*this); };
   const bool worked = each_connection(connections_, read_frames);
   if (closing_.empty()) return worked;
-  auto finish = [&](Connection& one) { return flush(one) | read_frames(one); };
-  const bool moved = each_connection(closing_, finish);
-  return std::erase_if(closing_,
-                       [&](Connection& one) {
-                         if (one.writing || !one.peer_has_written) return false;
-                         say_closed(one, Closing::kAnswer);
-                         if (one.framer.bytes_read() < *one.peer_has_written) return false;
-                         written_to_closed_ += one.framer.bytes_written();
-                         return true;
-                       }) ||
-         moved || worked;
+  const bool moved = each_connection(closing_, [&](Connection& one) {
+    const bool wrote = flush(one);
+    return read_frames(one) || wrote;
+  });
+  const size_t closed = std::erase_if(closing_, [&](Connection& one) {
+    if (one.writing || !one.peer_has_written) return false;
+    say_closed(one, Closing::kAnswer);
+    if (one.framer.bytes_read() < *one.peer_has_written) return false;
+    written_to_closed_ += one.framer.bytes_written();
+    return true;
+  });
+  return worked || moved || closed > 0;
 }
 
 void DataConnections::handle(const Frame& frame, std::string& body) {

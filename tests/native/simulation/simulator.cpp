@@ -66,9 +66,11 @@ Simulator::Simulator(uint64_t seed, OutcomeCounts& outcomes, bool tracing)
     // The Matcher orders peers by address. Keeping them in one array makes that order
     // deterministic.
     auto peers = std::make_shared<std::vector<Peer>>();
+    // A writer's identity is derived from its key and the owner's address. The fake getrandom gives
+    // every node the same key, so each one knows the others by a host name of its own.
     for (int i = 0; i < 2 * count; ++i) {
       peers->emplace_back(i < count ? Peer::Role::kMember : Peer::Role::kPublisher,
-                          Address{"node", uint16_t(i % count), {}});
+                          Address{concat("from", number), uint16_t(i % count), {}});
     }
     for (int i = 0; i < 2 * count; ++i) {
       (i < count ? node.members : node.owners).emplace_back(peers, &(*peers)[i]);
