@@ -23,7 +23,7 @@ from tests.support.tensors import LARGE, MARK, SMALL, is_marked, marked, number_
 host = scripted_peers.host
 
 # A link's three ways to move bytes, a backend that reads, and one that pushes.
-on_each_kind_of_route = stepping.on_routes("shm", "shm-ring", "tcp", "ucx", "ucx-pushed")
+on_each_kind_of_route = stepping.on_routes("shm", "shm-ring", "tcp", "ucx", "nixl", "ucx-pushed")
 
 
 class SteppedWrite:
@@ -35,6 +35,7 @@ class SteppedWrite:
         self.source = source = writer.keep(lambda _: tensors.numbered(1, size))
         self.ticket = ticket = owner.ep.publish(target, writable=True)
         writer.ep.write(ticket, source)
+        stepping.await_connected(owner, writer)
         self.mark_target()
         owner.pause()
         self.writing = writer.keep(lambda ep: ep.iwrite(ticket, source))

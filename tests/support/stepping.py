@@ -8,7 +8,7 @@ import tensorxfer as tx
 from tests import conftest
 from tests.support import messaging, tensors
 from tests.support.messaging import await_stats
-from tests.support.processes import eventually
+from tests.support.processes import await_idle, eventually
 from tests.support.tensors import LARGE, MARK, MiB
 
 SIZE = 17 * MiB  # more than a ring, a socket's buffers or a bounce buffer
@@ -24,6 +24,14 @@ def on_routes(*names):
 
 
 on_every_route = on_routes(*ROUTES)
+
+
+def await_connected(one, other):
+    """Waits for a backend's other workers, which may still be connecting after a first transfer.
+
+    NIXL's thread spins for as long as a peer is stopped in the middle of UCX's TCP handshake.
+    """
+    await_idle(one, other)
 
 
 def exchange(one, other, tensors=tensors):
@@ -52,6 +60,7 @@ class SteppedTransfer:
         else:
             self.ticket = ticket = owner.ep.publish(source)
             reader.run(lambda ep: ep.fetch(ticket) is None)
+        await_connected(owner, reader)
         self._start()
 
     def _start(self):
