@@ -496,13 +496,13 @@ def test_without_share_a_message_and_a_fetch_are_copies(a, b):
 def test_without_share_the_receiver_copies_from_its_own_mapping(a, b):
     """The sender is stopped, so it cannot write to the ring."""
     connect(a, b)
+    hold(b, lambda _: marked(LARGE))
+    receive = b.keep(lambda ep: ep.irecv(into=held()))
     b.pause()
     sent = a.keep(lambda ep: ep.isend(pooled(1), b.address))
     a.ep.send(None, b.address, tag="behind the head")
     a.pause()
     b.resume()
-    hold(b, lambda _: marked(LARGE))
-    receive = b.keep(lambda ep: ep.irecv(into=held()))
     assert eventually(lambda: b.run(lambda _: np.array_equal(held(), numbered(1, LARGE))))
     a.resume()
     sent.wait()
