@@ -12,6 +12,7 @@
 
 #include "python/arguments.h"
 #include "python/array.h"
+#include "python/delta.h"
 #include "python/endpoint.h"
 #include "python/methods.h"
 #include "python/rebuild.h"
@@ -183,5 +184,6 @@ NB_MODULE(_core, module) {
       .def("stop_unused_transports", &Endpoint::stop_unused_transports, any("timeout"))
       .def("close", &Endpoint::close, any("timeout"));
 
+  bind_deltas(module);
   bind_transports(module);
 }

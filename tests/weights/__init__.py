@@ -1,0 +1,1 @@
+"""Tests of Publisher and Subscriber, and of their parts."""
