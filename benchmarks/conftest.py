@@ -1,13 +1,17 @@
 """Isolates the run from the network, gathers its results, and reports them at the end."""
 
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 from benchmarks import report
+from benchmarks.actors import Actor
+from benchmarks.downloads import Downloader
 from tests.support.sandbox import SandboxUnavailable, enter_private_network
 
 RESULTS = pytest.StashKey[report.Results]()
+DOWNLOADER = pytest.StashKey[Downloader]()
 
 
 def pytest_addoption(parser):
@@ -19,6 +23,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.write_docs and (problem := _why_not_write()):
         raise pytest.UsageError(f"--write-docs: {problem}")
+    config.stash[DOWNLOADER] = Downloader()
+    config.add_cleanup(config.stash[DOWNLOADER].close)
     # UCX and MPI open unauthenticated ports, so the run gets a network namespace of its own. The
     # namespace also keeps other programs' traffic out of the loopback byte counters.
     try:
@@ -37,14 +43,38 @@ def _is_whole_run(config):
 
 
 def _why_not_write():
-    if not (report.PAGE.exists() and report.BLOCK.search(report.PAGE.read_text())):
-        return f"{report.PAGE} must hold the lines {report.BEGIN} and {report.END}"
+    for begin, end in report.MARKERS:
+        if not report.block_between(begin, end):
+            return f"{report.PAGE} must hold the lines {begin} and {end}"
     return None
 
 
 @pytest.fixture
 def results(pytestconfig):
     return pytestconfig.stash[RESULTS]
+
+
+@pytest.fixture
+def downloader(pytestconfig):
+    return pytestconfig.stash[DOWNLOADER]
+
+
+@pytest.fixture(scope="module")
+def network():
+    """Nine hosts on a bridge, whose links are limited."""
+    from benchmarks.weights import LINK_MBIT
+    from tests.support.hosts import Network
+
+    with closing(Network(9)) as network:
+        network.limit_links(f"{LINK_MBIT}mbit")
+        yield network
+
+
+@pytest.fixture
+def spawn():
+    """A function that starts an `Actor`, which is killed when the test ends."""
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(closing(Actor(*args, **options)))
 
 
 @pytest.fixture

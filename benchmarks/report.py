@@ -19,7 +19,8 @@ from benchmarks.pair import ROOT
 PAGE = ROOT / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".png")
 BEGIN, END = "<!-- compare:begin -->", "<!-- compare:end -->"
-BLOCK = re.compile(f"{BEGIN}.*?{END}", re.DOTALL)
+WEIGHTS_BEGIN, WEIGHTS_END = "<!-- weights:begin -->", "<!-- weights:end -->"
+MARKERS = [(BEGIN, END), (WEIGHTS_BEGIN, WEIGHTS_END)]
 
 CROWDED = "More busy processes than cores: `tiny` on 2 cores"
 BACKEND_COSTS, POLL_COSTS, OTHER_COSTS = "Costs of the backends", "Idle peers", "Other costs"
@@ -32,6 +33,16 @@ FLOWS = "TCP where each flow is limited, or delayed"
 BARE_TCP = "TCP against bare sockets"
 COST_TABLES = [PAGES, ROWS, SHARED, FLOWS, BARE_TCP]
 COST_TABLES += [BACKEND_COSTS, POLL_COSTS, BACKLOG_COSTS, VALUES_AND_SERVERS]
+
+WEIGHTS_FAN_OUT = "Many workers, on links of 200 Mbit/s"
+WEIGHTS_DELTAS = "Deltas, on links of 200 Mbit/s"
+WEIGHTS_RESHARDING = "FSDP2 to tensor parallelism, on one host"
+WEIGHTS_SMALL = "Many small tensors: CPU time at both ends"
+WEIGHTS_MEMORY = "A worker's extra peak memory"
+WEIGHTS_PRETRAINED = "SmolLM2-135M under AdamW, on links of 200 Mbit/s"
+WEIGHTS_AT_SCALE = "A simulation of 256 trainer ranks and 1,024 workers"
+WEIGHTS_TABLES = [WEIGHTS_FAN_OUT, WEIGHTS_DELTAS, WEIGHTS_RESHARDING, WEIGHTS_SMALL]
+WEIGHTS_TABLES += [WEIGHTS_MEMORY, WEIGHTS_PRETRAINED, WEIGHTS_AT_SCALE]
 
 LABELS = LIBRARIES | {"memcpy": "memcpy"}
 # Packed MPI has a row of ratios to itself, because its user packs the tensors by hand.
@@ -46,7 +57,7 @@ class Results:
 
     rounds: dict = field(default_factory=lambda: defaultdict(dict))  # [setting, workload][library]
     crowded: dict = field(default_factory=lambda: defaultdict(dict))  # [title][library]
-    costs: dict = field(default_factory=lambda: defaultdict(list))  # [table]
+    costs: dict = field(default_factory=lambda: defaultdict(dict))  # [table][title][column]
 
     def add_round(self, setting, library, workload, seconds):
         _keep_better(self.rounds[setting, workload], library, seconds)
@@ -55,7 +66,11 @@ class Results:
         _keep_better(self.crowded[title], library, seconds)
 
     def add_cost(self, title, figure, table=OTHER_COSTS):
-        self.costs[table].append([title, figure])
+        self.add_row(table, title, {"measured": figure})
+
+    def add_row(self, table, title, figures):
+        """`figures` maps the titles of columns to their cells."""
+        self.costs[table].setdefault(title, {}).update(figures)
 
     def times(self, setting):
         """A setting's times, by workload and then library."""
@@ -85,10 +100,18 @@ def tables(results):
 def _sections(results):
     """Every table by its title, in the page's order. A table with no results is empty."""
     sections = {title: _rounds(results, setting) for setting, title in SETTINGS.items()}
-    for title in *COST_TABLES, CROWDED, OTHER_COSTS:
-        costs = [["", "measured"], *results.costs[title]]
-        sections[title] = _crowded(results) if title == CROWDED else costs
+    for title in *COST_TABLES, CROWDED, OTHER_COSTS, *WEIGHTS_TABLES:
+        sections[title] = _crowded(results) if title == CROWDED else _costs(results.costs[title])
     return {title: _markdown(rows) if rows[1:] else "" for title, rows in sections.items()}
+
+
+def _sections_after(begin, results):
+    """The tables that belong in the block that this marker begins."""
+    return {
+        title: table
+        for title, table in _sections(results).items()
+        if (title in WEIGHTS_TABLES) == (begin == WEIGHTS_BEGIN)
+    }
 
 
 def _joined(sections):
@@ -107,6 +130,13 @@ def _rounds(results, setting):
         ["**speed-up over packed MPI**", *(_speedup(times, ["mpi_packed"]) for times in columns)],
     ]
     return [["", *by_workload], *(row for row in rows if any(row[1:]))]
+
+
+def _costs(rows):
+    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+    return [["", *columns]] + [
+        [title, *(cells.get(column, "") for column in columns)] for title, cells in rows.items()
+    ]
 
 
 def _crowded(results):
@@ -156,19 +186,32 @@ def _machine():
     return f"{len(os.sched_getaffinity(0))} cores of {get_cpu_info().get('brand_raw', 'a CPU')}"
 
 
+def block_between(begin, end):
+    """The page's text from the first marker up to the second, or None if it lacks either."""
+    found = PAGE.exists() and re.search(f"{begin}.*?(?={end})", PAGE.read_text(), re.DOTALL)
+    return found[0] if found else None
+
+
+def _replace_block(begin, end, *paragraphs):
+    block = "".join(f"{paragraph}\n\n" for paragraph in paragraphs if paragraph)
+    PAGE.write_text(PAGE.read_text().replace(block_between(begin, end), block))
+
+
 def update_docs(results):
     """After a partial run, rewrite the tables that it measured in full. Return their titles."""
-    page = PAGE.read_text()
-    heading, *parts = re.split(r"\n\n### (.*)\n\n", BLOCK.search(page)[0].removesuffix(END).strip())
-    old, new = dict(zip(parts[::2], parts[1::2], strict=True)), _sections(results)
     note = f"Measured separately from the other tables, on {_machine()}."
+    return [title for markers in MARKERS for title in _update_block(results, *markers, note)]
+
+
+def _update_block(results, begin, end, note):
+    heading, *parts = re.split(r"\n\n### (.*)\n\n", block_between(begin, end).strip())
+    old, new = dict(zip(parts[::2], parts[1::2], strict=True)), _sections_after(begin, results)
     written = {
         title: f"{table}\n\n{note}"
         for title, table in new.items()
         if table and _filled_cells(table) >= _filled_cells(old.get(title, ""))
     }
-    block = "\n\n".join([heading, _joined(dict.fromkeys(new) | old | written), END])
-    PAGE.write_text(BLOCK.sub(lambda _: block, page))
+    _replace_block(begin, end, heading, _joined(dict.fromkeys(new) | old | written))
     return list(written)
 
 
@@ -177,16 +220,16 @@ def write_docs(results):
 
     chart.draw({SETTINGS[s]: results.times(s) for s in ("same_host", "tcp")}, LABELS, CHART)
     congestion_control = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
-    block = "\n\n".join(
-        [
-            BEGIN,
-            f"![The speed of each library on each workload]({CHART.name})",
-            f"Measured by `python -m pytest benchmarks --write-docs` on {_machine()}, "
-            f"with Python {platform.python_version()},\n"
-            f"{', '.join(f'{name} {version(name)}' for name in PACKAGES)}.\n"
-            f"TCP's congestion control is `{congestion_control}`, the machine's default.",
-            tables(results),
-            END,
-        ]
+    _replace_block(
+        BEGIN,
+        END,
+        BEGIN,
+        f"![The speed of each library on each workload]({CHART.name})",
+        f"Measured by `python -m pytest benchmarks --write-docs` on {_machine()}, "
+        f"with Python {platform.python_version()},\n"
+        f"{', '.join(f'{name} {version(name)}' for name in PACKAGES)}.\n"
+        f"TCP's congestion control is `{congestion_control}`, the machine's default.",
+        _joined(_sections_after(BEGIN, results)),
     )
-    PAGE.write_text(BLOCK.sub(lambda _: block, PAGE.read_text()))
+    weights = _joined(_sections_after(WEIGHTS_BEGIN, results))
+    _replace_block(WEIGHTS_BEGIN, WEIGHTS_END, WEIGHTS_BEGIN, weights)

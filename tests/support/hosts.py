@@ -1,9 +1,12 @@
 """Network namespaces as hosts, joined by a bridge on which links can be cut or throttled."""
 
 import contextlib
+import ctypes
 import json
 import os
 import subprocess
+from pathlib import Path
+from typing import NamedTuple
 
 from tests.conftest import unavailable
 from tests.support.processes import eventually
@@ -29,6 +32,26 @@ def shell(host, *commands):
         return [subprocess.check_output(command.split()) for command in commands][-1]
 
     return host.run(run)
+
+
+def enter(pid):
+    """Moves this process, which must have one thread, to the host whose process has that id."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    for kind in "user", "net":
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            if libc.setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"cannot enter a host's {kind} namespace")
+
+
+class Traffic(NamedTuple):
+    received: int
+    sent: int
+
+
+def traffic(host):
+    """The bytes that have crossed the host's interface."""
+    counters = Path(f"/proc/{host.pid}/net/dev").read_text().partition("eth0:")[2].split()
+    return Traffic(received=int(counters[0]), sent=int(counters[8]))
 
 
 class Network:
@@ -67,6 +90,14 @@ class Network:
     def close(self):
         for process in [*self.hosts, self._switch]:
             process.kill()
+
+    def limit_links(self, rate):
+        """Holds each host's link to a rate in each direction, with a queue of 50 ms."""
+        # The burst is larger than an offloaded segment, which tbf would otherwise have to split.
+        bucket = f"root tbf rate {rate} burst 128k latency 50ms"
+        for number, host in enumerate(self.hosts):
+            shell(host, f"tc qdisc add dev eth0 {bucket}")
+            shell(self._switch, f"tc qdisc add dev port{number} {bucket}")
 
     def cut(self, host, other):
         """Resets the connections between two hosts."""
