@@ -22,6 +22,7 @@ from tensorxfer.errors import (
 from tensorxfer.message import ANY_TAG, Message
 from tensorxfer.selection import TensorInfo
 from tensorxfer.transfer import Transfer, wait_any
+from tensorxfer.weights import Publisher, Shard, Subscriber
 
 __version__ = "0.1.0"
 
@@ -37,6 +38,9 @@ __all__ = [
     "Message",
     "Mismatch",
     "PeerLost",
+    "Publisher",
+    "Shard",
+    "Subscriber",
     "TensorInfo",
     "Ticket",
     "TicketExpired",

@@ -12,6 +12,21 @@ def redact(text: str) -> str:
     return re.sub(r"//\w+@", "//***@", text)
 
 
+def host_id(address: str) -> str:
+    """Is equal for the whole addresses of endpoints that share a loopback interface."""
+    return address.split("/")[3][:8]
+
+
+def is_loopback(address: str) -> bool:
+    """Whether only its own host can reach the endpoint with this whole address."""
+    return re.search(r"@(127\.|\[::1\]|localhost:)", address) is not None
+
+
+def owner_of(ticket: str) -> str:
+    """The address of a ticket's owner, without the secret."""
+    return redact(ticket.rpartition("/")[0])
+
+
 class Address(str):
     """Names one endpoint until it closes, and lets any holder send to it. Its str works too."""
 

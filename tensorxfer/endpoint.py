@@ -97,7 +97,7 @@ class Endpoint:
             min(_seconds("partition_timeout", partition_timeout), _MAX_PARTITION_SECONDS),
             timeout,
         )
-        self._address = Address(self._core.address())
+        self._address, self._timeout = Address(self._core.address()), timeout
         _open[self._core] = events = log.Log(self._core)
         self._on_events = events.on_events
         self._close_quietly = weakref.finalize(self, _close_quietly, self._core)
@@ -120,6 +120,11 @@ class Endpoint:
     def address(self) -> Address:
         """What peers need to reach this endpoint. It holds a secret; share it by any channel."""
         return self._address
+
+    @property
+    def timeout(self) -> float | None:
+        """The timeout of calls that give none."""
+        return self._timeout
 
     @_native
     def send(

@@ -1,0 +1,106 @@
+"""A trainer rank's copies of its state, and the rule for which one the next copy overwrites."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorxfer.endpoint import Endpoint
+from tensorxfer.errors import Closed
+from tensorxfer.weights import _layout
+from tensorxfer.weights._buffer import Buffer, Place
+from tensorxfer.weights._libraries import Bytes, Library
+from tensorxfer.weights._state import State
+
+
+def choose_victim(
+    held: Sequence[int], keep: int, complete: int | None, protected: int | None
+) -> int | None:
+    """The version that the next snapshot overwrites, or None if it gets memory of its own.
+
+    `held` is in rising order. A victim that is newer than `complete` may have become complete
+    meanwhile, so the leader has to agree to it.
+    """
+    beyond_keep = held[: max(len(held) + 1 - keep, 0)]
+    for version in beyond_keep:
+        if complete is not None and version < complete and version != protected:
+            return version
+    return next(one for one in held if one != complete) if len(held) > keep else None
+
+
+class Format:
+    """What the snapshots of one layout have in common."""
+
+    def __init__(self, state: State, place: Place) -> None:
+        self.layout, self.places, self.place = state.layout, state.places, place
+        self.encoded = _layout.encode(self.layout)
+        self.id = _layout.digest(self.encoded)
+        *self.positions, self.size = _layout.positions(self.layout)
+        self.slots = list({block.slot: block for block in self.layout}.values())
+
+    def fits(self, state: State) -> bool:
+        return state.layout == self.layout and state.places == self.places
+
+
+def busiest_place(state: State) -> Place | None:
+    """Where most of the state's bytes are."""
+    sizes: Counter[Place] = Counter()
+    for place, tensor in zip(state.places, state.tensors, strict=True):
+        sizes[place] += tensor.nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+class Storage:
+    """The memory of one snapshot at a time, with a view of each slot."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
+        self.buffer = buffer = Buffer(format.place, format.size)
+        self.published: list[Any] = []
+        """Each slot as bytes, with one more axis for those of an element."""
+        self._views: dict[Library, dict[int, Any]] = defaultdict(dict)
+        self._foreign: list[int] = []  # slots of a library that cannot view the buffer
+        for block, position, (library, _) in zip(
+            format.slots, format.positions, format.places, strict=True
+        ):
+            self.published.append(buffer.bytes(position, (*block.extents, block.itemsize)))
+            if buffer.has_views_for(library):
+                view = buffer.viewer(library, block.dtype)(position, block.extents)
+                self._views[library][block.slot] = view
+            else:
+                self._foreign.append(block.slot)
+
+    def fill(self, tensors: Sequence[Any]) -> None:
+        self.buffer.wait()
+        for library, views in self._views.items():
+            library.copy(list(views.values()), [tensors[slot] for slot in views])
+        for slot in self._foreign:
+            library, dtype = self.format.places[slot].library, self.format.slots[slot].dtype
+            values = np.ascontiguousarray(library.to_numpy(tensors[slot]), library.dtype(dtype))
+            self.buffer.write(self.format.positions[slot], values.reshape(-1).view(np.uint8))
+        self.buffer.record()
+
+
+@dataclass(eq=False)
+class Snapshot:
+    version: int
+    storage: Storage
+    ticket: str
+    time: float
+    released: bool = False
+    changes: dict[str, Bytes] = field(default_factory=dict)
+    """By an earlier snapshot's ticket, the mask of what differs from it."""
+    deltas: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By an earlier snapshot's ticket and the digest of some spans, the delta of those."""
+
+    def release(self, ep: Endpoint) -> None:
+        """Once this has returned, no reader gets a byte that is written to the storage."""
+        self.released = True
+        with contextlib.suppress(Closed):
+            for ticket in self.ticket, *self.deltas.values():
+                ep.release(ticket)
