@@ -1,5 +1,7 @@
 """Move tensors between processes, as they are, by the fastest route there is."""
 
+from typing import TYPE_CHECKING
+
 from tensorxfer._values.codecs.registered import register_type
 from tensorxfer._values.pins import pin_state
 from tensorxfer._values.selection import at
@@ -22,7 +24,22 @@ from tensorxfer.errors import (
 from tensorxfer.message import ANY_TAG, Message
 from tensorxfer.selection import TensorInfo
 from tensorxfer.transfer import Transfer, wait_any
-from tensorxfer.weights import Publisher, Shard, Subscriber
+
+if TYPE_CHECKING:
+    from tensorxfer.weights import Publisher, Shard, Subscriber
+else:
+
+    def __getattr__(name):
+        """Imports weight sync at its first use, so that other programs start sooner."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tensorxfer import weights
+
+        return globals().setdefault(name, getattr(weights, name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

@@ -9,6 +9,7 @@ and the checksum of its new bytes (`checksums`).
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -104,7 +105,7 @@ class DeltaMaker:
             try:
                 ticket = self._make(*job)
             except Exception:
-                _runtime.logger().warning("A delta failed, so all is sent.", exc_info=True)
+                _runtime.log(logging.WARNING, "A delta failed, so all is sent.", exc_info=True)
             self._answer(job.order, ticket)
 
     def _make(self, order: m.DeltaOrder, new: Snapshot, base: Snapshot) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 
 from tensorxfer.endpoint import Endpoint
@@ -56,7 +57,7 @@ class Leader:
                 except Closed:
                     return
                 except TransferError:  # the sender has died, or memory is short; it asks again
-                    _runtime.logger().debug("The leader lost a message.", exc_info=True)
+                    _runtime.log(logging.DEBUG, "The leader lost a message.", exc_info=True)
                 self._flush()
             self._directory.outbox += [(one, 0, m.Leave()) for one in self._directory.clients()]
             self._flush()

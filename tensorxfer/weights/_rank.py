@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable
 
 from tensorxfer.endpoint import Endpoint
@@ -140,7 +141,9 @@ class Rank:
                     self._error = error
                 except TransferError as error:
                     if self._connected and not self._stopping:
-                        _runtime.logger().warning("Rank %d has no leader: %s", self._rank, error)
+                        _runtime.log(
+                            logging.WARNING, "Rank %d has no leader: %s", self._rank, error
+                        )
                 finally:
                     self._locked(self._disconnect)
                 if not self._stopping:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -61,7 +62,7 @@ class Router:
                 else:
                     self._read_from_ranks(route)
             except SourceFailed as failure:
-                _runtime.logger().info("A source of weights has failed: %s", failure)
+                _runtime.log(logging.INFO, "A source of weights has failed: %s", failure)
                 deadline.waiting_for = f"the weights, whose last source failed: {failure}"
                 if route.relay:
                     self._failed_relays.append(route.relay)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tensorxfer import _core, transfer
 from tensorxfer.endpoint import Endpoint
@@ -35,11 +35,10 @@ def start_thread(name: str, function: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def logger() -> Any:
-    import logging  # most programs that import tensorxfer never need it
-
-    log = logging.getLogger("tensorxfer")
-    return log if log.hasHandlers() else logging.Logger("unused", logging.CRITICAL)
+def log(level: int, text: str, *arguments: object, exc_info: bool = False) -> None:
+    """Logs only if the application has set logging up, as the endpoint does."""
+    if (logger := logging.getLogger("tensorxfer")).hasHandlers():
+        logger.log(level, text, *arguments, exc_info=exc_info)
 
 
 class Deadline:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import operator
 import signal
 import threading
@@ -241,7 +242,7 @@ class Subscriber:
         record = {"version": offer.number, "seconds": seconds, "bytes": size, "delta": delta}
         self._history.append({**record, "sources": dict(received)})
         if size:
-            _runtime.logger().info("Fetched weights: %s", self._history[-1])
+            _runtime.log(logging.INFO, "Fetched weights: %s", self._history[-1])
         if size and not delta:
             here = host_id(self._ep.address)
             is_local = all(host_id(source) == here for source in received)
