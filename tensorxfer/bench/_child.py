@@ -1,4 +1,4 @@
-"""Runs a receiver in a child process, which never outlives its parent."""
+"""Runs a receiver or another function in a child process, which never outlives its parent."""
 
 import contextlib
 import json
@@ -29,24 +29,33 @@ def command_to_call(function: Callable[..., None], *arguments: object) -> list[s
 
 
 @contextlib.contextmanager
-def local_receiver(backend: str | None, variables: Mapping[str, str] = {}) -> Iterator[str]:
-    """Starts a local receiver, with `variables` in its environment, and yields its address."""
+def child_process(
+    function: Callable[..., None], *arguments: object, variables: Mapping[str, str] = {}
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Makes the call in a child with `variables` in its environment, and kills it at the end."""
     with subprocess.Popen(
-        command_to_call(main, backend),
+        command_to_call(function, *arguments),
         env={**os.environ, **variables},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         **_OWN_PROCESS_GROUP,
     ) as child:
         try:
-            assert child.stdout
-            status = json.loads(child.stdout.readline() or '{"error": "its process ended."}')
-            if "error" in status:
-                raise BenchError(f"the receiver did not start: {status['error']}")
-            yield status["address"]
+            yield child
         finally:
             child.kill()
             child.wait()
+
+
+@contextlib.contextmanager
+def local_receiver(backend: str | None, variables: Mapping[str, str] = {}) -> Iterator[str]:
+    """Starts a local receiver, with `variables` in its environment, and yields its address."""
+    with child_process(main, backend, variables=variables) as child:
+        assert child.stdout
+        status = json.loads(child.stdout.readline() or '{"error": "its process ended."}')
+        if "error" in status:
+            raise BenchError(f"the receiver did not start: {status['error']}")
+        yield status["address"]
 
 
 def main(backend: str | None) -> None:
@@ -58,7 +67,7 @@ def main(backend: str | None) -> None:
             _tell_parent(error=describe(error))
             return
         with endpoint:
-            threading.Thread(target=_exit_with_parent, daemon=True).start()
+            exit_with_parent()
             _tell_parent(address=endpoint.address)
             serve(endpoint)
 
@@ -67,6 +76,9 @@ def _tell_parent(**status: str) -> None:
     os.write(1, f"{json.dumps(status)}\n".encode())
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # returns when the parent's end closes, even if it was killed
-    os._exit(1)
+def exit_with_parent() -> None:
+    def wait() -> None:
+        os.read(0, 1)  # returns when the parent's end closes, even if it was killed
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

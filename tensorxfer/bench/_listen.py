@@ -25,7 +25,7 @@ def parse_location(text: str) -> tuple[str | None, int]:
 def host_facing(address: str) -> str:
     """This machine's address on the interface that leads to a listener."""
     try:
-        host, port = parse_location(_location_in(address))
+        host, port = parse_location(location_in(address))
         found = socket.getaddrinfo(host and host.strip("[]"), port, type=socket.SOCK_DGRAM)
         # Prefer IPv4, since the listener may not be bound to the name's IPv6 address.
         family, kind, _, _, destination = min(found, key=lambda one: one[0] != socket.AF_INET)
@@ -38,23 +38,26 @@ def host_facing(address: str) -> str:
 
 def listen(host: str | None, port: int, backend: str | None) -> None:
     with tx.Endpoint(backend, host=host, port=port, timeout=None) as endpoint:
-        print(_instructions(endpoint.address, backend), flush=True)
+        print(instructions(endpoint.address, backend), flush=True)
         wrong = serve(endpoint)
     if wrong:
         raise BenchError(f"wrong bytes arrived: {wrong}.")
     print("The run has ended. Its results are on the other side.")
 
 
-def _instructions(address: str, backend: str | None) -> str:
-    location = _location_in(address)
+def instructions(address: str, backend: str | None, workers: int = 0) -> str:
+    """Says how to connect: as the sender or, for `weights`, as each of its workers."""
+    location = location_in(address)
     # With a shared token the secret need not be shown, nor end up in a CI log.
     shared = os.environ.get("TENSORXFER_TOKEN", "").strip()
-    command = ["tensorxfer-bench", "--connect", location if shared else address]
+    command = ["tensorxfer-bench", *["weights"] * bool(workers)]
+    command += ["--connect", location if shared else address]
     if backend := backend or os.environ.get("TENSORXFER_BACKEND", "").strip():
         command += ["--backend", backend]
+    how = f"once for each worker, {workers} in all" if workers else "and any flags you like"
     lines = [
         f"Listening on {location}. On the other side, "
-        f"{'with the same TENSORXFER_TOKEN, ' if shared else ''}run this and any flags you like:",
+        f"{'with the same TENSORXFER_TOKEN, ' if shared else ''}run this {how}:",
         f"\n    {shlex.join(command)}\n",
     ]
     if _is_loopback(location.rpartition(":")[0].strip("[]")):
@@ -62,7 +65,7 @@ def _instructions(address: str, backend: str | None) -> str:
     return "\n".join(lines)
 
 
-def _location_in(address: str) -> str:
+def location_in(address: str) -> str:
     return address.strip().rpartition("@")[2].partition("/")[0]
 
 

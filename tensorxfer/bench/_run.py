@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 
 import tensorxfer as tx
 from tensorxfer.bench import _plot
@@ -33,7 +34,7 @@ def run(options: Namespace) -> None:
     deadline = time.monotonic() + _TIME_BOX_SECONDS if _is_time_boxed(options) else None
     cases = _cases(options)
     _require_outputs(options)
-    options.library = _library(options, cases)
+    options.library = choose_library(options, cases)
     variables = simulate_two_hosts() if _shares_gpu_under_nccl(options) else {}
     with contextlib.ExitStack() as stack:
         endpoint = tx.Endpoint(options.backend, host=_host(options), timeout=options.timeout)
@@ -69,7 +70,7 @@ def _uses_gpu(options: Namespace) -> bool:
     return {options.device, options.peer_device} != {CPU}
 
 
-def _library(options: Namespace, cases: list[Case]) -> str:
+def choose_library(options: Namespace, cases: Sequence[Case] = ()) -> str:
     """Fails, before anything slow is imported, if this host lacks a GPU that is asked for."""
     if not _uses_gpu(options):
         if options.library == "cupy":

@@ -11,7 +11,8 @@ from tensorxfer.bench._errors import EXPECTED, Interrupted, describe, exit_code
 from tensorxfer.bench._listen import listen
 from tensorxfer.bench._options import parse
 from tensorxfer.bench._run import run
-from tensorxfer.bench._soak.command import soak
+from tensorxfer.bench._soak.command import soak, soak_weights
+from tensorxfer.bench._weights.command import weights
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.command == "doctor":
             doctor()
         elif options.command == "soak":
-            soak(options)
+            (soak_weights if options.weights else soak)(options)
+        elif options.command == "weights":
+            weights(options)
         elif options.listen:
             host, port = options.listen
             listen(host, port, options.backend)

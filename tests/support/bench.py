@@ -20,14 +20,22 @@ ONCE = "-n 1 -w 0"
 SMALL = f"-b 80 -e 80 {ONCE}"
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+NUMPY_ALONE_SITE = "import sys; sys.modules.update(torch=None, jax=None, ml_dtypes=None)"
 
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts the command in a folder of its own, after any `prelude` of Python."""
+    """Starts the command in a folder of its own, after any `prelude` of Python.
+
+    `site` is Python that the command and each of its child processes run first.
+    """
     with contextlib.ExitStack() as stack:
 
-        def start(flags="", *, prelude=None, prefix=(), env=(), stderr=subprocess.PIPE):
+        def start(flags="", *, prelude=None, site=None, prefix=(), env=(), stderr=subprocess.PIPE):
+            if site:
+                (tmp_path / "sitecustomize.py").write_text(site)
+                path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+                env = {**dict(env), "PYTHONPATH": path}
             program = ["-m", "tensorxfer.bench"]
             if prelude:
                 entry = "from tensorxfer.bench.cli import main; sys.exit(main())"
@@ -58,6 +66,10 @@ def finish(process, code=0):
     return out, err
 
 
+def rows(out):
+    return [line.split() for line in out.splitlines() if not line.startswith("#")]
+
+
 def results(process):
     return json.loads(finish(process)[0])["results"]
 
@@ -74,6 +86,15 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def entering(host):
+    """The command that runs another on a host, with that host's /sys, where UCX looks."""
+    enter = f"nsenter --target={host.pid} --user --net --preserve-credentials unshare --mount"
+    command = [*enter.split(), "sh", "-c", 'mount -t sysfs sys /sys && exec "$@"', "sh"]
+    if error := subprocess.run([*command, "true"], capture_output=True, text=True).stderr:
+        unavailable(f"cannot mount sysfs: {error}")
+    return command
 
 
 def connect_flags(listener):

@@ -7,7 +7,6 @@ import pty
 import re
 import signal
 import socket
-import subprocess
 import time
 
 import pytest
@@ -15,7 +14,7 @@ import pytest
 from tensorxfer.bench._options import parse
 from tensorxfer.bench._sizes import parse_size
 from tensorxfer.bench.workloads import WORKLOADS
-from tests.conftest import BACKENDS, unavailable
+from tests.conftest import BACKENDS
 from tests.support import bench, two_hosts
 from tests.support.bench import (
     NO_GPU,
@@ -23,9 +22,11 @@ from tests.support.bench import (
     SMALL,
     children_of,
     connect_flags,
+    entering,
     finish,
     is_running,
     results,
+    rows,
 )
 from tests.support.remote import ROOT
 from tests.support.two_hosts import RIGHT
@@ -73,21 +74,8 @@ tx.at = other
 """
 
 
-def rows(out):
-    return [line.split() for line in out.splitlines() if not line.startswith("#")]
-
-
 def wait_for_a_row(process):
     assert any(not line.startswith("#") for line in process.stdout)
-
-
-def entering(host):
-    """The command that runs another on a host, with that host's /sys, where UCX looks."""
-    enter = f"nsenter --target={host.pid} --user --net --preserve-credentials unshare --mount"
-    command = [*enter.split(), "sh", "-c", 'mount -t sysfs sys /sys && exec "$@"', "sh"]
-    if error := subprocess.run([*command, "true"], capture_output=True, text=True).stderr:
-        unavailable(f"cannot mount sysfs: {error}")
-    return command
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 from tensorxfer.bench._soak.growth import Usage, growth
 from tensorxfer.bench._soak.plan import LAYOUTS, make_plan
 from tests.support import bench
-from tests.support.bench import children_of, finish, is_running
+from tests.support.bench import NUMPY_ALONE_SITE, children_of, finish, is_running
 
 start = bench.start
 
@@ -50,20 +50,14 @@ def leak():
 
 
 @pytest.fixture
-def soak(start, tmp_path):
+def soak(start):
     """Starts a soak, each of whose processes first runs `site`."""
-
-    def soak(flags, site=""):
-        (tmp_path / "sitecustomize.py").write_text(site)
-        path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-        return start(flags, env={"PYTHONPATH": path})
-
-    return soak
+    return lambda flags, site=None: start(flags, site=site)
 
 
 def test_a_soak_with_kills_passes_with_numpy_alone(soak):
-    site = "import sys; sys.modules.update(torch=None, jax=None, ml_dtypes=None)"
-    out, table = finish(soak("soak --messages 3000 --kills 3 --processes 3 --json -", site))
+    flags = "soak --messages 3000 --kills 3 --processes 3 --json -"
+    out, table = finish(soak(flags, NUMPY_ALONE_SITE))
     report = json.loads(out)
     assert table.endswith("# Passed: no wrong byte, hang, crash or growth.\n")
     assert report["error"] is None

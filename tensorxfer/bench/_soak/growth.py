@@ -30,14 +30,15 @@ class Usage:
         return cls(max(memory - spare, 0), int(status["Threads"]), len(os.listdir("/proc/self/fd")))
 
 
-def growth(samples: Sequence[Usage], peers: int) -> Iterator[str]:
+def growth(samples: Sequence[Usage], peers: int, spare_bytes: int = 0) -> Iterator[str]:
     """Names each resource that stays higher in the last third than it ever was in the first.
 
     The allowances are for threads that start on first use, and for links, which come and go.
     """
     if not (third := len(samples) // LEAST_SAMPLES):
         return
-    allowances = {"memory": (16 + 8 * peers) * 2**20, "threads": 3, "descriptors": 4 * peers}
+    memory = (16 + 8 * peers) * 2**20 + spare_bytes
+    allowances = {"memory": memory, "threads": 3, "descriptors": 4 * peers}
     for name, allowance in allowances.items():
         early = max(getattr(sample, name) for sample in samples[:third])
         late = min(getattr(sample, name) for sample in samples[-third:])

@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
@@ -31,7 +31,7 @@ _IDLE_STATS = {
     "queued_bytes": 0,
     "publications": 0,
 }
-_SETTLING_SECONDS = 30.0
+SETTLING_SECONDS = 30.0
 
 START, QUIESCE, CLOSE = "starting", "coming to rest", "closing"
 
@@ -47,7 +47,7 @@ class Send:
         return f"sending exchange {self.exchange}"
 
 
-Task = Send | str
+Task = Hashable  # its text says what the process is doing
 
 
 @dataclass(frozen=True)
@@ -72,22 +72,53 @@ class Lost:
 
 
 def main(backend: str | None, seed: int) -> None:
-    faulthandler.enable()
-    faulthandler.register(signal.SIGTERM, chain=True)  # how the supervisor asks where it hangs
-    _Member(backend, seed).run()
+    _Exchanger(backend, seed).run()
 
 
-class _Member:
-    def __init__(self, backend: str | None, seed: int) -> None:
+class Member:
+    """A process's endpoint, and its pipe to the supervisor."""
+
+    def __init__(self, backend: str | None, port: int = 0) -> None:
+        faulthandler.enable()
+        faulthandler.register(signal.SIGTERM, chain=True)  # how the supervisor asks where it hangs
         self._pipe, self._reporting = Connection(os.dup(0)), threading.Lock()
         self._commands: queue.SimpleQueue[Task] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
-        self._seed, self._noise = seed, make_noise(seed)
         with self._reporting_failure():
             try:
-                self._endpoint = tx.Endpoint(backend, host=LOOPBACK, timeout=None)
+                self._endpoint = tx.Endpoint(backend, host=LOOPBACK, port=port, timeout=None)
             except ValueError as error:
                 raise UsageError(describe(error)) from None
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._commands.put(self._pipe.recv())
+        os._exit(1)  # the supervisor has gone, perhaps killed
+
+    def _report(self, event: Begun | Done | Lost | BenchError) -> None:
+        with self._reporting, contextlib.suppress(OSError):
+            self._pipe.send(event)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        """Reports a failure, then waits to be killed, so that no peer reports a loss first."""
+        try:
+            yield
+            return
+        except BenchError as error:
+            self._report(error)
+        except Exception as error:
+            if not isinstance(error, tx.TransferError):
+                traceback.print_exc()
+            self._report(BenchError(f"unexpected {type(error).__name__}: {error}"))
+        threading.Event().wait()
+
+
+class _Exchanger(Member):
+    def __init__(self, backend: str | None, seed: int) -> None:
+        super().__init__(backend)
+        self._seed, self._noise = seed, make_noise(seed)
 
     def run(self) -> None:
         with self._reporting_failure():
@@ -123,36 +154,12 @@ class _Member:
 
     def _quiesce(self) -> Usage:
         """Waits until the endpoint is idle, since a killed peer's messages may be in flight."""
-        deadline = time.monotonic() + _SETTLING_SECONDS
+        deadline = time.monotonic() + SETTLING_SECONDS
         while (held := {name: self._endpoint.stats()[name] for name in _IDLE_STATS}) != _IDLE_STATS:
             if time.monotonic() > deadline:
                 raise BenchError(f"leak: at rest, stats() has {held} in place of {_IDLE_STATS}.")
             time.sleep(0.01)
         return Usage.here(self._endpoint)
 
-    def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                self._commands.put(self._pipe.recv())
-        os._exit(1)  # the supervisor has gone, perhaps killed
-
     def _report_loss(self, peer: str | None, what: str) -> None:
         self._report(Lost(peer and str(peer), what))
-
-    def _report(self, event: Begun | Done | Lost | BenchError) -> None:
-        with self._reporting, contextlib.suppress(OSError):
-            self._pipe.send(event)
-
-    @contextlib.contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
-        """Reports a failure, then waits to be killed, so that no peer reports a loss first."""
-        try:
-            yield
-            return
-        except BenchError as error:
-            self._report(error)
-        except Exception as error:
-            if not isinstance(error, tx.TransferError):
-                traceback.print_exc()
-            self._report(BenchError(f"unexpected {type(error).__name__}: {error}"))
-        threading.Event().wait()
