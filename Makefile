@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.cu')
-PTX := csrc/transport/common/cuda/gather.ptx.inc
+CUDA := csrc/transport/common/cuda
+KERNELS := $(basename $(notdir $(wildcard $(CUDA)/*.cu)))
 NATIVE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 
 # The tests start hundreds of processes, so bytecode is cached. pip would compile far more than is used.
@@ -52,7 +53,9 @@ lint: build .venv/dev
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS)
 	$(BIN)/python -m nanobind.stubgen -q -m tensorxfer._core -o build/_core.pyi
 	diff tensorxfer/_core.pyi build/_core.pyi  # if they differ, run `make stubs`
-	$(BIN)/python csrc/transport/common/cuda/to_ptx.py | diff -q $(PTX) -  # and here, `make ptx`
+	for kernel in $(KERNELS); do \
+	    $(BIN)/python $(CUDA)/to_ptx.py $$kernel.cu | diff -q $(CUDA)/$$kernel.ptx.inc - || exit; \
+	done  # and here, `make ptx`
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only
@@ -63,7 +66,9 @@ stubs: build
 	$(BIN)/python -m nanobind.stubgen -q -m tensorxfer._core -o tensorxfer/_core.pyi
 
 ptx: .venv/dev
-	$(BIN)/python csrc/transport/common/cuda/to_ptx.py >$(PTX)
+	for kernel in $(KERNELS); do \
+	    $(BIN)/python $(CUDA)/to_ptx.py $$kernel.cu >$(CUDA)/$$kernel.ptx.inc || exit; \
+	done
 
 build: .venv/built  ## setup.py compiles only what has changed
 	@$(BIN)/python setup.py -q build_ext --inplace

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "memory/delta.h"
+#include "transport/common/cuda/changes.h"
 
 namespace tx {
 namespace {
@@ -54,6 +55,8 @@ bool apply_delta(const HostArray<const uint32_t>& entries, const HostArray<uint8
 void bind_deltas(nb::module_& module) {
   auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
   module.def("find_changes", find_changes, exact("old"), exact("new"), exact("mask"), Unlocked());
+  module.def("find_changes_on_gpu", cuda::find_changes, nb::arg("device"), nb::arg("old"),
+             nb::arg("new"), nb::arg("mask"), nb::arg("size"), Unlocked());
   module.def("encode_delta", encode_delta, exact("mask"), exact("spans"), exact("packed"),
              exact("out"), Unlocked());
   module.def("apply_delta", apply_delta, exact("entries"), exact("chunk"), Unlocked());

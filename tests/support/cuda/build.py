@@ -46,7 +46,8 @@ def environment(*, needs_ucx=True):
 def _built(ucx_modules):
     """Builds the libraries if needed. Returns their folder, named by a hash of the inputs."""
     headers = [header_of(package) for package in HEADERS]
-    kernel = [*ROOT.glob("csrc/transport/common/cuda/gather.*"), ROOT / "csrc/memory/index.h"]
+    cuda = ROOT / "csrc/transport/common/cuda"
+    kernel = [*cuda.glob("gather.*"), *cuda.glob("compare.*"), ROOT / "csrc/memory/index.h"]
     sources = sorted(path for path in [*HERE.iterdir(), *kernel] if path.suffix in SOURCE_SUFFIXES)
     inputs = [Path(__file__), *sources, *headers, *ucx_modules]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()

@@ -76,7 +76,12 @@ const char* stand_in_live() {
   report.add("mapped_bytes", mapped.bytes);
   report.add("streams", driver.streams.size());
   report.add("events", driver.events.size());
-  report.add("modules", driver.modules.size());
+  // The library keeps one module with the compare kernel in each context, so that one is no leak.
+  std::set<const Context*> keeping;
+  for (const auto& [_, module] : driver.modules) {
+    if (module.has_kernel("tx_compare")) keeping.insert(module.context);
+  }
+  report.add("modules", driver.modules.size() - keeping.size());
   report.add("pins", driver.pins.size());
   report.add("communicators", driver.communicators);
   return report;

@@ -54,6 +54,10 @@ struct Event {
 };
 
 struct Module {
+  bool has_kernel(const std::string& name) const {
+    return ptx.find(".entry " + name + "(") != ptx.npos;
+  }
+
   Context* context;
   std::string ptx;
 };

@@ -1,8 +1,9 @@
-// Modules, and the one kernel that they can hold: the library's own, compiled for the host.
+// Modules, and the kernels that they can hold: the library's own, compiled for the host.
 #include <type_traits>
 
 #include "memory.h"
 #include "streams.h"
+#include "transport/common/cuda/compare.h"
 #include "transport/common/cuda/gather.h"
 
 namespace stand_in {
@@ -37,16 +38,30 @@ struct {
 }  // namespace
 }  // namespace stand_in
 
-// The kernel reaches a tensor only by casting an address, so that is where each access is checked.
+// A kernel reaches a tensor only by casting an address, so that is where each access is checked.
 using stand_in::blockIdx, stand_in::threadIdx;
 #define __device__ static inline
 #define __global__
 #define reinterpret_cast stand_in::checked_cast
+#include "transport/common/cuda/compare.cu"
 #include "transport/common/cuda/gather.cu"
 #undef reinterpret_cast
 
 namespace stand_in {
 namespace {
+
+template <class Job>
+void run_grid(void (*kernel)(Job), const Job& job, uint32_t blocks, uint32_t threads) {
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(job);
+  }
+}
+
+void run_compare(tx::kernel::Comparison job, const Context* context, uint32_t blocks,
+                 uint32_t threads) {
+  loads = stores = {context};
+  run_grid(tx::kernel::tx_compare, job, blocks, threads);
+}
 
 void run_gather(tx::kernel::Job job, const Context* context, uint32_t blocks, uint32_t threads) {
   loads = stores = {context};
@@ -68,9 +83,7 @@ void run_gather(tx::kernel::Job job, const Context* context, uint32_t blocks, ui
     axis.indices = start + int64_t(CUdeviceptr(axis.indices) - table) / 8;
   }
   job.axes = host_axes.data();
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) tx::kernel::tx_gather(job);
-  }
+  run_grid(tx::kernel::tx_gather, job, blocks, threads);
 }
 
 }  // namespace
@@ -98,9 +111,7 @@ CUresult cuModuleUnload(CUmodule handle) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
   return call([&] {
-    const std::string& ptx = find(driver.modules, handle).ptx;
-    require(name == std::string("tx_gather") && ptx.find(".entry tx_gather(") != ptx.npos,
-            CUDA_ERROR_NOT_FOUND);
+    require(find(driver.modules, handle).has_kernel(name), CUDA_ERROR_NOT_FOUND);
     *function = reinterpret_cast<CUfunction>(handle);
   });
 }
@@ -118,11 +129,16 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
             CUDA_ERROR_INVALID_VALUE, "the grid or the block is empty or too large");
     require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && parameters && !extra,
             CUDA_ERROR_INVALID_VALUE, "the stand-in takes one dimension, and plain parameters");
-    auto step = [=, job = *static_cast<tx::kernel::Job*>(parameters[0])] {
-      run_gather(job, context, blocks, threads);
-      return true;
+    auto launch = [&]<class Job>(const char* name,
+                                 void (*run)(Job, const Context*, uint32_t, uint32_t)) {
+      auto step = [=, job = *static_cast<Job*>(parameters[0])] {
+        run(job, context, blocks, threads);
+        return true;
+      };
+      enqueue(stream, {name, step});
     };
-    enqueue(stream, {"tx_gather", step});
+    module.has_kernel("tx_compare") ? launch("tx_compare", run_compare)
+                                    : launch("tx_gather", run_gather);
   });
 }
 

@@ -90,6 +90,11 @@ Owned<Address> allocate(ContextPtr context, size_t size) {
   return {std::move(context), make, &Api::cuMemFree_v2};
 }
 
+Owned<Handle> load_module(ContextPtr context, const char* ptx) {
+  auto load = [&](Handle* module) { TX_CUDA(cuModuleLoadData, module, ptx); };
+  return {std::move(context), load, &Api::cuModuleUnload};
+}
+
 EventFence::~EventFence() {
   for (const auto& [context, event] : events_) context->return_event(event);
 }

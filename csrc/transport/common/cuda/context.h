@@ -92,6 +92,8 @@ class Owned {
 // Makes a non-blocking stream, which does not synchronise with the default stream.
 Owned<Handle> make_stream(ContextPtr context);
 Owned<Address> allocate(ContextPtr context, size_t size);
+// A slow call, since loading may wait for the whole device.
+Owned<Handle> load_module(ContextPtr context, const char* ptx);
 
 // A Fence made of CUDA events. One thread adds the events, and after that any thread may query.
 class EventFence final : public Fence {

@@ -101,16 +101,11 @@ class Table {
   uint32_t tiles_ = 0;
 };
 
-Owned<Handle> load_module(ContextPtr context) {
-  auto load = [](Handle* module) { TX_CUDA(cuModuleLoadData, module, kPtx); };
-  return {std::move(context), load, &Api::cuModuleUnload};
-}
-
 }  // namespace
 
 struct Stream::Kernel {
   explicit Kernel(const ContextPtr& context)
-      : module(load_module(context)), table(allocate(context, kTableBytes)) {
+      : module(load_module(context, kPtx)), table(allocate(context, kTableBytes)) {
     TX_CUDA(cuModuleGetFunction, &function, module.get(), "tx_gather");
   }
 

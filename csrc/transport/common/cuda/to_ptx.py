@@ -1,4 +1,4 @@
-"""Prints gather.cu as PTX, in a C++ string literal.
+"""Prints the named kernel's source, such as gather.cu, as PTX in a C++ string literal.
 
 It takes the oldest NVRTC that we support, since a driver refuses PTX that is newer than itself.
 """
@@ -21,7 +21,7 @@ def load_nvrtc():
     return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
 
 
-def compile_for(nvrtc, target):
+def compile_for(nvrtc, name, target):
     def text_of(kind):
         size = ctypes.c_size_t()
         getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
@@ -30,8 +30,8 @@ def compile_for(nvrtc, target):
         return text.value.decode()
 
     program = ctypes.c_void_p()
-    source = (HERE / "gather.cu").read_bytes()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"gather.cu", 0, None, None)
+    source = (HERE / name).read_bytes()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name.encode(), 0, None, None)
     options = [f"-arch={target}".encode(), b"-std=c++17", f"-I{HERE.parents[2]}".encode()]
     if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
         sys.exit(text_of("ProgramLog"))
@@ -39,8 +39,8 @@ def compile_for(nvrtc, target):
 
 
 if __name__ == "__main__":
-    nvrtc = load_nvrtc()
-    compile_for(nvrtc, CHECKED_TARGET)  # as far as machine code
-    lines = compile_for(nvrtc, PTX_TARGET).splitlines()
-    print("// Generated from gather.cu by `make ptx`.")
+    nvrtc, name = load_nvrtc(), sys.argv[1]
+    compile_for(nvrtc, name, CHECKED_TARGET)  # as far as machine code
+    lines = compile_for(nvrtc, name, PTX_TARGET).splitlines()
+    print(f"// Generated from {name} by `make ptx`.")
     print('R"ptx(', *(line for line in lines if line and line[:2] != "//"), ')ptx"', sep="\n")

@@ -7,8 +7,10 @@ import contextlib
 import ctypes
 import functools
 import threading
+import weakref
 
 OUT_OF_MEMORY, NOT_READY = 2, 600
+UNTIMED_EVENT = 2
 
 streams = set()
 """The handles of the streams that this module has created and not yet destroyed."""
@@ -95,9 +97,30 @@ def synchronize(device, stream):
 
 
 def is_idle(device, stream):
+    return _is_ready(device, "cuStreamQuery", stream)
+
+
+class Event:
+    """Marks the end of the work that is queued on a stream now."""
+
+    def __init__(self, device, stream):
+        self._device = device
+        with on(device):
+            self._handle = ask("cuEventCreate", UNTIMED_EVENT)
+            weakref.finalize(self, call, "cuEventDestroy_v2", self._handle).atexit = False
+            call("cuEventRecord", self._handle, stream)
+
+    def synchronize(self):
+        call("cuEventSynchronize", self._handle)
+
+    def query(self):
+        return _is_ready(self._device, "cuEventQuery", self._handle)
+
+
+def _is_ready(device, query, handle):
     with on(device):
         try:
-            call("cuStreamQuery", stream)
+            call(query, handle)
         except CudaError as error:
             if error.status != NOT_READY:
                 raise

@@ -84,6 +84,9 @@ class Stream:
     def query(self):
         return runtime.is_idle(self.device_index, self.cuda_stream)
 
+    def record_event(self):
+        return runtime.Event(self.device_index, self.cuda_stream)
+
     def __eq__(self, other):
         return isinstance(other, Stream) and vars(self) == vars(other)
 
@@ -199,8 +202,17 @@ def _empty_on_host(tensor):
 
 
 def _copy(target, source, non_blocking=False):
+    """As in torch, a copy within a GPU is only queued, and so is an upload that is `non_blocking`.
+
+    Any other copy to or from the host waits for the current stream.
+    """
     if source.device == target.device and _interpretation(source) == _interpretation(target):
         elements.copy(_address_view(target), _address_view(source), *_queue(target.device))
+        return target
+    dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in (target, source)]
+    has_kernel = set(dtypes) <= set(elements.CASTS) and target.is_neg() == source.is_neg()
+    if source.device == target.device and has_kernel:
+        elements.cast(_address_view(target), _address_view(source), dtypes, *_queue(target.device))
         return target
     if source.is_cuda:
         values = elements.read(_address_view(source), *_queue(source.device))
@@ -209,7 +221,9 @@ def _copy(target, source, non_blocking=False):
     if not target.is_cuda:
         return target.copy_(source)
     staged = _empty_on_host(target).copy_(source)
-    elements.write(_address_view(target), _address_view(staged), *_queue(target.device))
+    elements.write(
+        _address_view(target), _address_view(staged), *_queue(target.device), wait=not non_blocking
+    )
     return target
 
 

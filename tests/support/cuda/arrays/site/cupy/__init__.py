@@ -109,6 +109,18 @@ def asnumpy(a):
     return a.get() if isinstance(a, ndarray) else np.asarray(a)
 
 
+def copyto(dst, src, casting="same_kind"):
+    """Queues the copy on the current stream. As in CuPy, the source cannot be a NumPy array."""
+    if not isinstance(src, ndarray):
+        raise TypeError(f"Unsupported type {type(src)}")
+    if not np.can_cast(src.dtype, dst.dtype, casting):
+        raise TypeError(f"Cannot cast {src.dtype} to {dst.dtype} in {casting} casting mode")
+    if src.device == dst.device:
+        dst[...] = src
+    else:
+        dst.fill(src.get())
+
+
 def broadcast_to(array, shape):
     return array._viewed_as(np.broadcast_to(array._address_view, shape))
 

@@ -3,6 +3,10 @@ import weakref
 from tests.support.cuda.arrays import runtime
 
 
+class Event(runtime.Event):
+    done = property(runtime.Event.query)
+
+
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.device_id = -1 if null else runtime.get_device()
@@ -31,6 +35,9 @@ class Stream:
 
     def synchronize(self):
         runtime.synchronize(self._device(), self.ptr)
+
+    def record(self):
+        return Event(self._device(), self.ptr)
 
     @property
     def done(self):
