@@ -672,9 +672,13 @@ def output_of(actors, *arguments):
 @on_auto_alone
 def test_the_reward_rises_in_the_grpo_example(actors):
     output = output_of(actors, "examples/grpo.py")
-    first, *_, last = map(float, re.findall(r"reward (\S+)", output))
-    assert first < 0.3
-    assert last > 0.8
+    early, late = (
+        list(map(float, re.findall(rf"generator {number}: reward (\S+)", output)))
+        for number in range(2)
+    )
+    assert early[0] < 0.3
+    assert late[0] > 0.5, "the generator that joins late must start from the trained weights"
+    assert min(early[-1], late[-1]) > 0.8
 
 
 @pytest.mark.slow
