@@ -92,7 +92,7 @@ class Buffer:
         else:
             base.wait()
             self.wait()
-            old, new, out = map(self.library.address, (base.flat, self.flat, mask))
+            old, new, out = map(self._gpu.address, (base.flat, self.flat, mask))
             _core.find_changes_on_gpu(self.device, old, new, out, self.size)
         return self.library.to_numpy(mask)
 

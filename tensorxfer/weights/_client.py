@@ -32,7 +32,17 @@ class Client:
         self._leader_tag, self._tag = m.tag_of(name), m.tag_of(name, self.id)
         self._serials = itertools.count(1)
         self._has_sent = False
+        self._process = os.getpid()
         self.description = f'the leader of "{name}" at {redact(self._leader.strip())}'
+
+    @property
+    def is_inherited(self) -> bool:
+        """In a forked child, a lock may be held for ever by one of the parent's threads."""
+        return os.getpid() != self._process
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise Closed("This was inherited through a fork. Make a new one, on a new Endpoint.")
 
     def next_serial(self) -> int:
         return next(self._serials)

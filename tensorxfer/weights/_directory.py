@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -87,6 +88,8 @@ class Directory:
         self._newest: _Version | None = None
         self._subscribers: dict[str, _Subscriber] = {}
         self._waiting: dict[str, tuple[int, m.Ask]] = {}
+        # By host, since a subscriber that has read only from its neighbours has not seen the link.
+        self._is_slow: dict[str, bool] = {}
         self._status = m.Status(run, None, None)
 
     def handle(self, client: Client, serial: int, message: m.Message, now: float) -> None:
@@ -104,7 +107,9 @@ class Directory:
             case m.Finished(version, section):
                 if (known := self._versions.get(version)) and section in known.sections:
                     known.sections[section].finish(client.id)
-            case m.Note(applied, reading, is_fetching):
+            case m.Note(applied, reading, is_fetching, is_slow):
+                if is_slow is not None:
+                    self._is_slow[host_id(client.address)] = is_slow
                 if not is_fetching:
                     self._waiting.pop(client.id, None)
                 self._subscriber(client, now).applied = applied
@@ -133,12 +138,15 @@ class Directory:
         return ranks + [subscriber.client for subscriber in self._subscribers.values()]
 
     def applied(self) -> dict[str, int | None]:
-        """Each subscriber's version, or None if that is not one of this run's."""
-        versions = {}
+        """The lowest version at each address, or None if one there has none of this run's."""
+        by_address = defaultdict(list)
         for subscriber in self._subscribers.values():
             run, _, number = (subscriber.applied or "").partition("/")
-            versions[redact(subscriber.client.address)] = int(number) if run == self._run else None
-        return versions
+            by_address[redact(subscriber.client.address)].append(
+                int(number) if run == self._run else -math.inf
+            )
+        lowest = {address: min(versions) for address, versions in by_address.items()}
+        return {address: n if isinstance(n, int) else None for address, n in lowest.items()}
 
     # Trainer ranks
 
@@ -249,7 +257,9 @@ class Directory:
         client = self._subscriber(self._subscribers[client_id].client, now).client
         newest.readers.add(client_id)
         layouts = None if ask.layout_id == newest.layout_id else newest.layouts
-        offer = m.Offer(newest.id, newest.number, self._deltas, newest.layout_id, layouts)
+        is_slow = self._is_slow.get(host_id(client.address), False)
+        use_deltas = is_slow if self._deltas == "auto" else bool(self._deltas)
+        offer = m.Offer(newest.id, newest.number, use_deltas, newest.layout_id, layouts)
         self.outbox.append((client, serial, offer))
 
     def _set_reading(self, client_id: str, reading: str | None) -> None:

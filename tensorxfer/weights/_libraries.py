@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
@@ -21,20 +22,25 @@ Bytes = NDArray[np.uint8]
 Device = int | None
 """A GPU's ordinal, or None for the host."""
 
-Description = tuple[str, int, Device, Hashable]
-"""An array's dtype, item size and device, and a key that is equal for the same view of memory."""
-
 Viewer = Callable[..., Any]
 """Takes a position in bytes, a shape and optionally strides in bytes, and returns a view."""
+
+_NOT_DENSE = "is a sparse, nested or quantized tensor. Give its dense parts."
 
 
 class Library(Protocol):
     views_host_memory: bool
 
-    def describe(self, array: Any, writable: bool) -> Description:
-        """Raises TypeError or ValueError, with a text that follows the array's name."""
+    def inspect(self, array: Any) -> tuple[Hashable, int, float]:
+        """Returns the array's form, its address, and how many bytes its memory has from there on.
 
-    def address(self, array: Any) -> int: ...
+        Arrays of equal form and address are the same view. Like `describe`, it raises TypeError or
+        ValueError with a text that follows the array's name.
+        """
+
+    def describe(self, array: Any, writable: bool) -> tuple[str, Device, int]:
+        """Returns what follows from the form: the dtype, the device, and the bytes it spans."""
+
     def dtype(self, name: str) -> Any: ...
     def viewer(self, flat: Any, dtype: str) -> Viewer: ...
     def part(self, array: Any, index: tuple[slice, ...]) -> Any: ...
@@ -45,6 +51,7 @@ class Library(Protocol):
 
 
 class GpuLibrary(Library, Protocol):
+    def address(self, array: Any) -> int: ...
     def current_device(self) -> int: ...
     def set_device(self, device: int) -> None: ...
     def empty(self, size: int, device: int) -> Any: ...
@@ -59,14 +66,14 @@ class GpuLibrary(Library, Protocol):
 class NumPy:
     views_host_memory = True
 
-    def describe(self, array: NDArray[Any], writable: bool) -> Description:
+    def inspect(self, array: Any) -> tuple[Hashable, int, float]:
+        form = array.dtype, array.shape, array.strides, array.flags.writeable
+        return form, array.ctypes.data, math.inf
+
+    def describe(self, array: Any, writable: bool) -> tuple[str, Device, int]:
         if writable:
             _check_writable(array.flags.writeable, array.shape, array.strides)
-        dtype = _name_of(array.dtype)
-        return dtype, array.itemsize, None, (array.ctypes.data, array.strides, dtype)
-
-    def address(self, array: NDArray[Any]) -> int:
-        return int(array.ctypes.data)
+        return _name_of(array.dtype), None, array.nbytes
 
     def dtype(self, name: str) -> np.dtype[Any]:
         if name not in _numpy_dtypes:
@@ -97,20 +104,31 @@ class Torch:
 
     def __init__(self) -> None:
         self._torch = importlib.import_module("torch")
-        self._names = functools.cache(lambda dtype: str(dtype).removeprefix("torch."))
 
-    def describe(self, array: Any, writable: bool) -> Description:
-        if array.layout is not self._torch.strided or array.is_nested or array.is_quantized:
-            raise TypeError("is a sparse, nested or quantized tensor. Give its dense parts.")
-        if not array.untyped_storage().data_ptr() and array.numel():
-            raise ValueError("has no memory: it is on the meta device, or its storage was freed.")
-        if not (array.is_cpu or array.is_cuda):
+    def inspect(self, array: Any) -> tuple[Hashable, int, float]:
+        try:
+            dtype = array.dtype
+            form = dtype, array.shape, array.stride(), array.device, array.is_conj(), array.is_neg()
+            room = array.untyped_storage().nbytes() - array.storage_offset() * dtype.itemsize
+            return form, array.data_ptr(), room
+        except (RuntimeError, NotImplementedError):
+            raise TypeError(_NOT_DENSE) from None
+
+    def describe(self, array: Any, writable: bool) -> tuple[str, Device, int]:
+        if array.is_quantized:
+            raise TypeError(_NOT_DENSE)
+        if not (array.is_cpu or array.is_cuda or array.is_meta):
             raise TypeError(f"is on {array.device}, neither the host nor CUDA.")
-        dtype, strides, device = array.dtype, array.stride(), array.get_device()
+        shape, strides = array.shape, array.stride()
         if writable:
-            _check_writable(True, array.shape, strides)
-        key = array.data_ptr(), strides, dtype, array.is_conj(), array.is_neg()
-        return self._names(dtype), dtype.itemsize, None if device < 0 else device, key
+            _check_writable(True, shape, strides)
+        last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+        reach = (last + 1) * array.itemsize if array.numel() else 0
+        return (
+            str(array.dtype).removeprefix("torch."),
+            array.device.index if array.is_cuda else None,
+            reach,
+        )
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
@@ -139,7 +157,11 @@ class Torch:
     def copy(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
         # This mode allows writes to parameters and to inference tensors alike.
         with self._torch.inference_mode():
-            self._torch._foreach_copy_(targets, sources)
+            if not any(target.is_conj() or target.is_neg() for target in targets):
+                self._torch._foreach_copy_(targets, sources)
+            else:
+                for target, source in zip(targets, sources, strict=True):
+                    target.copy_(source)
 
     def current_device(self) -> int:
         return int(self._torch.cuda.current_device())
@@ -169,12 +191,14 @@ class CuPy(NumPy):
     def __init__(self) -> None:
         self._cupy = importlib.import_module("cupy")
 
-    def describe(self, array: Any, writable: bool) -> Description:
+    def inspect(self, array: Any) -> tuple[Hashable, int, float]:
+        return (array.device.id, array.dtype, array.shape, array.strides), array.data.ptr, math.inf
+
+    def describe(self, array: Any, writable: bool) -> tuple[str, Device, int]:
         if writable:
             _check_writable(True, array.shape, array.strides)
-        dtype = _name_of(array.dtype)
         device = max(array.device.id, 0)  # an empty array may have none
-        return dtype, array.itemsize, device, (array.data.ptr, array.strides, dtype)
+        return _name_of(array.dtype), device, array.nbytes
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
@@ -260,9 +284,9 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 
 def _dtype_in(module: Any, name: str) -> Any:
-    if not hasattr(module, name):
+    if (dtype := getattr(module, name, None)) is None:
         raise ValueError(f"cannot be cast to {name}: {module.__name__} has no such dtype.")
-    return getattr(module, name)
+    return dtype
 
 
 def _check_writable(writable: bool, shape: Shape, strides: Shape) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Deltas = bool | Literal["auto"]
+_LONGEST_NAME = 1000  # with 4 bytes for each character, it still fits a tag
 
 # Between a trainer rank and the leader.
 
@@ -68,7 +69,7 @@ class Ask(NamedTuple):
 class Offer(NamedTuple):
     version: str
     number: int
-    deltas: Deltas
+    use_deltas: bool
     layout_id: str
     layouts: list[bytes] | None
     """Each rank's, unless the subscriber has them."""
@@ -114,6 +115,8 @@ class Note(NamedTuple):
     reading: str | None
     is_fetching: bool
     """Whether its last Ask, if that has no answer yet, still stands."""
+    is_slow: bool | None = None
+    """Whether a delta would have been faster, if a full transfer has just crossed a network."""
 
 
 # A subscriber that reads from the ranks asks for deltas through the leader.
@@ -184,4 +187,6 @@ def tag_of(name: str, client: str = "") -> str:
     """The tag of the messages for the leader of these weights, or for one of its clients."""
     if not isinstance(name, str):
         raise TypeError(f"name is a str, not a {type(name).__name__}.")
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(f"name has {len(name)} characters; it may have up to {_LONGEST_NAME}.")
     return f"tensorxfer.weights/{client}/{name}"

@@ -175,7 +175,7 @@ def _section(place: object, reads: list[Read], has_ties: bool) -> Section:
     reads = _ordered(reads)
     limit = min(max(_size(reads) // _CHUNKS_PER_SECTION, _SMALLEST_CHUNK), _LARGEST_CHUNK)
     signature = _layout.digest(
-        repr([(source.ranks[0], source.slots[0], *box) for source, box, _ in reads]).encode()
+        repr([(source.ranks, source.slots[0], *box) for source, box, _ in reads]).encode()
     )
     queues = [
         list(_chunks(ranks, same, limit))

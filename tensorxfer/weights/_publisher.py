@@ -2,38 +2,22 @@
 
 from __future__ import annotations
 
-import operator
-import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from tensorxfer import system
 from tensorxfer.endpoint import Endpoint
-from tensorxfer.errors import BackendUnavailable
 from tensorxfer.transfer import Timeout
 from tensorxfer.weights import _libraries, _runtime
 from tensorxfer.weights import _messages as m
+from tensorxfer.weights._arguments import cast_to, integer, parse_device
 from tensorxfer.weights._buffer import Place
 from tensorxfer.weights._client import Client
 from tensorxfer.weights._leader import Leader
 from tensorxfer.weights._rank import Rank
 from tensorxfer.weights._runtime import Deadline
 from tensorxfer.weights._snapshots import Format, Storage, busiest_place
-from tensorxfer.weights._state import Cast, State
-
-_FLOATING = ("float", "bfloat")
-_DTYPE_ALIASES = {
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "half": "float16",
-    "fp32": "float32",
-    "float": "float32",
-    "fp64": "float64",
-    "double": "float64",
-}
+from tensorxfer.weights._state import State
 
 
 class Publisher:
@@ -67,16 +51,16 @@ class Publisher:
         keep: int = 2,
         deltas: m.Deltas = "auto",
     ) -> None:
-        rank, world_size = _integer("rank", rank, 0), _integer("world_size", world_size, 1)
+        rank, world_size = integer("rank", rank, 0), integer("world_size", world_size, 1)
         if rank >= world_size:
             raise ValueError(f"rank is {rank}, but world_size is {world_size}.")
         if rank and leader is None:
             raise ValueError(f"Rank {rank} needs leader=, which is the address of rank 0.")
         if deltas not in (True, False, "auto"):
             raise ValueError(f'deltas is {deltas!r}; it can be True, False or "auto".')
-        keep, deltas = _integer("keep", keep, 1), "auto" if deltas == "auto" else bool(deltas)
+        keep, deltas = integer("keep", keep, 1), "auto" if deltas == "auto" else bool(deltas)
         self._ep, self._name = ep, name
-        self._cast, self._device = _cast_to(dtype), _parse_device(device)
+        self._cast, self._device = cast_to(dtype), parse_device(device)
         self._format: Format | None = None
         self._version: int | None = None
         self._lock = _runtime.Condition()
@@ -96,10 +80,10 @@ class Publisher:
         for a subscriber. The timeout matters only if this rank is more than `keep` versions ahead
         of another, and the leader does not answer.
         """
-        version = _integer("version", version)
-        deadline = Deadline(self._ep, timeout, self._rank.check)
+        version = integer("version", version)
+        began, deadline = _runtime.now(), Deadline(self._ep, timeout, self._rank.check)
+        self._rank.check()
         with self._lock:
-            self._rank.check()
             if self._version is not None and version <= self._version:
                 raise ValueError(
                     f"version is {version}, but versions have to rise, and this Publisher has "
@@ -114,7 +98,7 @@ class Publisher:
                 storage = Storage(self._format)
             storage.fill(flat.tensors)
             self._version = version
-            self._rank.add(version, storage, deadline)
+            self._rank.add(version, storage, began, deadline)
 
     def subscribers(self) -> dict[str, int | None]:
         """The version that each living subscriber has applied, by its address without the secret.
@@ -134,7 +118,7 @@ class Publisher:
         """Withdraws this rank's snapshots, even if they are being read. The endpoint stays open."""
         self._stop()
         for part in self._parts:
-            part.thread.join()
+            part.thread.join()  # in a forked child, the thread counts as ended
 
     def __enter__(self) -> Publisher:
         return self
@@ -164,52 +148,3 @@ class Publisher:
 def _stop(parts: list[Leader | Rank]) -> None:
     for part in parts:
         part.stop()
-
-
-def _integer(name: str, value: Any, least: int | None = None) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} is an int, not a {type(value).__name__}.") from None
-    if least is not None and number < least:
-        raise ValueError(f"{name} is {number}; it must be {least} or more.")
-    return int(number)
-
-
-def _cast_to(dtype: Any) -> Cast:
-    by_name, for_all = {}, None
-    if isinstance(dtype, Mapping):
-        by_name = {name: _dtype_name(one) for name, one in dtype.items() if one is not None}
-    elif dtype is not None:
-        for_all = _dtype_name(dtype)
-    return lambda name, own: (
-        (by_name.get(name, for_all) or own) if own.startswith(_FLOATING) else own
-    )
-
-
-def _dtype_name(dtype: Any) -> str:
-    if isinstance(dtype, (str, _libraries.class_named("torch", "dtype"))):
-        name = str(dtype).strip().lower().removeprefix("torch.")
-        name = _DTYPE_ALIASES.get(name, name)
-    else:
-        name = str(np.dtype(dtype))
-    if not name.startswith(_FLOATING):
-        raise ValueError(f"dtype is {dtype!r}, which is no floating dtype such as bfloat16.")
-    return name
-
-
-def _parse_device(device: Any) -> str | None:
-    if device is None:
-        return None
-    ordinal = device if isinstance(device, int) else getattr(device, "id", None)  # CuPy's has one
-    text = str(device).strip().lower() if ordinal is None else f"cuda:{ordinal}"
-    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", text)):
-        raise ValueError(f'device is {device!r}; it can be "cpu", "cuda", or the like of "cuda:1".')
-    if text != "cpu":
-        try:
-            count = len(system.cuda_info()["gpus"])
-        except BackendUnavailable as error:
-            raise BackendUnavailable(f'device="{text}": {error}. Use "cpu".') from None
-        if int(match[1] or 0) >= count:
-            raise ValueError(f'device is "{text}", but the last GPU here is "cuda:{count - 1}".')
-    return text

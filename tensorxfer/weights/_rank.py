@@ -56,6 +56,7 @@ class Rank:
                 receive.cancel()
 
     def check(self) -> None:
+        self._client.check_process()
         if self._stopping:
             raise Closed("This Publisher is closed.")
         if self._error:
@@ -93,11 +94,12 @@ class Rank:
         is_old = complete is not None and version < complete
         return is_old or version == self._dropping or not self._connected
 
-    def add(self, version: int, storage: Storage, deadline: Deadline) -> None:
+    def add(self, version: int, storage: Storage, began: float, deadline: Deadline) -> None:
+        """The snapshot dates from when `publish` began, since its values are as old as that."""
         with self._lock:
             self.check()
             ticket = str(self._ep.publish(storage.published))
-            self._held[version] = Snapshot(version, storage, ticket, _runtime.now())
+            self._held[version] = Snapshot(version, storage, ticket, began)
             serial = self._report()
             patience = _runtime.SILENCE if self._rank == 0 else _ACKNOWLEDGEMENT
             self._silent = not self._lock.wait_for(

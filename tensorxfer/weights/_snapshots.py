@@ -38,13 +38,16 @@ class Format:
 
     def __init__(self, state: State, place: Place) -> None:
         self.layout, self.places, self.place = state.layout, state.places, place
+        self._outline = state.outline
         self.encoded = _layout.encode(self.layout)
         self.id = _layout.digest(self.encoded)
         *self.positions, self.size = _layout.positions(self.layout)
         self.slots = list({block.slot: block for block in self.layout}.values())
 
     def fits(self, state: State) -> bool:
-        return state.layout == self.layout and state.places == self.places
+        if state.outline != self._outline:  # perhaps only the strides have changed
+            return state.layout == self.layout and state.places == self.places
+        return True
 
 
 def busiest_place(state: State) -> Place | None:

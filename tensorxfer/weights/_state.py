@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,8 @@ class Shard:
         if not hasattr(tensor, "shape") or isinstance(tensor, Shard):
             raise TypeError(f"A Shard takes a tensor, not a {type(tensor).__name__}.")
         shape, offset = _integers("shape", shape), _integers("offset", offset)
-        _check_fits(tuple(tensor.shape), shape, offset)
+        if problem := _misfit(tuple(tensor.shape), shape, offset):
+            raise ValueError(f"A tensor {problem}")
         vars(self).update(tensor=tensor, shape=shape, offset=offset)
 
     def __repr__(self) -> str:
@@ -42,31 +43,54 @@ def _integers(name: str, given: Any) -> Shape:
         raise TypeError(f"{name} is {given!r:.200}; it must have an int for each axis.") from None
 
 
-def _check_fits(extents: Shape, shape: Shape, offset: Shape) -> None:
-    if not len(extents) == len(shape) == len(offset) or not all(
+def _misfit(extents: Shape, shape: Shape, offset: Shape) -> str | None:
+    if len(extents) == len(shape) == len(offset) and all(
         0 <= start <= whole - extent
         for start, extent, whole in zip(offset, extents, shape, strict=True)
     ):
-        raise ValueError(
-            f"A tensor of shape {extents} does not fit at offset {offset} in a whole of {shape}."
-        )
+        return None
+    return f"of shape {extents} does not fit at offset {offset} in a whole of {shape}."
 
 
 Cast = Callable[[str, str], str]
 """Takes a tensor's name and dtype, and returns the dtype that it is published in."""
 
 
+class _Kind(NamedTuple):
+    """What many blocks of a model have in common, and so is checked and worked out only once."""
+
+    place: Place
+    form: Hashable
+    own_dtype: str
+    reach: int
+    """How many bytes of its storage a tensor of this form needs."""
+    shape: Shape
+    start: Shape
+    extents: Shape
+
+
 class State:
-    """A state dict as it is now. `tensors` and `places` have an entry for each slot of `layout`."""
+    """A state dict as it is now. `tensors` and `places` have an entry for each slot of `layout`.
+
+    It is made anew for each version, of perhaps 100,000 tensors. So it keeps plain lists, with no
+    new object for each tensor, which would set off the garbage collector.
+    """
 
     def __init__(self, state: Mapping[str, Any], cast: Cast | None = None) -> None:
         """Without `cast`, the tensors are to be written."""
-        self.layout: Layout = []
         self.tensors: list[Any] = []
-        self.places: list[Place] = []
         self._cast = cast
-        self._slots: dict[Hashable, int] = {}
-        self._boxes: dict[Hashable, tuple[Shape, list[tuple[Box, Box]]]] = {}
+        # For each block:
+        self._names: list[str] = []
+        self._kinds: list[_Kind] = []
+        self._dtypes: list[str] = []
+        self._slots: list[int] = []
+        self._addresses: list[int] = []
+
+        self._known_kinds: dict[Hashable, _Kind] = {}
+        self._known_specs: dict[Hashable, tuple[Shape, Shape, list[tuple[Box, Box]]]] = {}
+        self._first_at: dict[int, int] = {}  # the first block at each address
+        self._others_at: dict[Hashable, int] = {}
         argument = "state" if cast else "into"
         for name, value in items_of(state, argument):
             try:
@@ -77,12 +101,33 @@ class State:
                 key = f'"{name}"' if isinstance(name, str) else repr(name)
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"{argument}[{key}] {error}") from None
-        self._slots.clear()
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return [
+            Block(name, dtype, place.library.dtype(dtype).itemsize, shape, start, extents, slot)
+            for name, dtype, slot, (place, _, _, _, shape, start, extents) in zip(
+                self._names, self._dtypes, self._slots, self._kinds, strict=True
+            )
+        ]
+
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        return list(
+            dict(zip(self._slots, (kind.place for kind in self._kinds), strict=True)).values()
+        )
+
+    @property
+    def outline(self) -> object:
+        """If two states have equal outlines, they have equal layouts and places."""
+        return self._names, self._kinds, self._dtypes, self._slots
+
+    def has_memory_of(self, other: State) -> bool:
+        return self._addresses == other._addresses and self.outline == other.outline
 
     def _add(self, name: str, value: Any) -> None:
         if library := library_of(value):
-            shape = tuple(value.shape)
-            self._add_block(name, library, value, shape, (0,) * len(shape), shape)
+            self._add_block(name, library, value, None, None)
         elif isinstance(value, Shard):
             self._add_shard(name, value.tensor, value.shape, value.offset)
         elif isinstance(value, class_named("torch.distributed.tensor", "DTensor")):
@@ -96,7 +141,7 @@ class State:
     def _add_shard(self, name: str, tensor: Any, shape: Shape, start: Shape) -> None:
         if not (library := library_of(tensor)):
             library, tensor = NUMPY, self._converted(tensor)
-        self._add_block(name, library, tensor, shape, start, tuple(tensor.shape))
+        self._add_block(name, library, tensor, shape, start)
 
     def _converted(self, value: Any) -> Any:
         if not isinstance(value, (np.generic, class_named("jax", "Array"))):
@@ -108,36 +153,68 @@ class State:
         return np.asarray(value)
 
     def _add_block(
-        self, name: str, library: Library, tensor: Any, shape: Shape, start: Shape, extents: Shape
+        self, name: str, library: Library, tensor: Any, shape: Shape | None, start: Shape | None
     ) -> None:
-        dtype, itemsize, device, memory = library.describe(tensor, not self._cast)
-        if self._cast and (cast := self._cast(name, dtype)) != dtype:
-            dtype, itemsize = cast, library.dtype(cast).itemsize
-        slot = self._slots.setdefault((memory, extents, dtype), len(self.tensors))
+        form, address, room = library.inspect(tensor)
+        if not (kind := self._known_kinds.get(key := (form, shape, start))):
+            kind = self._known_kinds[key] = self._kind_of(library, tensor, form, shape, start)
+        if kind.reach and (room < kind.reach or not address):
+            raise ValueError("has no memory: it is on the meta device, or its storage has shrunk.")
+        dtype = self._cast(name, kind.own_dtype) if self._cast else kind.own_dtype
+        if dtype is not kind.own_dtype:
+            library.dtype(dtype)  # raises if the library lacks it
+
+        slot, block = len(self.tensors), len(self._names)
+        if (first := self._first_at.setdefault(address, block)) != block:
+            is_tied = self._kinds[first].form == form and self._dtypes[first] == dtype
+            others = self._others_at
+            slot = (
+                self._slots[first] if is_tied else others.setdefault((address, form, dtype), slot)
+            )
         if slot == len(self.tensors):
             self.tensors.append(tensor)
-            self.places.append(Place(library, device))
-        self.layout.append(Block(name, dtype, itemsize, shape, start, extents, slot))
+        self._names.append(name)
+        self._kinds.append(kind)
+        self._dtypes.append(dtype)
+        self._slots.append(slot)
+        self._addresses.append(address)
+
+    def _kind_of(
+        self,
+        library: Library,
+        tensor: Any,
+        form: Hashable,
+        shape: Shape | None,
+        start: Shape | None,
+    ) -> _Kind:
+        dtype, device, reach = library.describe(tensor, not self._cast)
+        extents = tuple(tensor.shape)
+        if shape is None or start is None:
+            shape, start = extents, (0,) * len(extents)
+        elif problem := _misfit(extents, shape, start):
+            raise ValueError(f"has been resized: a tensor {problem}")
+        return _Kind(Place(library, device), form, dtype, reach, shape, start, extents)
 
     def _add_dtensor(self, name: str, value: Any) -> None:
-        mesh, shape = value.device_mesh, tuple(value.shape)
-        if mesh.get_coordinate() is None:  # this process is not in the mesh
-            return
-        key = id(mesh), shape, value.placements
-        if key not in self._boxes:
-            self._boxes[key] = shard_boxes(shape, _splits(value))
-        local_shape, boxes = self._boxes[key]
-        local = _local_tensor(value)
-        # An empty shard may have any shape.
-        if tuple(local.shape) != local_shape and (local.numel() or 0 not in local_shape):
+        # DTensor's public calls for these two attributes take ten times as long.
+        spec, local = value._spec, value._local_tensor
+        if not (known := self._known_specs.get(spec)):
+            if value.device_mesh.get_coordinate() is None:  # this process is not in the mesh
+                return
+            shape = tuple(value.shape)
+            known = self._known_specs[spec] = shape, *shard_boxes(shape, _splits(value))
+        shape, local_shape, boxes = known
+        if not library_of(local) and hasattr(local, "wait"):  # a collective may still be running
+            local = local.wait()
+        if 0 in local_shape and not local.numel():  # an empty shard may have any shape
+            local, boxes = local.reshape(boxes[0][1].extents), boxes[:1]
+        elif local.shape != local_shape:
             raise ValueError(
                 f"has a local tensor of shape {tuple(local.shape)}, but its placements give this "
                 f"rank {local_shape}. Say where that tensor lies with a Shard."
             )
         for whole, part in boxes:
-            tensor = local.reshape(part.extents) if 0 in local_shape else local
-            if len(boxes) > 1 and 0 not in local_shape:
-                tensor = local.detach()[part.slices]
+            tensor = local.detach()[part.slices] if len(boxes) > 1 else local
             self._add_shard(name, tensor, shape, whole.start)
 
 
@@ -156,12 +233,6 @@ def _splits(dtensor: Any) -> Iterator[Split]:
             )
 
 
-def _local_tensor(dtensor: Any) -> Any:
-    with sys.modules["torch"].no_grad():
-        local = dtensor.to_local()
-    return local.wait() if hasattr(local, "wait") else local  # a collective may still be running
-
-
 def items_of(state: Mapping[str, Any], argument: str) -> Iterable[tuple[str, Any]]:
     if not isinstance(state, Mapping):
         raise TypeError(
@@ -169,12 +240,3 @@ def items_of(state: Mapping[str, Any], argument: str) -> Iterable[tuple[str, Any
             f"{type(state).__name__}."
         )
     return state.items()
-
-
-def address_of(value: Any) -> object:
-    """Where a value of `into` has its memory. torch can give a tensor other memory, or free it."""
-    if library := library_of(value):
-        return None if library is NUMPY else library.address(value)
-    if isinstance(value, list | tuple):
-        return [address_of(shard) for shard in value]
-    return address_of(value.tensor if isinstance(value, Shard) else _local_tensor(value))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import operator
 import signal
 import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorxfer.address import host_id
@@ -18,6 +18,7 @@ from tensorxfer.errors import Closed
 from tensorxfer.transfer import Timeout
 from tensorxfer.weights import _layout, _runtime
 from tensorxfer.weights import _messages as m
+from tensorxfer.weights._arguments import integer
 from tensorxfer.weights._client import Client
 from tensorxfer.weights._download import Download
 from tensorxfer.weights._plan import make_plan
@@ -30,6 +31,16 @@ _HISTORY = 64
 # About what finding, checking and applying a delta costs. It pays if a full transfer takes longer.
 _DELTA_RATE, _DELTA_LATENCY = 1e9, 0.02
 _LONGEST_WAIT_FOR_DELTA = 30.0
+
+
+@dataclass
+class _Totals:
+    """What one call has received."""
+
+    began: float
+    received: Counter[str] = field(default_factory=Counter)
+    used_delta: bool = False
+    used_tcp: bool = False
 
 
 class Subscriber:
@@ -73,7 +84,7 @@ class Subscriber:
         self._reading: str | None = None
         self._router: Router | None = None
         self._noted = 0.0
-        self._full_seconds = 0.0  # of the last full transfer over a network
+        self._full_seconds = 0.0  # of the last full transfer
         self._history: deque[dict[str, Any]] = deque(maxlen=_HISTORY)
         # The first is held for all of a prefetch, and the second while the staging copy is in use.
         self._fetching, self._copying = _runtime.Condition(), _runtime.Condition()
@@ -98,28 +109,29 @@ class Subscriber:
         It waits until there is a version, of `at_least` or more. If it raises, `into` still has
         the whole of `version`.
         """
-        with self._fetch(at_least, timeout):
-            return self._apply()
+        return self._fetch(at_least, timeout, and_apply=True)
 
     def prefetch(self, at_least: int | None = None, *, timeout: Timeout = ...) -> int:
         """The first half of `update`. It leaves `into` alone, so it can run beside generation."""
         self._require_staged("prefetch")
-        with self._fetch(at_least, timeout) as offer:
-            return offer.number
+        return self._fetch(at_least, timeout, and_apply=False)
 
     def apply(self) -> int:
         """The second half of `update`: copies the prefetched version to `into`, and returns its
         number. On a GPU the copy is queued on the caller's current stream."""
         self._require_staged("apply")
-        with self._copying:
-            self._check_open()
-            version = self._apply()
-        self._note()
-        return version
+        self._check_open()
+        try:
+            with self._copying:
+                return self._apply()
+        finally:
+            self._note()
 
     def close(self) -> None:
         """Stops relaying, and frees the staging copy. The endpoint stays open."""
         self._closed = True
+        if self._client.is_inherited:
+            return
         with self._fetching, self._copying:
             self._leave()
             self._stagings, self._fetched = [], None
@@ -138,37 +150,46 @@ class Subscriber:
             raise ValueError(f"{method} needs a staging copy, but staged is False. Call update.")
 
     def _check_open(self) -> None:
+        self._client.check_process()
         if self._closed:
             raise Closed("This Subscriber is closed.")
 
-    @contextlib.contextmanager
-    def _fetch(self, at_least: int | None, timeout: Timeout) -> Iterator[m.Offer]:
-        """Fetches the newest version, and holds the staging copy for the caller's block."""
-        at_least = None if at_least is None else operator.index(at_least)
+    def _fetch(self, at_least: int | None, timeout: Timeout, and_apply: bool) -> int:
+        at_least = None if at_least is None else integer("at_least", at_least)
         deadline = Deadline(self._ep, timeout, self._check_open)
         deadline.waiting_for = "another thread's update"
-        while not self._fetching.acquire(timeout=min(deadline.left(), _runtime.TICK)):
-            deadline.next_wait()
-        try:
+        self._check_open()
+        with contextlib.ExitStack() as at_end:
+            while not self._fetching.acquire(timeout=min(deadline.left(), _runtime.TICK)):
+                deadline.next_wait()
+            at_end.callback(self._fetching.release)
+            at_end.callback(self._end_fetch)
             self._is_fetching, deadline.on_tick = True, self._on_tick
-            received, used_delta, began = Counter[str](), False, None
-            while True:
+            offer = self._ask(at_least, deadline)
+            totals = _Totals(_runtime.now())
+            at_end.enter_context(self._copying)
+            while not self._stage(offer, totals, deadline):
                 offer = self._ask(at_least, deadline)
-                began = _runtime.now() if began is None else began
-                with self._copying, contextlib.suppress(VersionGone):
-                    self._plan_for(offer)
-                    if not self._staged:
-                        self._refresh_target()
-                    for staging in self._stagings:
-                        used_delta |= self._download(staging, offer, received, deadline)
-                    self._fetched, self._reading = offer, None
-                    yield offer
-                    break
-            self._record(offer, _runtime.now() - began, received, used_delta)
-        finally:
-            self._is_fetching, self._reading = False, None
-            self._note()
-            self._fetching.release()
+            at_end.callback(self._record, offer, totals)
+            return self._apply() if and_apply else offer.number
+
+    def _end_fetch(self) -> None:
+        self._is_fetching, self._reading = False, None
+        self._note()
+
+    def _stage(self, offer: m.Offer, totals: _Totals, deadline: Deadline) -> bool:
+        """Returns False if the trainer has dropped the version meanwhile."""
+        self._plan_for(offer)
+        if not self._staged:
+            self._refresh_target()
+        try:
+            for staging in self._stagings:
+                if staging.version != offer.version:
+                    self._download(staging, offer, totals, deadline)
+        except VersionGone:
+            return False
+        self._fetched = offer
+        return True
 
     def _ask(self, at_least: int | None, deadline: Deadline) -> m.Offer:
         self._check_open()
@@ -194,16 +215,13 @@ class Subscriber:
         self._layout_id, self._positions = offer.layout_id, list(map(_layout.positions, layouts))
 
     def _download(
-        self, staging: Staging, offer: m.Offer, received: Counter[str], deadline: Deadline
-    ) -> bool:
-        """Adds the bytes that it moves to `received`, and returns whether it used a delta."""
-        if staging.version == offer.version:
-            return False
+        self, staging: Staging, offer: m.Offer, totals: _Totals, deadline: Deadline
+    ) -> None:
         download = self._downloads.get(staging)
         if not download or download.version != offer.version:
             if download:
                 download.stop_relay()
-            base = staging.version if self._wants_delta(offer) else None
+            base = staging.version if offer.use_deltas else None
             download = self._downloads[staging] = Download(self._ep, staging, offer.version, base)
         patience = min(_runtime.SILENCE + self._full_seconds, _LONGEST_WAIT_FOR_DELTA)
         self._router = Router(self._ep, self._client, download, self._positions, patience, deadline)
@@ -215,15 +233,10 @@ class Subscriber:
             raise
         finally:
             self._router = None
-            received += download.received
+            totals.received += download.received
+            totals.used_delta |= download.used_delta
+            totals.used_tcp |= download.used_tcp
             download.received.clear()
-        return download.used_delta
-
-    def _wants_delta(self, offer: m.Offer) -> bool:
-        if offer.deltas != "auto":
-            return bool(offer.deltas)
-        size = sum(staging.section.size for staging in self._stagings)
-        return self._full_seconds > _DELTA_LATENCY + size / _DELTA_RATE
 
     def _on_tick(self) -> None:
         self._check_open()
@@ -232,23 +245,26 @@ class Subscriber:
         if self._reading and _runtime.now() - self._noted > _runtime.SILENCE:
             self._note()
 
-    def _note(self) -> None:
+    def _note(self, is_slow: bool | None = None) -> None:
         self._noted = _runtime.now()
         if not self._closed:
-            self._client.tell(m.Note(self._target.version_id, self._reading, self._is_fetching))
+            note = m.Note(self._target.version_id, self._reading, self._is_fetching, is_slow)
+            self._client.tell(note)
 
-    def _record(self, offer: m.Offer, seconds: float, received: Counter[str], delta: bool) -> None:
-        size = received.total()
-        record = {"version": offer.number, "seconds": seconds, "bytes": size, "delta": delta}
-        self._history.append({**record, "sources": dict(received)})
+    def _record(self, offer: m.Offer, totals: _Totals) -> None:
+        seconds, size = _runtime.now() - totals.began, totals.received.total()
+        record = {"version": offer.number, "seconds": seconds, "bytes": size}
+        self._history.append(
+            {**record, "delta": totals.used_delta, "sources": dict(totals.received)}
+        )
         if size:
             _runtime.log(logging.INFO, "Fetched weights: %s", self._history[-1])
-        if size and not delta:
-            here = host_id(self._ep.address)
-            is_local = all(host_id(source) == here for source in received)
-            if not is_local or any(download.used_tcp for download in self._downloads.values()):
-                whole = sum(staging.section.size for staging in self._stagings)
-                self._full_seconds = seconds * whole / size
+        if size and not totals.used_delta:
+            whole = sum(staging.section.size for staging in self._stagings)
+            self._full_seconds = seconds * whole / size
+            hosts = set(map(host_id, totals.received))
+            if totals.used_tcp or hosts != {host_id(self._ep.address)}:
+                self._note(self._full_seconds > _DELTA_LATENCY + whole / _DELTA_RATE)
 
     def _refresh_target(self) -> None:
         if self._target.refresh():
