@@ -28,7 +28,10 @@ _JOB_FLAGS = {*_JOB_DEFAULTS, "tp"}
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
-    options = parser.parse_args(argv)
+    try:  # the flags of weights would make abbreviations such as --step and --work ambiguous
+        options = _parser(with_weights=False).parse_args(argv, parser.parse_args([]))
+    except UsageError:
+        options = parser.parse_args(argv)
     given = {name for name, value in vars(options).items() if value != parser.get_default(name)}
     if options.command == "doctor" and given != {"command"}:
         raise UsageError("doctor takes no flags: it tries every route.")
@@ -83,7 +86,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message.rstrip('.')}. See --help.")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(with_weights: bool = True) -> argparse.ArgumentParser:
     workloads = (f"  {w.name:<9}{w.summary}" for w in ALL_WORKLOADS.values())
     parser = _Parser(
         prog="tensorxfer-bench",
@@ -91,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
         description=_DESCRIPTION,
         epilog="\n".join(["workloads:", *workloads]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=with_weights,
     )
     parser.add_argument(
         "command",
@@ -143,6 +147,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--connect", "ADDRESS", str, "send to a listener: what it printed, or HOST:PORT")
     add("--timeout", "SECONDS", _above(0), "how long to wait for the receiver (60)", default=60.0)
 
+    add = group("soak, which also takes --backend, --json and --timeout")
+    add("--messages", "N", _count(1), "how many to check, at least (100000)", default=100_000)
+    add("--kills", "N", _count(0), "how many processes to kill and replace (20)", default=20)
+    add("--processes", "N", _count(SURVIVORS), "how many run at a time (4)", default=4)
+    add("--seed", "N", _count(0), "decides what is sent (0)", default=0)
+    if not with_weights:
+        return parser
+    text = (
+        "soak weight sync, with --kills faults; takes the flags of weights from --size to --steps"
+    )
+    parser.add_argument("--weights", action="store_true", help=text)
+
     add = group("weights, which also takes the flags for two hosts, --backend, --device and --json")
     add("--size", "SIZE", parse_size, "the model's, in float16 (32M)")
     add("--trainers", "N", _count(1), "how many trainer ranks (2)")
@@ -151,16 +167,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--changed", "SHARE", _share, "the share of elements that a step changes (0.01)")
     add("--steps", "N", _count(1), "how many versions to publish (5)")
     add("--deltas", "WHEN", str, "auto, on or off (auto)", choices=DELTAS)
-
-    add = group("soak, which also takes --backend, --json and --timeout")
-    add("--messages", "N", _count(1), "how many to check, at least (100000)", default=100_000)
-    add("--kills", "N", _count(0), "how many processes to kill and replace (20)", default=20)
-    add("--processes", "N", _count(SURVIVORS), "how many run at a time (4)", default=4)
-    add("--seed", "N", _count(0), "decides what is sent (0)", default=0)
-    text = (
-        "soak weight sync, with --kills faults; takes the flags of weights from --size to --steps"
-    )
-    parser.add_argument("--weights", action="store_true", help=text)
     return parser
 
 

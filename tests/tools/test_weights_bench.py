@@ -169,3 +169,11 @@ def test_what_cannot_be_done_is_refused_before_the_run(start, flags, message):
     out, err = finish(start(f"weights {flags}", env=NO_GPU, site=NUMPY_ALONE_SITE), code=2)
     assert message in err
     assert out == ""
+
+
+def test_the_flags_of_weights_make_no_abbreviation_of_another_flag_ambiguous():
+    from tensorxfer.bench._options import parse
+
+    assert parse(["--step", "4", "--ch", "0", "--t", "9"]).stepfactor == 4
+    assert parse(["--work", "weights"]).workloads == ["weights"]
+    assert parse(["weights", "--steps", "4"]).steps == 4
