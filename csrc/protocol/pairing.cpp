@@ -142,10 +142,10 @@ std::string canonical_key(const Manifest& manifest, uint32_t key) {
   return identity;
 }
 
-std::string canonical_key(int64_t key) {
-  std::string identity;
-  Writer(identity).put(Kind::kInt).put(key);
-  return identity;
+std::optional<int64_t> integer_key(const Manifest& manifest, uint32_t key) {
+  const std::string identity = canonical_key(manifest, key);
+  Reader in(identity);
+  return in.get<Kind>() == Kind::kInt ? std::optional(in.get<int64_t>()) : std::nullopt;
 }
 
 std::vector<Pair> pair_up(const Manifest& message, const Manifest& into, const char* name) {

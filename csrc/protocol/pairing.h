@@ -3,6 +3,7 @@
 // These are pure functions, which any thread may call.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "protocol/manifest.h"
@@ -15,9 +16,10 @@ struct Pair {
 };
 
 // Returns a string that is the same for equal dict keys, even from different manifests. The key is
-// given as the index of its node, or as an integer.
+// given as the index of its node.
 std::string canonical_key(const Manifest& manifest, uint32_t key);
-std::string canonical_key(int64_t key);
+// Returns the integer that the key equals, if there is one.
+std::optional<int64_t> integer_key(const Manifest& manifest, uint32_t key);
 
 // Returns the pairs, in the message's order. Dicts match by key, whatever their order or type;
 // lists and tuples match each other; any plain leaf matches any other, and a kCustom node that

@@ -3,12 +3,51 @@
 #include <algorithm>
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "protocol/pairing.h"
 #include "protocol/wire.h"
 
 namespace tx {
 namespace {
+
+// Finds the entries of a dict by key, or those of a list or tuple by position.
+class Entries {
+ public:
+  Entries(const Manifest& manifest, uint32_t index)
+      : node_(manifest.nodes[index]), first_(index + 1) {
+    const std::vector<Node>& nodes = manifest.nodes;
+    if (node_.kind == Kind::kDict) {
+      for (uint32_t key = first_; key < node_.end; key = nodes[nodes[key].end].end) {
+        by_key_.emplace(canonical_key(manifest, key), nodes[key].end);
+      }
+    } else if (node_.end - first_ != node_.value) {
+      by_position_.reserve(node_.value);
+      for (uint32_t child = first_; child < node_.end; child = nodes[child].end) {
+        by_position_.push_back(child);
+      }
+    }
+  }
+
+  // Returns the entry's node, or nothing if there is no such entry or it has been taken before.
+  std::optional<uint32_t> take(const Manifest& selection, uint32_t key) {
+    if (node_.kind == Kind::kDict) {
+      const auto entry = by_key_.extract(canonical_key(selection, key));
+      return entry ? std::optional(entry.mapped()) : std::nullopt;
+    }
+    const uint64_t position = integer_key(selection, key).value_or(-1);
+    if (position >= node_.value || !taken_.insert(position).second) return std::nullopt;
+    return by_position_.empty() ? first_ + position : by_position_[position];
+  }
+
+ private:
+  const Node& node_;
+  const uint32_t first_;
+  std::unordered_map<std::string, uint32_t> by_key_;
+  // Empty if each entry is one node, as in a list of tensors, which then costs nothing to index.
+  std::vector<uint32_t> by_position_;
+  std::unordered_set<uint64_t> taken_;
+};
 
 // Builds a payload out of parts of another.
 class Excerpt {
@@ -102,24 +141,16 @@ class Excerpt {
 
   // Selects entries of a dict, or of a list or tuple, whose keys are then its positions.
   void select_entries(uint32_t wanted, uint32_t index) {
-    const Node &request = selection_.nodes[wanted], &node = in_.nodes[index];
-    std::unordered_map<std::string, uint32_t> entries;
-    for (uint32_t child = index + 1; child < node.end; child = in_.nodes[child].end) {
-      if (node.kind == Kind::kDict) {
-        entries.emplace(canonical_key(in_, child), in_.nodes[child].end);
-        child = in_.nodes[child].end;
-      } else {
-        entries.emplace(canonical_key(int64_t(entries.size())), child);
-      }
-    }
+    const Node& request = selection_.nodes[wanted];
+    Entries entries(in_, index);
     const uint32_t copied = add({.kind = Kind::kDict, .value = request.value});
     for (uint32_t key = wanted + 1; key < request.end;) {
       const uint32_t inner = selection_.nodes[key].end;
-      auto entry = entries.extract(canonical_key(selection_, key));
+      const std::optional<uint32_t> entry = entries.take(selection_, key);
       if (!entry)
         mismatch(inner, " is not in the value, which has ", in_.describe(index), " there");
       copy_key(key);
-      select(inner, entry.mapped());
+      select(inner, *entry);
       key = selection_.nodes[inner].end;
     }
     close(copied);

@@ -101,6 +101,26 @@ def test_slices_are_clamped_as_in_python(ep, index):
     )
 
 
+SEQUENCES = {
+    "tensors": [np.full(2, number) for number in range(37_000)],
+    "mixed": ({"a": [np.ones(2), 1]}, np.arange(3), [], "text", (np.zeros(1),), np.int8(5)),
+}
+
+
+@pytest.mark.parametrize("kind", SEQUENCES)
+def test_entries_of_a_sequence_are_selected_by_position(ep, kind):
+    entries = SEQUENCES[kind]
+    ticket = ep.publish({"before": [1, 2], "entries": entries, "after": np.ones(1)})
+    positions = [len(entries) - 1, 0, np.int64(4), True, 2]
+    got = ep.fetch(ticket, select={"entries": dict.fromkeys(positions, ...)})["entries"]
+    assert list(got) == positions
+    np.testing.assert_equal(got, {position: entries[position] for position in positions})
+    for absent in (len(entries), -1, 2**32, 2**64, -(2**63), "0", 1.0, None, (0,)):
+        with pytest.raises(tx.Mismatch, match=f"is not in the value, .* of {len(entries)} there"):
+            ep.fetch(ticket, select={"entries": {0: ..., absent: ...}})
+    ep.release(ticket)
+
+
 def test_what_is_taken_whole_keeps_its_type_and_its_ties(ep):
     ticket = ep.publish({"model": weights(), "optimizer": np.ones(9)})
     got = ep.ifetch(ticket, select={"model": ...}).wait()
