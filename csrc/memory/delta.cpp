@@ -131,17 +131,17 @@ bool may_fit_on_this_cpu(std::span<const uint8_t> mask, std::span<const Span> sp
   return may_fit(mask, spans, limit);
 }
 
-class EntryWriter {
+// Writes the low halves of entries.
+class GapWriter {
  public:
-  EntryWriter(std::span<const uint8_t> packed, std::span<uint32_t> entries)
-      : packed_(packed), entries_(entries) {}
+  explicit GapWriter(std::span<uint32_t> entries) : entries_(entries) {}
 
   // Adds the entry of a word unless it has one. Returns false if the entries are full.
   bool add(size_t word) {
     while (next_ <= word) {
       if (count_ == entries_.size()) return false;
       const size_t gap = std::min(word - next_, kLongestGap);
-      entries_[count_++] = gap | uint32_t(value_of(next_ + gap)) << 16;
+      entries_[count_++] = gap;
       next_ += gap + 1;
     }
     return true;
@@ -149,18 +149,27 @@ class EntryWriter {
   size_t count() const { return count_; }
 
  private:
-  uint16_t value_of(size_t word) const {
-    if (word * kWordBytes + 1 == packed_.size()) return packed_.back();
-    uint16_t value;
-    std::memcpy(&value, &packed_[word * kWordBytes], sizeof value);
-    return value;
-  }
-
-  const std::span<const uint8_t> packed_;
   const std::span<uint32_t> entries_;
   size_t count_ = 0;
   size_t next_ = 0;  // the word after that of the last entry
 };
+
+// Writes the high halves. In a pass of its own, with no branch to mispredict, the cache misses
+// overlap.
+void add_values(std::span<uint32_t> entries, std::span<const uint8_t> packed) {
+  size_t at = 0;
+  for (uint32_t& entry : entries) {
+    uint16_t value = 0;
+    at += (entry & kLongestGap) * kWordBytes;
+    if (at + 1 < packed.size()) {
+      std::memcpy(&value, &packed[at], sizeof value);
+    } else if (at < packed.size()) {
+      value = packed[at];
+    }
+    entry |= uint32_t(value) << 16;
+    at += kWordBytes;
+  }
+}
 
 }  // namespace
 
@@ -185,7 +194,7 @@ std::optional<size_t> encode(std::span<const uint8_t> mask, std::span<const Span
   check_spans(spans, mask.size() * kBytesPerMaskByte, packed.size());
   if (!may_fit_on_this_cpu(mask, spans, entries.size())) return std::nullopt;
 
-  EntryWriter writer(packed, entries);
+  GapWriter writer(entries);
   size_t position = 0;  // of the run in `packed`
   const bool fits = for_each_run(spans, [&](size_t begin, size_t end) {
     const size_t shift = std::exchange(position, position + end - begin) - begin;
@@ -201,7 +210,9 @@ std::optional<size_t> encode(std::span<const uint8_t> mask, std::span<const Span
     };
     return for_each_group(mask, begin / kWordBytes, (end + 1) / kWordBytes, add_group);
   });
-  return fits ? std::optional(writer.count()) : std::nullopt;
+  if (!fits) return std::nullopt;
+  add_values(entries.first(writer.count()), packed);
+  return writer.count();
 }
 
 bool apply(std::span<const uint32_t> entries, std::span<uint8_t> chunk) {
