@@ -432,8 +432,7 @@ void ConnectionManager::send_byes() {
 size_t ConnectionManager::undelivered_bytes() const {
   size_t total = 0;
   for (const auto& [id, link] : links_) {
-    const size_t bytes = link->framer.unwritten() + link->framer.channel().undelivered();
-    if (link->receive_state.peer && bytes > sizeof(Frame)) total += bytes;  // more than the Bye
+    if (link->receive_state.peer) total += link->framer.undelivered();
   }
   return total;
 }

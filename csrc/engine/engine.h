@@ -118,8 +118,8 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   // Closing has three steps, so that the wait in the middle can be interrupted. The first returns
   // false if the engine is closed already.
   bool begin_closing();
-  // Returns true once every accepted send has been delivered, and no peer's write is landing. It
-  // sets `progressed_at` as wait() does.
+  // Returns true once every accepted send that is not best-effort has been delivered, and no peer's
+  // write is landing. It sets `progressed_at` as wait() does.
   bool drain(Time deadline, Time& progressed_at);
   // Returns a description of what was not delivered, or "". A transport's read that cannot be
   // stopped may outlast the deadline; a background thread then waits for it.

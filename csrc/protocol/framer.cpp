@@ -94,7 +94,9 @@ size_t Framer::write_now(const Frame& frame, std::string_view body) {
   if (has_output()) return 0;
   iovec pieces[] = {{const_cast<Frame*>(&frame), sizeof frame},
                     {const_cast<char*>(body.data()), body.size()}};
-  return channel_->write(pieces);
+  const size_t written = channel_->write(pieces);
+  if (written == sizeof frame + body.size()) bytes_written_ += written;  // or else skip() counts it
+  return written;
 }
 
 void Framer::skip(size_t written) {
@@ -117,6 +119,16 @@ bool Framer::flush() {
   control_.clear();
   control_done_ = 0;
   return true;
+}
+
+size_t Framer::undelivered() const {
+  const size_t in_channel = channel_->undelivered();
+  if (!has_best_effort_) {
+    const size_t all = unwritten() + in_channel;
+    return all > sizeof(Frame) ? all : 0;  // a Bye alone does not count
+  }
+  const uint64_t delivered = bytes_written_ - std::min<uint64_t>(in_channel, bytes_written_);
+  return required_up_to_ - std::min(delivered, required_up_to_);
 }
 
 void Framer::trim() {

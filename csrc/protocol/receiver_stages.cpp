@@ -225,6 +225,7 @@ void Receiver::on_commit(const IncomingPtr& message) {
     return start_job(message, Stage::kComparing, message->digest_round());
   }
   message->link->framer.post(FrameType::kAck, message->id, 0, encode(message->bytes_off_link()));
+  if (!is_best_effort(message->tag)) message->link->framer.require_delivery();
   end_offer(*message);
   set_stage(*message, Stage::kArrived);
   advance(message);

@@ -19,6 +19,8 @@ constexpr int64_t kMaxCredit = int64_t(1) << 40;
 }  // namespace
 
 void Sender::send(const TransferPtr& transfer) {
+  const bool must_be_delivered = transfer->must_be_delivered();
+  if (!must_be_delivered) framer_.note_best_effort();
   // The fast path for small messages: with nothing ahead of it, the head is written at once.
   const std::string& head = transfer->message.head;
   const Frame frame{FrameType::kHead, 0, uint32_t(head.size()), transfer->id, epoch};
@@ -29,6 +31,7 @@ void Sender::send(const TransferPtr& transfer) {
   }
   if (written == sizeof frame + head.size()) {
     use_credit(transfer->tag, head.size());
+    if (must_be_delivered) framer_.require_delivery();
     return transfers_.succeed(*transfer, {route_, transfer->message.size});
   }
   enqueue({.id = transfer->id, .transfer = transfer, .message = std::move(transfer->message)});
@@ -427,6 +430,10 @@ void Sender::end(OutgoingPtr outgoing, std::optional<Error> error) {
   const auto bytes_by_route =
       BytesByRoute::of(route_, outgoing->message.size, std::move(outgoing->bytes_by_transport));
   if (outgoing->transfer) {
+    // A message with no offer ends when it is written, before the peer has it.
+    if (!error && !outgoing->message.has_offer() && outgoing->transfer->must_be_delivered()) {
+      framer_.require_delivery();
+    }
     error ? transfers_.fail(*outgoing->transfer, *error)
           : transfers_.succeed(*outgoing->transfer, bytes_by_route);
   } else if (!error) {

@@ -71,6 +71,8 @@ struct Transfer : TransferState {
 
   bool has_into() const { return !payload.manifest.nodes.empty(); }
   bool is_outgoing() const { return kind == TransferKind::kSend || kind == TransferKind::kWrite; }
+  // Whether closing has to deliver it.
+  bool must_be_delivered() const { return is_outgoing() && !is_best_effort(tag); }
   bool moves_tensors() const { return kind < TransferKind::kConnect; }
   // The sources of a receive that is waiting. A single null stands for anyone.
   std::span<const PeerPtr> sources() const {

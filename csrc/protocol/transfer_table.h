@@ -35,7 +35,7 @@ class TransferTable {
     transfer.id = ++last_id_;
     transfer.from_anyone = !transfer.peer;
     add_unfinished(transfer);
-    pending_sends += transfer.is_outgoing();
+    pending_sends += transfer.must_be_delivered();
   }
 
   // Makes a receive that has ended wait for a message again.
@@ -183,7 +183,7 @@ class TransferTable {
   Time served_at, served_before;  // when the last two fetches or writes of peers ended
   EndpointCounters counters;
   EventLog event_log;
-  size_t pending_sends = 0;  // with the writes
+  size_t pending_sends = 0;  // with the writes, and without the best-effort sends
   size_t awaited = 0;
   std::vector<const Transfer*> blocked_on;  // one entry for each thread that is blocked
   std::list<Blocked> blocked_on_any;        // likewise, for the threads in wait_any()
@@ -213,7 +213,7 @@ class TransferTable {
       return transfer.done = true, transfer.on_ended();
     (unfinished_[transfer.slot] = unfinished_.back())->slot = transfer.slot;
     unfinished_.pop_back();
-    pending_sends -= transfer.is_outgoing();
+    pending_sends -= transfer.must_be_delivered();
     awaited -= transfer.awaited;
     transfer.link = nullptr;
     unfollow(transfer);

@@ -139,6 +139,11 @@ constexpr std::string_view kAnyTag = "*";
 // Comparing the strings would call memcmp, several times for each message.
 constexpr bool is_any_tag(std::string_view tag) { return tag.size() == 1 && tag[0] == kAnyTag[0]; }
 constexpr bool fits_any_tag(std::string_view tag) { return !tag.starts_with("\"tensorxfer."); }
+// The messages of Publisher and Subscriber are best-effort: closing neither waits for them nor
+// reports their loss.
+constexpr bool is_best_effort(std::string_view tag) {
+  return tag.starts_with("\"tensorxfer.weights");
+}
 inline std::string describe_tag(std::string_view tag) {
   return is_any_tag(tag) ? "any tag" : concat("tag ", tag);
 }

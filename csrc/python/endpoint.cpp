@@ -360,7 +360,7 @@ void Endpoint::close(nb::handle timeout) {
   std::map<uint64_t, TransferPtr> sends;
   for (const auto& [id, operation] : session_->unsettled) {
     const TransferPtr& transfer = operation->transfer;
-    if (transfer->is_outgoing() && !transfer->done) sends.emplace(id, transfer);
+    if (transfer->must_be_delivered() && !transfer->done) sends.emplace(id, transfer);
   }
   auto finish = [&] {
     std::string undelivered;

@@ -13,10 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorxfer as tx
+from tests.conftest import on_links
 from tests.support.messaging import connect, isend, recv, send
 from tests.support.processes import descriptors, eventually, thread_count
 from tests.support.tensors import HUGE, LARGE, SMALL, KiB, number_of, numbered
 
+WEIGHTS_TAG = "tensorxfer.weights/client/name"
 CALLS = {
     "send": lambda ep, address, ticket: ep.send(numbered(1, LARGE), address),
     "recv": lambda ep, address, ticket: ep.recv(),
@@ -83,6 +85,68 @@ def test_two_endpoints_that_close_on_each_others_offers_both_return(peer):
     isend(b, a, 2, LARGE)
     a.start(lambda ep: ep.close())
     assert b.ep.close() is a.result() is None
+
+
+def fill_link(ep, address):
+    """Sends more messages with a weights tag than a link holds, and returns the last send."""
+    tensor = numbered(0, 60 * KiB)
+    return [ep.isend(tensor, address, tag=WEIGHTS_TAG) for _ in range(500)][-1]
+
+
+@pytest.mark.parametrize("state", ["in handshake", "stopped", "dead", "not receiving"])
+def test_close_does_not_wait_for_a_weights_message(a, peer, state):
+    b = peer(recv_budget=0)
+    if state != "in handshake":
+        first = isend(a, b, 0, LARGE)  # which connects the backend too
+        assert recv(b) == 0
+        first.wait()
+    if state != "not receiving":
+        b.pause()
+    sent = isend(a, b, 1, HUGE, tag=WEIGHTS_TAG)
+    if state == "dead":
+        b.kill()
+    a.ep.close(timeout=None)
+    with pytest.raises((tx.Closed, tx.PeerLost)):  # a peer that runs may hang up first
+        sent.wait()
+
+
+@on_links
+def test_close_does_not_wait_for_a_link_that_weights_messages_fill(a, b):
+    connect(a, b)
+    b.pause()
+    send(a, b, 1)
+    send(a, b, 2, tag=WEIGHTS_TAG)
+    last = a.keep(lambda ep: fill_link(ep, b.address))
+    a.ep.close(timeout=None)
+    with pytest.raises(tx.Closed):
+        last.wait()
+    b.resume()
+    assert [recv(b), recv(b, tag=WEIGHTS_TAG)] == [1, 2]
+
+
+@on_links
+@pytest.mark.parametrize("tag", [0, "tensorxfer.other"])
+def test_close_waits_for_other_sends_beside_weights_messages(a, peer, tag):
+    b = peer(recv_budget=0)
+    isend(a, b, 1, LARGE, tag=WEIGHTS_TAG)
+    isend(a, b, 2, LARGE, tag=tag)
+    with pytest.raises(tx.TransferTimeout, match=f"1 of its sends .* of their {LARGE} bytes"):
+        a.ep.close(timeout=0.05)
+
+
+def test_close_waits_for_other_bytes_in_a_socket_that_weights_messages_share(spawn):
+    def send_until_the_socket_is_full(ep):
+        ep.send(None, b.address, tag=WEIGHTS_TAG)
+        while (sent := ep.isend(numbered(1, 60 * KiB), b.address)).done():
+            pass
+        sent.cancel()
+
+    a, b = spawn().open("tcp"), spawn().open("tcp")
+    connect(a, b)
+    b.pause()
+    a.run(send_until_the_socket_is_full)
+    with pytest.raises(tx.TransferTimeout, match="its peers had not taken"):
+        a.ep.close(timeout=0.05)
 
 
 def test_close_ends_pending_receives_and_fetches(a, b):
