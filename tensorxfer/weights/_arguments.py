@@ -12,9 +12,8 @@ import numpy as np
 from tensorxfer import system
 from tensorxfer.errors import BackendUnavailable
 from tensorxfer.weights import _libraries
-from tensorxfer.weights._state import Cast
+from tensorxfer.weights._state import FLOATING, Casts
 
-_FLOATING = ("float", "bfloat")
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -36,15 +35,10 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     return int(number)
 
 
-def cast_to(dtype: Any) -> Cast:
-    by_name, for_all = {}, None
+def parse_dtype(dtype: Any) -> Casts:
     if isinstance(dtype, Mapping):
-        by_name = {name: _dtype_name(one) for name, one in dtype.items() if one is not None}
-    elif dtype is not None:
-        for_all = _dtype_name(dtype)
-    return lambda name, own: (
-        (by_name.get(name, for_all) or own) if own.startswith(_FLOATING) else own
-    )
+        return Casts({name: _dtype_name(one) for name, one in dtype.items() if one is not None})
+    return Casts(default=None if dtype is None else _dtype_name(dtype))
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -53,7 +47,7 @@ def _dtype_name(dtype: Any) -> str:
         name = _DTYPE_ALIASES.get(name, name)
     else:
         name = str(np.dtype(dtype))
-    if not name.startswith(_FLOATING):
+    if not name.startswith(FLOATING):
         raise ValueError(f"dtype is {dtype!r}, which is no floating dtype such as bfloat16.")
     return name
 

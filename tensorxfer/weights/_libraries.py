@@ -108,7 +108,14 @@ class Torch:
     def inspect(self, array: Any) -> tuple[Hashable, int, float]:
         try:
             dtype = array.dtype
-            form = dtype, array.shape, array.stride(), array.device, array.is_conj(), array.is_neg()
+            form = (
+                dtype,
+                array.shape,
+                array.stride(),
+                array.get_device(),
+                array.is_conj(),
+                array.is_neg(),
+            )
             room = array.untyped_storage().nbytes() - array.storage_offset() * dtype.itemsize
             return form, array.data_ptr(), room
         except (RuntimeError, NotImplementedError):
@@ -157,9 +164,9 @@ class Torch:
     def copy(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
         # This mode allows writes to parameters and to inference tensors alike.
         with self._torch.inference_mode():
-            if not any(target.is_conj() or target.is_neg() for target in targets):
+            try:
                 self._torch._foreach_copy_(targets, sources)
-            else:
+            except RuntimeError:  # it refuses a target that is a conjugate or negative view
                 for target, source in zip(targets, sources, strict=True):
                     target.copy_(source)
 

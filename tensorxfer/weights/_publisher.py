@@ -10,7 +10,7 @@ from tensorxfer.endpoint import Endpoint
 from tensorxfer.transfer import Timeout
 from tensorxfer.weights import _libraries, _runtime
 from tensorxfer.weights import _messages as m
-from tensorxfer.weights._arguments import cast_to, integer, parse_device
+from tensorxfer.weights._arguments import integer, parse_device, parse_dtype
 from tensorxfer.weights._buffer import Place
 from tensorxfer.weights._client import Client
 from tensorxfer.weights._leader import Leader
@@ -60,7 +60,7 @@ class Publisher:
             raise ValueError(f'deltas is {deltas!r}; it can be True, False or "auto".')
         keep, deltas = integer("keep", keep, 1), "auto" if deltas == "auto" else bool(deltas)
         self._ep, self._name = ep, name
-        self._cast, self._device = cast_to(dtype), parse_device(device)
+        self._casts, self._device = parse_dtype(dtype), parse_device(device)
         self._format: Format | None = None
         self._version: int | None = None
         self._lock = _runtime.Condition()
@@ -89,7 +89,7 @@ class Publisher:
                     f"version is {version}, but versions have to rise, and this Publisher has "
                     f"published {self._version}."
                 )
-            flat = State(state, self._cast)
+            flat = State(state, self._casts)
             if not (self._format and self._format.fits(flat)):
                 self._format = Format(flat, self._place_for(flat))
             storage = self._rank.make_room(deadline)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ from tensorxfer.weights._boxes import Box, Shape, Split, shard_boxes
 from tensorxfer.weights._buffer import Place
 from tensorxfer.weights._layout import Block, Layout
 from tensorxfer.weights._libraries import NUMPY, Library, class_named, library_of
+
+FLOATING = ("float", "bfloat")
+"""How the names of floating dtypes start."""
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -52,8 +55,11 @@ def _misfit(extents: Shape, shape: Shape, offset: Shape) -> str | None:
     return f"of shape {extents} does not fit at offset {offset} in a whole of {shape}."
 
 
-Cast = Callable[[str, str], str]
-"""Takes a tensor's name and dtype, and returns the dtype that it is published in."""
+class Casts(NamedTuple):
+    """The dtypes in which floating tensors are published."""
+
+    by_name: Mapping[str, str] = {}
+    default: str | None = None
 
 
 class _Kind(NamedTuple):
@@ -61,7 +67,8 @@ class _Kind(NamedTuple):
 
     place: Place
     form: Hashable
-    own_dtype: str
+    dtype: str
+    itemsize: int
     reach: int
     """How many bytes of its storage a tensor of this form needs."""
     shape: Shape
@@ -76,27 +83,30 @@ class State:
     new object for each tensor, which would set off the garbage collector.
     """
 
-    def __init__(self, state: Mapping[str, Any], cast: Cast | None = None) -> None:
-        """Without `cast`, the tensors are to be written."""
+    def __init__(self, state: Mapping[str, Any], casts: Casts | None = None) -> None:
+        """Without `casts`, the tensors are to be written."""
         self.tensors: list[Any] = []
-        self._cast = cast
+        self._is_written = casts is None
+        self._casts, self._default_cast = casts or Casts()
         # For each block:
         self._names: list[str] = []
         self._kinds: list[_Kind] = []
-        self._dtypes: list[str] = []
         self._slots: list[int] = []
         self._addresses: list[int] = []
 
         self._known_kinds: dict[Hashable, _Kind] = {}
         self._known_specs: dict[Hashable, tuple[Shape, Shape, list[tuple[Box, Box]]]] = {}
         self._first_at: dict[int, int] = {}  # the first block at each address
-        self._others_at: dict[Hashable, int] = {}
-        argument = "state" if cast else "into"
+        self._slots_at: dict[Hashable, int] = {}  # for addresses that several blocks have
+        argument = "into" if self._is_written else "state"
         for name, value in items_of(state, argument):
             try:
                 if not isinstance(name, str):
                     raise TypeError("has a name that is no str.")
-                self._add(name, value)
+                if library := library_of(value):
+                    self._add_block(name, library, value)
+                else:
+                    self._add_other(name, value)
             except (TypeError, ValueError) as error:
                 key = f'"{name}"' if isinstance(name, str) else repr(name)
                 kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -105,10 +115,8 @@ class State:
     @functools.cached_property
     def layout(self) -> Layout:
         return [
-            Block(name, dtype, place.library.dtype(dtype).itemsize, shape, start, extents, slot)
-            for name, dtype, slot, (place, _, _, _, shape, start, extents) in zip(
-                self._names, self._dtypes, self._slots, self._kinds, strict=True
-            )
+            Block(name, kind.dtype, kind.itemsize, kind.shape, kind.start, kind.extents, slot)
+            for name, kind, slot in zip(self._names, self._kinds, self._slots, strict=True)
         ]
 
     @functools.cached_property
@@ -120,62 +128,56 @@ class State:
     @property
     def outline(self) -> object:
         """If two states have equal outlines, they have equal layouts and places."""
-        return self._names, self._kinds, self._dtypes, self._slots
+        return self._names, self._kinds, self._slots
 
     def has_memory_of(self, other: State) -> bool:
         return self._addresses == other._addresses and self.outline == other.outline
 
-    def _add(self, name: str, value: Any) -> None:
-        if library := library_of(value):
-            self._add_block(name, library, value, None, None)
-        elif isinstance(value, Shard):
+    def _add_other(self, name: str, value: Any) -> None:
+        if isinstance(value, Shard):
             self._add_shard(name, value.tensor, value.shape, value.offset)
         elif isinstance(value, class_named("torch.distributed.tensor", "DTensor")):
             self._add_dtensor(name, value)
         elif isinstance(value, list | tuple) and {type(one) for one in value} == {Shard}:
             for shard in value:
-                self._add(name, shard)
+                self._add_other(name, shard)
         else:
-            self._add(name, self._converted(value))
+            self._add_block(name, NUMPY, self._converted(value))
 
     def _add_shard(self, name: str, tensor: Any, shape: Shape, start: Shape) -> None:
         if not (library := library_of(tensor)):
             library, tensor = NUMPY, self._converted(tensor)
-        self._add_block(name, library, tensor, shape, start)
+        self._add_block(name, library, tensor, (shape, start))
 
     def _converted(self, value: Any) -> Any:
         if not isinstance(value, (np.generic, class_named("jax", "Array"))):
             raise TypeError(
                 f"has a {type(value).__name__}, and not a plain tensor, a Shard or a DTensor."
             )
-        if not self._cast:
+        if self._is_written:
             raise ValueError(f"is a {type(value).__name__}, which cannot be written to.")
         return np.asarray(value)
 
     def _add_block(
-        self, name: str, library: Library, tensor: Any, shape: Shape | None, start: Shape | None
+        self, name: str, library: Library, tensor: Any, whole: tuple[Shape, Shape] | None = None
     ) -> None:
+        """`whole` has the shape of the whole and the tensor's offset, unless it is the whole."""
         form, address, room = library.inspect(tensor)
-        if not (kind := self._known_kinds.get(key := (form, shape, start))):
-            kind = self._known_kinds[key] = self._kind_of(library, tensor, form, shape, start)
-        if kind.reach and (room < kind.reach or not address):
+        cast = self._casts.get(name, self._default_cast)
+        if not (kind := self._known_kinds.get(key := (form, whole, cast))):
+            kind = self._known_kinds[key] = self._kind_of(library, tensor, *key)
+        if (room < kind.reach or not address) and kind.reach:
             raise ValueError("has no memory: it is on the meta device, or its storage has shrunk.")
-        dtype = self._cast(name, kind.own_dtype) if self._cast else kind.own_dtype
-        if dtype is not kind.own_dtype:
-            library.dtype(dtype)  # raises if the library lacks it
-
-        slot, block = len(self.tensors), len(self._names)
+        slot = next_slot = len(self.tensors)
+        block = len(self._names)
         if (first := self._first_at.setdefault(address, block)) != block:
-            is_tied = self._kinds[first].form == form and self._dtypes[first] == dtype
-            others = self._others_at
-            slot = (
-                self._slots[first] if is_tied else others.setdefault((address, form, dtype), slot)
-            )
-        if slot == len(self.tensors):
+            other = self._kinds[first]
+            self._slots_at.setdefault((address, other.form, other.dtype), self._slots[first])
+            slot = self._slots_at.setdefault((address, form, kind.dtype), next_slot)
+        if slot == next_slot:
             self.tensors.append(tensor)
         self._names.append(name)
         self._kinds.append(kind)
-        self._dtypes.append(dtype)
         self._slots.append(slot)
         self._addresses.append(address)
 
@@ -184,16 +186,17 @@ class State:
         library: Library,
         tensor: Any,
         form: Hashable,
-        shape: Shape | None,
-        start: Shape | None,
+        whole: tuple[Shape, Shape] | None,
+        cast: str | None,
     ) -> _Kind:
-        dtype, device, reach = library.describe(tensor, not self._cast)
+        dtype, device, reach = library.describe(tensor, self._is_written)
+        dtype = cast if cast and dtype.startswith(FLOATING) else dtype
         extents = tuple(tensor.shape)
-        if shape is None or start is None:
-            shape, start = extents, (0,) * len(extents)
-        elif problem := _misfit(extents, shape, start):
+        shape, start = whole or (extents, (0,) * len(extents))
+        if problem := _misfit(extents, shape, start):
             raise ValueError(f"has been resized: a tensor {problem}")
-        return _Kind(Place(library, device), form, dtype, reach, shape, start, extents)
+        itemsize = library.dtype(dtype).itemsize
+        return _Kind(Place(library, device), form, dtype, itemsize, reach, shape, start, extents)
 
     def _add_dtensor(self, name: str, value: Any) -> None:
         # DTensor's public calls for these two attributes take ten times as long.
