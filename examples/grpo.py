@@ -36,7 +36,7 @@ class Policy(nn.Module):
     def forward(self, prompts):
         inputs = nn.functional.one_hot(prompts, VOCABULARY).flatten(-2).to(self.up.weight.dtype)
         logits = self.down(self.up(inputs).relu())
-        return logits.unflatten(-1, (LENGTH, VOCABULARY)).float()
+        return logits.unflatten(-1, (LENGTH, VOCABULARY)).float().log_softmax(-1)
 
 
 def join(store_address, group, rank):
