@@ -306,6 +306,15 @@ class Endpoint:
     def __reduce__(self) -> Any:
         raise TypeError("An Endpoint stays in its process. Pass its .address, or open a new one.")
 
+    def _ifetch_after(self, ticket: str, watermark: int, select: Any, into: Any = None) -> Transfer:
+        """As `ifetch`, but the owner holds the fetch until it has raised the publication's
+        watermark this far. It sends the bytes of such fetches oldest first. Relays use this."""
+        arguments = _fetch_arguments(ticket, select, into, None)
+        return Transfer(self, self._core.ifetch(*arguments, watermark))
+
+    def _raise_watermark(self, ticket: str, watermark: int) -> None:
+        self._core.raise_watermark(ticket, watermark)
+
     def _require_worker(self) -> None:
         self._core.start_worker(self._on_events)
 

@@ -171,6 +171,10 @@ void ConnectionManager::withdraw(uint64_t publication) {
   writes_.cancel(publication);
 }
 
+void ConnectionManager::resume_fetches(uint64_t publication) {
+  for (const auto& [id, link] : links_) link->sender.resume(publication);
+}
+
 // ---- Dialling ----
 
 void ConnectionManager::dial(const PeerPtr& peer) {

@@ -25,6 +25,7 @@ class ConnectionManager final : Connector::Listener {
   // The transfer's `cancellation` must be set.
   void cancel(const TransferPtr& transfer);
   void withdraw(uint64_t publication);
+  void resume_fetches(uint64_t publication);
 
   void on_event(const epoll_event& event);
   // Both return false if there was nothing to do.

@@ -245,6 +245,14 @@ bool Engine::release(const Ticket& ticket) {
   return !writes_.has_writes_to(ticket.publication);
 }
 
+void Engine::raise_watermark(const Ticket& ticket, uint64_t watermark) {
+  Progress::Lock lock = progress_.lock();
+  if (ticket.owner.id != address_.id) return;
+  if (!publications_.raise_watermark(ticket.publication, watermark)) return;
+  connections_->resume_fetches(ticket.publication);
+  progress_.after_call(false);
+}
+
 bool Engine::wait_for_writes(std::optional<uint64_t> publication, Time deadline) {
   Progress::Lock lock = progress_.lock();
   return drive_until(lock, deadline, [&] {

@@ -84,6 +84,8 @@ class Engine final : Progress::Work, public std::enable_shared_from_this<Engine>
   // its last byte fails. That holds at once only if it returns true. Otherwise a write may still be
   // landing, until wait_for_writes() has returned true.
   bool release(const Ticket& ticket);
+  // Serves the fetches that have been held for this watermark or a lower one.
+  void raise_watermark(const Ticket& ticket, uint64_t watermark);
   // With no publication, it waits for the writes to all.
   bool wait_for_writes(std::optional<uint64_t> publication, Time deadline);
 

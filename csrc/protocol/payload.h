@@ -49,6 +49,7 @@ struct Payload {
   FencePtr fence;  // passes when the caller's streams have finished their work on the tensors
   size_t inline_bytes = 0;  // the largest tensor that may travel inline
   bool writable = false;    // it is a publication that peers may write to
+  uint64_t watermark = 0;   // of a publication: see sender.h
 
   // Keeps the capacity of its vectors.
   void clear() {

@@ -18,6 +18,13 @@ struct Publications {
   bool accepts(const Secret& proof, uint64_t publication, const Secret& salt) const {
     return same_secret(proof, proof_of(key_of(publication), salt));
   }
+  // Returns false if the publication has been released.
+  bool raise_watermark(uint64_t publication, uint64_t watermark) {
+    const auto found = live.find(publication);
+    if (found == live.end()) return false;
+    found->second.watermark = std::max(found->second.watermark, watermark);
+    return true;
+  }
   Withdrawal why_gone() const { return closed ? Withdrawal::kClosed : Withdrawal::kUnpublished; }
 
   const Secret master_key = random_secret();

@@ -4,7 +4,8 @@
 // A request is empty for the whole value, or kDescribe, or kSelect followed by a manifest and the
 // index arrays. That manifest has the structure of the `select` argument: dicts and lists, in which
 // each leaf is a bytes value that holds an array of Subscripts. The subscripts name their arrays by
-// number, so an array that serves many tensors crosses once.
+// number, so an array that serves many tensors crosses once. A fetch's request may have kAfter and
+// a watermark in front, which the Sender takes off.
 //
 // apply_request() is a pure function, which any thread may call.
 #pragma once
@@ -14,7 +15,11 @@
 
 namespace tx {
 
-constexpr char kDescribe = 'd', kSelect = 's';
+constexpr char kDescribe = 'd', kSelect = 's', kAfter = 'a';
+
+inline std::string request_after(uint64_t watermark) {
+  return kAfter + std::string(bytes_of(watermark));
+}
 
 // Returns the payload for a request that is not empty. Its tensors are views of the publication's
 // memory. Containers other than lists and tuples become dicts, unless they are selected whole.

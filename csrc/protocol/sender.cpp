@@ -67,6 +67,7 @@ void Sender::cancel(const Transfer& transfer) {
 
 void Sender::withdraw(uint64_t publication) {
   // Fetches that are still queued will find the publication gone when they are announced.
+  resume(publication);
   auto next = by_publication_.lower_bound({publication, 0});
   while (next != by_publication_.end() && next->first == publication) {
     const OutgoingPtr outgoing = started_.at((next++)->second);
@@ -74,7 +75,22 @@ void Sender::withdraw(uint64_t publication) {
   }
 }
 
+void Sender::resume(uint64_t publication) {
+  for (auto next = held_.begin(); next != held_.end();) {
+    const auto fetch = next++;
+    if (fetch->second->publication != publication || must_wait(*fetch->second)) continue;
+    queued_.insert(held_.extract(fetch));
+    mark_dirty();
+  }
+}
+
+bool Sender::must_wait(const Outgoing& fetch) const {
+  const auto found = publications_.live.find(fetch.publication);
+  return found != publications_.live.end() && found->second.watermark < fetch.watermark.value_or(0);
+}
+
 void Sender::fail_all(const Error& error) {
+  while (!held_.empty()) end(held_.begin()->second, error);
   while (!queued_.empty()) end(queued_.begin()->second, error);
   while (!started_.empty()) end(started_.begin()->second, error);
 }
@@ -124,6 +140,7 @@ void Sender::handle(const Frame& frame, std::string_view body) {
   OutgoingPtr outgoing;
   if (auto found = started_.find(frame.id); found != started_.end()) outgoing = found->second;
   if (auto found = queued_.find(frame.id); found != queued_.end()) outgoing = found->second;
+  if (auto found = held_.find(frame.id); found != held_.end()) outgoing = found->second;
   if (!outgoing) return;  // the frame crossed a Withdraw
 
   if (frame.type == FrameType::kWritten || frame.type == FrameType::kRefused) {
@@ -192,20 +209,26 @@ void Sender::on_pause(const OutgoingPtr& outgoing, const Frame& frame) {
 
 void Sender::on_fetch(const Frame& frame, std::string_view body) {
   Reader in(body);
-  require(!queued_.contains(frame.id) && !started_.contains(frame.id), "a repeated fetch");
+  require(!queued_.contains(frame.id) && !held_.contains(frame.id) && !started_.contains(frame.id),
+          "a repeated fetch");
   auto refuse = [&](Withdrawal why) {
     framer_.post(FrameType::kWithdraw, frame.id, uint64_t(why));
   };
   if (!publications_.accepts(in.get<Secret>(), frame.arg, salt_)) {
     refuse(Withdrawal::kWrongKey);
-  } else if (queued_.size() + started_.size() >= kMaxOpenFetches || request_bytes_ > kMaxRequest) {
+  } else if (queued_.size() + held_.size() + started_.size() >= kMaxOpenFetches ||
+             request_bytes_ > kMaxRequest) {
     refuse(Withdrawal::kOverloaded);
   } else {
-    request_bytes_ += in.rest().size();
-    enqueue({.id = frame.id,
-             .transfer = nullptr,
-             .publication = frame.arg,
-             .request = std::string(in.rest())});
+    Outgoing fetch{.id = frame.id, .transfer = nullptr, .publication = frame.arg};
+    if (in.rest().starts_with(kAfter)) {
+      in.get<char>();
+      fetch.watermark = in.get<uint64_t>();
+    }
+    fetch.request = in.rest();
+    request_bytes_ += fetch.request.size();
+    if (!must_wait(fetch)) return enqueue(std::move(fetch));
+    held_.emplace(frame.id, std::make_shared<Outgoing>(std::move(fetch)));
   }
 }
 
@@ -216,6 +239,7 @@ void Sender::on_pull(const OutgoingPtr& old, const Frame& frame, std::string_vie
   auto outgoing = std::make_shared<Outgoing>(Outgoing{.id = old->id,
                                                       .transfer = old->transfer,
                                                       .publication = old->publication,
+                                                      .watermark = old->watermark,
                                                       .message = std::move(old->message),
                                                       .attempt = frame.arg,
                                                       .most_written = old->most_written,
@@ -445,6 +469,7 @@ void Sender::dequeue(Outgoing& outgoing) {
   request_bytes_ -= std::exchange(outgoing.request, {}).size();
   if (outgoing.transfer) by_tag_.erase({outgoing.transfer->tag, outgoing.id});
   by_tag_.erase({kAnyTag, outgoing.id});
+  held_.erase(outgoing.id);
   queued_.erase(outgoing.id);
 }
 

@@ -11,6 +11,11 @@
 //
 // A write does not end there, but is Delivered until the owner says how it has ended (writes.h).
 // Until Committed an offer can be withdrawn at once. After it, the receiver decides.
+//
+// A fetch may name a watermark. It is then held, and joins the queue only once the owner has raised
+// its publication's watermark that far, or has released it. Such fetches of one publication are a
+// lane. So a reader can ask ahead for the parts of a tensor that its owner is still filling.
+//
 // sender_data.cpp has the stage Streaming, and sender.cpp the rest.
 // No I/O and no clock. Used under the engine's lock.
 #pragma once
@@ -47,9 +52,11 @@ class Sender {
   void send(const TransferPtr& transfer);
   void cancel(const Transfer& transfer);
   void withdraw(uint64_t publication);
+  // Queues the held fetches of this publication that need not wait any longer.
+  void resume(uint64_t publication);
   void fail_all(const Error& error);
 
-  bool is_idle() const { return queued_.empty() && started_.empty(); }
+  bool is_idle() const { return queued_.empty() && held_.empty() && started_.empty(); }
   // Whether a write has been announced, so that the ticket's owner may ask for its bytes.
   bool has_written() const { return has_written_; }
   // Returns null unless that offer stands and waits for its Pull.
@@ -105,6 +112,7 @@ class Sender {
     TransferPtr transfer;  // null in the answer to a fetch, and in a push
     uint64_t publication = 0;
     std::string request = {};  // a fetch's selection, until it is announced
+    std::optional<uint64_t> watermark = {};
     Stage stage = Stage::kQueued;
     OutgoingMessage message = {};
     RegionStreamPtr bytes = {};  // the head, and later the pulled tensors
@@ -137,6 +145,7 @@ class Sender {
 
   void use_credit(const std::string& tag, size_t head_size);
   void enqueue(Outgoing outgoing);
+  bool must_wait(const Outgoing& fetch) const;
   void on_fetch(const Frame& frame, std::string_view body);
   void on_write_ended(const OutgoingPtr& outgoing, const Frame& frame, std::string_view body);
   void on_delivered(const OutgoingPtr& outgoing);
@@ -170,6 +179,7 @@ class Sender {
   const Secret salt_;
 
   std::map<uint64_t, OutgoingPtr> queued_;  // ids rise, so this is posting order
+  std::map<uint64_t, OutgoingPtr> held_;    // fetches that wait for a watermark
   std::unordered_map<uint64_t, OutgoingPtr> started_, pushes_;
   std::set<std::pair<uint64_t, uint64_t>> by_publication_;  // the fetches among started_
   OutgoingPtr announcing_;  // heads do not interleave with each other

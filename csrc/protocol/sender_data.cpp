@@ -5,9 +5,10 @@
 namespace tx {
 
 void Sender::Turns::add(OutgoingPtr stream) {
-  const uint64_t lane = stream->transfer ? std::hash<std::string>()(stream->transfer->tag)
-                        : stream->push   ? 0
-                                         : stream->id;
+  const uint64_t lane = stream->transfer    ? std::hash<std::string>()(stream->transfer->tag)
+                        : stream->push      ? 0
+                        : stream->watermark ? ~stream->publication
+                                            : stream->id;
   lanes_[lane].push_back(std::move(stream));
 }
 

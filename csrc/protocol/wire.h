@@ -39,7 +39,7 @@
 
 namespace tx {
 
-constexpr uint16_t kProtocolVersion = 6;
+constexpr uint16_t kProtocolVersion = 7;
 
 enum class FrameType : uint16_t {
   // Type      id        arg          body

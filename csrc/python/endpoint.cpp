@@ -211,8 +211,9 @@ DropGuard Endpoint::irecv(nb::handle source, nb::handle tag, nb::handle into,
 }
 
 DropGuard Endpoint::ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
-                           nb::handle output_device) {
+                           nb::handle output_device, std::optional<uint64_t> watermark) {
   OperationPtr fetch = make_fetch(ticket, selection, into, output_device);
+  if (watermark) fetch->transfer->request.insert(0, request_after(*watermark));
   fetch->launch(nb::none());
   return DropGuard(std::move(fetch));
 }

@@ -33,12 +33,15 @@ class Endpoint {
   OperationPtr isend(nb::handle value, nb::handle to, nb::handle tag, bool share);
   DropGuard irecv(nb::handle source, nb::handle tag, nb::handle into, nb::handle output_device);
   DropGuard ifetch(std::string_view ticket, nb::handle selection, nb::handle into,
-                   nb::handle output_device);
+                   nb::handle output_device, std::optional<uint64_t> watermark);
   OperationPtr iwrite(std::string_view ticket, nb::handle value, nb::handle selection);
 
   nb::object describe(std::string_view ticket, nb::handle timeout);
 
   std::string publish(nb::handle value, bool copy, bool writable);
+  void raise_watermark(std::string_view ticket, uint64_t watermark) {
+    engine().raise_watermark(Ticket::parse(ticket), watermark);
+  }
   void release(std::string_view ticket, nb::handle timeout);
 
   // Starts the thread of worker.h, unless it is running already.

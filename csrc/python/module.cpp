@@ -169,10 +169,11 @@ NB_MODULE(_core, module) {
       .def("isend", &Endpoint::isend, any("value"), any("to"), any("tag"), nb::arg("share"))
       .def("irecv", &Endpoint::irecv, any("source"), any("tag"), any("into"), any("output_device"))
       .def("ifetch", &Endpoint::ifetch, nb::arg("ticket"), any("selection"), any("into"),
-           any("output_device"))
+           any("output_device"), any("watermark") = nb::none())
       .def("iwrite", &Endpoint::iwrite, nb::arg("ticket"), any("value"), any("selection"))
       .def("describe", &Endpoint::describe, nb::arg("ticket"), any("timeout"))
       .def("publish", &Endpoint::publish, any("value"), nb::arg("copy"), nb::arg("writable"))
+      .def("raise_watermark", &Endpoint::raise_watermark, nb::arg("ticket"), nb::arg("watermark"))
       .def("release", &Endpoint::release, nb::arg("ticket"), any("timeout"))
       .def("start_worker", &Endpoint::start_worker, nb::arg("on_events"))
       .def("take_new_events", &Endpoint::take_new_events)

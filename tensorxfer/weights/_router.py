@@ -15,9 +15,9 @@ from tensorxfer.errors import PeerLost, TicketExpired, TransferTimeout
 from tensorxfer.weights import _deltas, _runtime
 from tensorxfer.weights import _messages as m
 from tensorxfer.weights._client import Client
-from tensorxfer.weights._download import Download, Parts
+from tensorxfer.weights._download import Download
 from tensorxfer.weights._runtime import Deadline
-from tensorxfer.weights._sources import DeltaPart, Ranks, SourceFailed, Upstream, parts_of
+from tensorxfer.weights._sources import DeltaPart, Parts, Ranks, SourceFailed, Upstream, parts_of
 
 _MOST_SILENT_RELAYS = 4  # after these, the fault is probably on this side
 _SMALLEST_DELTA = 1 / 8  # the share of the chunks that a delta has to cover
@@ -43,7 +43,7 @@ class Router:
         self._positions, self._delta_seconds = positions, delta_seconds
         self._staging = download.staging
         self._failed_relays: list[str] = []
-        self._silent_relays = 0
+        self._silent_relays = self._silent_ranks = 0
         self._rank_failures: dict[str | None, int] = defaultdict(int)  # by their tickets
         self._failed_at: int | None = None
 
@@ -69,6 +69,7 @@ class Router:
                     self._silent_relays += failure.is_silence
                 else:
                     self._rank_failures[failure.ticket] += 1
+                    self._silent_ranks += failure.is_silence
                     self._failed_relays, self._silent_relays = [], 0
                     self._failed_at = download.done
                     deadline.wait([], pause)
@@ -91,11 +92,9 @@ class Router:
         return route
 
     def _read_from_relay(self, ticket: str, base: str | None) -> None:
-        if not base and self._download.relay:
-            self._download.relay.offer_delta(None)
-        with contextlib.closing(Upstream(self._ep, self._staging, ticket)) as upstream:
-            parts = upstream.delta(self._deadline) if base else None
-            self._download.run(upstream, parts, self._deadline)
+        upstream = Upstream(self._ep, self._staging, ticket, self._deadline)
+        with contextlib.closing(upstream):
+            self._download.run(upstream, upstream.delta() if base else None, self._deadline)
 
     def _read_from_ranks(self, route: m.Route) -> None:
         chunks = self._staging.chunks[self._download.done :]
@@ -106,8 +105,8 @@ class Router:
             self._download.base = None
             return
         # A rank that is slow to answer, as when a route is being set up, gets longer each time.
-        failures = max(self._rank_failures.values(), default=0)
-        ranks = Ranks(self._ep, self._staging, tickets, _runtime.SILENCE * (1 + failures))
+        patience = _runtime.SILENCE * (1 + self._silent_ranks)
+        ranks = Ranks(self._ep, self._staging, tickets, patience, self._deadline)
         self._download.run(ranks, parts, self._deadline)
 
     def _choose(self, replicas: tuple[int, ...], route: m.Route) -> tuple[int, str]:

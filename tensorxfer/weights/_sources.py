@@ -1,50 +1,41 @@
 """The two kinds of source from which a section is read: the trainer's ranks, and a relay.
 
-A relay publishes its staging copy as `bytes`, along with a `status` that its readers poll. So no
-news of chunks passes through the leader, and a relay that has finished needs no thread. A reader
-fetches a chunk only once its flag is set, and the relay releases the publication before it
-overwrites a chunk whose flag is set.
+A relay publishes all of its staging copy at once, and raises the publication's watermark as each
+chunk is completed. Its readers post their fetches ahead, and its engine answers each when the
+watermark has reached that chunk. So no news of chunks passes through the leader or through Python.
+The relay releases the publication before it overwrites a chunk that is below the watermark.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorxfer.address import owner_of
 from tensorxfer.endpoint import Endpoint
-from tensorxfer.errors import (
-    Closed,
-    LimitExceeded,
-    PeerLost,
-    TicketExpired,
-    TransferError,
-)
+from tensorxfer.errors import Closed, LimitExceeded, PeerLost, TicketExpired, TransferError
 from tensorxfer.transfer import Transfer
 from tensorxfer.weights import _deltas, _runtime
 from tensorxfer.weights._runtime import Deadline
 from tensorxfer.weights._staging import Staging
 
-# The status has a heartbeat, what the relay has of a delta, and then a flag for each chunk. Each is
-# one byte, so a fetch that overlaps a change sees either the old value or the new one.
-_BEAT, _DELTA, _FLAGS = range(3)
-_UNKNOWN, _NONE, _PUBLISHED = range(3)
 _LONGEST_TICKET = 512
-_POLLS_PER_CHUNK = 3
-_SHORTEST_POLL, _LONGEST_POLL = 0.0003, 0.05  # seconds
+_FINISHED = 255  # the heartbeat of a relay that has every chunk, and needs no thread any more
+_POLL_INTERVAL = 2 * _runtime.TICK
+
+
+def _watermark(chunks: int) -> int:
+    """A relay's watermark is 0 until it knows whether it has a delta."""
+    return 1 + chunks
 
 
 class SourceFailed(Exception):
     def __init__(self, ticket: str | None, reason: str, is_silence: bool = False) -> None:
         super().__init__(reason)
         self.ticket, self.is_silence = ticket, is_silence
-
-
-def silence_of(ticket: str) -> SourceFailed:
-    return SourceFailed(ticket, f"{owner_of(ticket)} does not answer", is_silence=True)
 
 
 class DeltaPart(NamedTuple):
@@ -54,6 +45,10 @@ class DeltaPart(NamedTuple):
     start: int
     entries: int
     checksum: int
+
+
+Parts = Sequence[DeltaPart | None]
+"""For each chunk, where its delta is, unless it is to be read in full."""
 
 
 def parts_of(ticket: str, table: Mapping[str, Any]) -> Iterator[DeltaPart | None]:
@@ -67,26 +62,38 @@ class Relay:
     """What a subscriber publishes of one version of one section."""
 
     def __init__(self, ep: Endpoint, staging: Staging) -> None:
-        self._ep = ep
-        self._status = np.zeros(_FLAGS + len(staging.chunks), np.uint8)
-        self._delta = np.zeros(_LONGEST_TICKET, np.uint8)
-        value = {"status": self._status, "delta": self._delta, "bytes": staging.buffer.flat}
+        self._ep, self._chunks = ep, len(staging.chunks)
+        self._heartbeat = np.zeros(1, np.uint8)
+        # The size of the entries is not known yet, so they get a publication of their own.
+        self._delta: dict[str, Any] = {
+            "ticket": np.zeros(_LONGEST_TICKET, np.uint8),
+            "counts": np.full(self._chunks, _deltas.DENSE, np.int64),
+            "checksums": np.zeros(self._chunks, np.uint64),
+        }
+        value = {"bytes": staging.buffer.flat, "heartbeat": self._heartbeat, "delta": self._delta}
         self.ticket = str(ep.publish(value))
         self._tickets = [self.ticket]
+        self._has_begun = False
 
     def beat(self) -> None:
-        self._status[_BEAT] = int(_runtime.now() / _runtime.TICK) % 256
+        if self._heartbeat[0] != _FINISHED:
+            self._heartbeat[0] = int(_runtime.now() / _runtime.TICK) % _FINISHED
 
-    def complete(self, chunks: int | slice) -> None:
-        self._status[_FLAGS:][chunks] = 1
+    def offer_delta(self, counts: Sequence[int], checksums: Sequence[int], entries: Any) -> None:
+        """It has no effect once a reader may have seen that there is no delta."""
+        if not self._has_begun:
+            self._tickets.append(ticket := str(self._ep.publish({"entries": entries})))
+            self._delta["ticket"][: len(ticket)] = list(ticket.encode())
+            self._delta["counts"][:] = counts
+            self._delta["checksums"][:] = np.array(checksums, np.uint64)
 
-    def offer_delta(self, delta: Mapping[str, Any] | None) -> None:
-        if self._status[_DELTA] != _UNKNOWN:
-            return
-        if delta:
-            self._tickets.append(ticket := str(self._ep.publish(delta)))
-            self._delta[: len(ticket)] = list(ticket.encode())
-        self._status[_DELTA] = _PUBLISHED if delta else _NONE
+    def complete(self, chunks: int) -> None:
+        """Lets readers have this many of the first chunks."""
+        self._has_begun = True
+        for ticket in self._tickets:
+            self._ep._raise_watermark(ticket, _watermark(chunks))
+        if chunks == self._chunks:
+            self._heartbeat[0] = _FINISHED
 
     def close(self) -> None:
         with contextlib.suppress(Closed):
@@ -94,8 +101,52 @@ class Relay:
                 self._ep.release(ticket)
 
 
-class Ranks:
-    """The trainer, of which one rank is read for each set of replicas."""
+class Source:
+    """Starts the fetches of a section, and notices when their owner fails or falls silent."""
+
+    def __init__(self, ep: Endpoint, staging: Staging, patience: float, deadline: Deadline) -> None:
+        self._ep, self._staging, self._patience, self._deadline = ep, staging, patience, deadline
+
+    def fetch_chunk(self, index: int) -> tuple[str, Transfer]:
+        """Returns the ticket that it uses, and the fetch."""
+        raise NotImplementedError
+
+    def fetch_entries(self, ticket: str, start: int, into: Any, chunks: range) -> Transfer:
+        select = {"entries": slice(start, start + into.size)}
+        return self._ep._ifetch_after(ticket, self._needed(chunks.stop), select, {"entries": into})
+
+    def wait(self, ticket: str, fetch: Transfer, moved: Callable[[], int]) -> Any:
+        """Returns the fetch's result. `moved` gives the progress of all the fetches in flight."""
+        heard, before = _runtime.now(), 0
+        while not self._deadline.wait([fetch]):
+            if before != (before := moved()) or self._is_alive():
+                heard = _runtime.now()
+            elif _runtime.now() - heard > self._patience:
+                raise SourceFailed(ticket, f"{owner_of(ticket)} does not answer", is_silence=True)
+        return self._result(ticket, fetch)
+
+    def _result(self, ticket: str, fetch: Transfer) -> Any:
+        try:
+            return fetch.wait()
+        except TransferError as error:
+            if not self._is_its_fault(error):
+                raise
+            raise SourceFailed(ticket, str(error).splitlines()[0].rstrip(".")) from None
+
+    def _needed(self, chunks: int) -> int:
+        """The watermark at which the source has this many of the first chunks."""
+        return 0
+
+    def _is_alive(self) -> bool:
+        """Whether it has shown since the last call that it is working, other than by its bytes."""
+        return False
+
+    def _is_its_fault(self, error: TransferError) -> bool:
+        return isinstance(error, PeerLost | TicketExpired)
+
+
+class Ranks(Source):
+    """The trainer. `tickets` says which rank is read for each set of replicas, and its ticket."""
 
     def __init__(
         self,
@@ -103,104 +154,65 @@ class Ranks:
         staging: Staging,
         tickets: Mapping[tuple[int, ...], tuple[int, str]],
         patience: float,
+        deadline: Deadline,
     ) -> None:
-        self._ep, self._staging, self.tickets, self.patience = ep, staging, tickets, patience
-        self.available = len(staging.chunks)
-        self.heard = _runtime.now()
+        super().__init__(ep, staging, patience, deadline)
+        self._tickets = tickets
 
-    def fetch(self, index: int) -> tuple[str, Transfer]:
+    def fetch_chunk(self, index: int) -> tuple[str, Transfer]:
         ranks = self._staging.chunks[index].ranks
-        rank, ticket = self.tickets[ranks]
+        rank, ticket = self._tickets[ranks]
         select, into = self._staging.as_reads(index, ranks.index(rank))
-        return ticket, self._ep.ifetch(ticket, select=select, into=into)
-
-    def wait(self, transfer: Transfer | None, wants_more: bool, deadline: Deadline) -> None:
-        deadline.wait([transfer] if transfer else [])
-
-    def result(self, ticket: str, transfer: Transfer) -> Any:
-        try:
-            return transfer.wait()
-        except (PeerLost, TicketExpired) as error:
-            raise SourceFailed(ticket, str(error).splitlines()[0]) from None
+        return ticket, self._ep._ifetch_after(ticket, 0, select, into)
 
 
-class Upstream:
+class Upstream(Source):
     """Another subscriber's `Relay`."""
 
-    patience = _runtime.SILENCE
-
-    def __init__(self, ep: Endpoint, staging: Staging, ticket: str) -> None:
-        self._ep, self._staging, self.ticket = ep, staging, ticket
-        self.available = 0
-        self.heard = self._polled = self._advanced = _runtime.now()
-        self._chunk_seconds = 0.0
-        self._beat, self._delta = -1, _UNKNOWN
+    def __init__(self, ep: Endpoint, staging: Staging, ticket: str, deadline: Deadline) -> None:
+        super().__init__(ep, staging, _runtime.SILENCE, deadline)
+        self._ticket = ticket
+        self._heartbeat: int | None = None
         self._poll: Transfer | None = None
+        self._polled = _runtime.now()
         self._lookup: Transfer | None = None
 
     def close(self) -> None:
         with contextlib.suppress(Closed):
-            for transfer in filter(None, (self._poll, self._lookup)):
-                transfer.cancel()
+            for fetch in filter(None, (self._poll, self._lookup)):
+                fetch.cancel()
 
-    def fetch(self, index: int) -> tuple[str, Transfer]:
+    def delta(self) -> Parts | None:
+        """Waits until the relay knows whether it has a delta, and returns that."""
+        self._lookup = self._ep._ifetch_after(self._ticket, _watermark(0), {"delta": ...})
+        delta = self.wait(self._ticket, self._lookup, lambda: 0)["delta"]
+        ticket = delta["ticket"].tobytes().rstrip(b"\0").decode()
+        return list(parts_of(ticket, delta)) if ticket else None
+
+    def fetch_chunk(self, index: int) -> tuple[str, Transfer]:
         chunk = self._staging.chunks[index]
         select = {"bytes": slice(chunk.position, chunk.position + chunk.size)}
         into = {"bytes": self._staging.as_bytes(index)}
-        return self.ticket, self._ep.ifetch(self.ticket, select=select, into=into)
+        return self._ticket, self._ep._ifetch_after(
+            self._ticket, _watermark(index + 1), select, into
+        )
 
-    def wait(self, transfer: Transfer | None, wants_more: bool, deadline: Deadline) -> None:
-        """Waits once for the transfer, and meanwhile polls the relay when that is due."""
-        now = _runtime.now()
-        due = self._polled + self._interval(now) if wants_more else self.heard + _runtime.TICK
-        if not self._poll and (now >= due or self._beat < 0):
-            self._poll, self._polled = self._ep.ifetch(self.ticket, select={"status": ...}), now
-        waits = [one for one in (self._poll, transfer) if one]
-        done = deadline.wait(waits, _runtime.TICK if self._poll else max(due - now, _SHORTEST_POLL))
-        if self._poll and done is self._poll:
+    def _needed(self, chunks: int) -> int:
+        return _watermark(chunks)
+
+    def _is_alive(self) -> bool:
+        """A relay's engine answers even while its thread is stuck, so the heartbeat has to move."""
+        is_alive = False
+        if self._poll and self._poll.done():
             poll, self._poll = self._poll, None
-            self._read_status(self.result(self.ticket, poll)["status"])
+            heartbeat = int(self._result(self._ticket, poll)["heartbeat"][0])
+            is_alive = heartbeat == _FINISHED or self._heartbeat not in (None, heartbeat)
+            self._heartbeat = heartbeat
+        if not self._poll and _runtime.now() - self._polled >= _POLL_INTERVAL:
+            self._poll = self._ep.ifetch(self._ticket, select={"heartbeat": ...})
+            self._polled = _runtime.now()
+        return is_alive
 
-    def _interval(self, now: float) -> float:
-        seconds = max(self._chunk_seconds, now - self._advanced) / _POLLS_PER_CHUNK
-        return min(max(seconds, _SHORTEST_POLL), _LONGEST_POLL)
-
-    def _read_status(self, status: Any) -> None:
-        now, flags = _runtime.now(), status[_FLAGS:]
-        available = len(flags) if flags.all() else int(flags.argmin())
-        if available == len(flags) or status[_BEAT] != self._beat:
-            self.heard = now
-        if available > self.available:
-            seconds = (now - self._advanced) / (available - self.available)
-            self._chunk_seconds += (seconds - self._chunk_seconds) / 4 if self.available else 0
-            self.available, self._advanced = available, now
-        self._beat, self._delta = int(status[_BEAT]), status[_DELTA]
-
-    def delta(self, deadline: Deadline) -> list[DeltaPart | None] | None:
-        """Waits until the relay knows whether it has a delta, and returns that."""
-        while self._delta == _UNKNOWN:
-            self._wait_or_give_up(None, deadline)
-        if self._delta == _NONE:
-            return None
-        text = self._get(self.ticket, {"delta": ...}, deadline)["delta"]
-        ticket = text.tobytes().rstrip(b"\0").decode()
-        return list(parts_of(ticket, self._get(ticket, _deltas.TABLE, deadline)))
-
-    def _get(self, ticket: str, select: Any, deadline: Deadline) -> Any:
-        fetch = self._lookup = self._ep.ifetch(ticket, select=select)
-        while not fetch.done():
-            self._wait_or_give_up(fetch, deadline)
-        return self.result(ticket, fetch)
-
-    def _wait_or_give_up(self, transfer: Transfer | None, deadline: Deadline) -> None:
-        self.wait(transfer, not transfer, deadline)
-        if _runtime.now() - self.heard > self.patience:
-            raise silence_of(self.ticket)
-
-    def result(self, ticket: str, transfer: Transfer) -> Any:
-        try:
-            return transfer.wait()
-        except (Closed, LimitExceeded):
-            raise
-        except TransferError as error:
-            raise SourceFailed(ticket, str(error).splitlines()[0]) from None
+    def _is_its_fault(self, error: TransferError) -> bool:
+        """A relay may also be on a route that this endpoint does not allow."""
+        return not isinstance(error, Closed | LimitExceeded)

@@ -18,7 +18,7 @@ from tensorxfer.weights._libraries import Bytes
 from tensorxfer.weights._plan import Section
 from tensorxfer.weights._target import Target
 
-WINDOW = 4
+WINDOW = 8
 """How many fetches a subscriber has in flight."""
 
 

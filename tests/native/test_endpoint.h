@@ -91,9 +91,11 @@ class TestEndpoint {
     return receive;
   }
 
-  TransferPtr fetch(const PeerPtr& owner, const Ticket& ticket, const Payload& into) {
+  TransferPtr fetch(const PeerPtr& owner, const Ticket& ticket, const Payload& into,
+                    std::string request = "") {
     TransferPtr fetch = open(TransferKind::kFetch, owner, "", into);
     fetch->ticket = ticket;
+    fetch->request = std::move(request);
     receiver.fetch(fetch, (fetch->link = owner->links.front())->receive_state);
     return fetch;
   }
@@ -130,6 +132,11 @@ class TestEndpoint {
     ticket.owner.secret = publications.key_of(ticket.publication);
     publications.live.emplace(ticket.publication, value);
     return ticket;
+  }
+
+  void raise_watermark(uint64_t publication, uint64_t watermark) {
+    if (!publications.raise_watermark(publication, watermark)) return;
+    for (const auto& [id, link] : links) link->sender.resume(publication);
   }
 
   void release(uint64_t publication) {

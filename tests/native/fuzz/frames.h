@@ -157,8 +157,10 @@ class Script {
       const Frame frame = read_header(letter == 'G' ? FrameType::kFetch : FrameType::kWrite);
       const Secret proof = derive(endpoint_.publications.key_of(frame.arg), bytes_of(Secret{}));
       const WriteHeader header{proof, 1, frame.flags};
+      const std::string watermark =
+          letter == 'G' && frame.flags & 2 ? request_after(frame.flags / 4) : "";
       send_frame(frame, std::string(letter == 'G' ? bytes_of(proof) : bytes_of(header)) +
-                            request_of(in_.value()));
+                            watermark + request_of(in_.value()));
     } else if (letter == 'W') {  // a frame whose body is 64-bit numbers
       const Frame frame = read_header(FrameType(in_.number()));
       std::string body;

@@ -23,6 +23,7 @@ struct Publication {
   CheckedValue value;
   bool writable;
   Ticket ticket = {};
+  bool filled = true;  // otherwise it has another value's bytes, until its watermark is raised
   bool released = false;
   bool reused = false;   // its release has returned, so its memory is poisoned
   bool expired = false;  // released by a call of release(), and not only by its owner's close
@@ -95,6 +96,9 @@ class Checker {
     for (const Call& call : calls) {
       if (call.ended) continue;
       check(!call.transfer->cancellation, "no hang: ", call, " is cancelled, and never ends");
+      if (call.publication && call.kind() == TransferKind::kFetch && !call.publication->filled &&
+          !call.publication->released)
+        continue;
       check(!call.publication, "no hang: ", call, " never ends");
       if (call.kind() == TransferKind::kSend) {
         check(!with_ample_budget.contains(call.peer) && !closed.contains(call.peer),

@@ -82,6 +82,7 @@ Simulator::Simulator(uint64_t seed, OutcomeCounts& outcomes, bool tracing)
               {&Simulator::send, random_.pick({3u, 30u, 60u, 100u}), true},
               {&Simulator::receive, random_.pick({3u, 30u, 80u}), true},
               {&Simulator::publish, random_.pick({2u, 10u}), true},
+              {&Simulator::raise_watermark, random_.pick({2u, 20u})},
               {&Simulator::fetch, sometimes(12), true},
               {&Simulator::write, sometimes(12), true},
               {&Simulator::release, sometimes(6)},
@@ -98,6 +99,7 @@ Simulator::Simulator(uint64_t seed, OutcomeCounts& outcomes, bool tracing)
               {&Simulator::die, random_.one_in(4)}};
   if (random_.one_in(4)) {  // this run concentrates on publications, which are otherwise rare
     actions_.insert(actions_.end(), {{&Simulator::publish, 60, true},
+                                     {&Simulator::raise_watermark, 60},
                                      {&Simulator::fetch, 160, true},
                                      {&Simulator::write, 160, true},
                                      {&Simulator::release, 40}});
@@ -307,9 +309,21 @@ void Simulator::publish(Node& node) {
   Publication& publication = publications_.emplace_back(
       node.number, ++last_serial_, CheckedValue(random_.pick_from(schemas_), random_, odds_),
       random_.one_in(2));
-  publication.value.fill(publication.serial);
+  publication.filled = publication.writable || !random_.one_in(3);
+  publication.value.fill(publication.filled ? publication.serial : ++last_serial_);
   publication.ticket = node.endpoint.publish(publication.value.payload(), publication.writable);
   trace(node, "publishes #", publication.serial);
+}
+
+void Simulator::raise_watermark(Node&) {
+  if (publications_.empty()) return;
+  Publication& publication = pick_publication();
+  if (publication.filled || publication.released || publication.value.resized) return;
+  Node& owner = nodes_[publication.owner];
+  trace(owner, "fills #", publication.serial);
+  publication.value.fill(publication.serial);
+  publication.filled = true;
+  owner.endpoint.raise_watermark(publication.ticket.publication, 1);
 }
 
 void Simulator::fetch(Node& node) {
@@ -321,8 +335,10 @@ void Simulator::fetch(Node& node) {
   Call& call = new_call(node, publication.owner, random_.one_in(2));
   call.publication = &publication;
   call.already_released = publication.released;
+  const bool names_watermark = !publication.filled || random_.one_in(4);
   on_started(call, node.endpoint.fetch(owner, publication.ticket,
-                                       call.value ? call.value->payload() : Payload{}));
+                                       call.value ? call.value->payload() : Payload{},
+                                       names_watermark ? request_after(!publication.filled) : ""));
 }
 
 void Simulator::write(Node& node) {

@@ -50,6 +50,7 @@ class Simulator {
   void send(Node& node);
   void receive(Node& node);
   void publish(Node& node);
+  void raise_watermark(Node& node);
   void fetch(Node& node);
   void write(Node& node);
   void release(Node& node);
