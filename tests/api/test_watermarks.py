@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import tensorxfer as tx
-from tests.support.remote import kept
+from tests.support import remote
 
 SIZE = 2**20
 
 
 def publish_zeros(ep):
-    kept.rows = np.zeros((2, SIZE), np.uint8)
-    return str(ep.publish(kept.rows))
+    remote.kept.rows = np.zeros((2, SIZE), np.uint8)
+    return str(ep.publish(remote.kept.rows))
 
 
 def hold(reader, ticket, watermark, row):
@@ -28,7 +28,10 @@ def test_a_fetch_reads_what_the_tensor_holds_once_its_watermark_is_reached(a, b)
     for row, fetch in enumerate(fetches):
         assert not fetch.done()
         a.run(
-            lambda ep, row=row: (kept.rows[row].fill(7 + row), ep._raise_watermark(ticket, row + 1))
+            lambda ep, row=row: (
+                remote.kept.rows[row].fill(7 + row),
+                ep._raise_watermark(ticket, row + 1),
+            )
         )
         assert set(np.unique(fetch.wait())) == {7 + row}
     a.run(lambda ep: ep._raise_watermark(ticket, 0))  # it does not fall
