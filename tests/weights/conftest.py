@@ -16,4 +16,4 @@ def job(endpoints, monkeypatch):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Cuts even small tensors into several chunks."""
-    monkeypatch.setattr("tensorxfer.weights._plan._SMALLEST_CHUNK", 2**12)
+    monkeypatch.setattr("tensorxfer.weights._plan._SMALLEST_CHUNK", 2**11)

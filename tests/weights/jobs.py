@@ -8,7 +8,7 @@ import numpy as np
 
 import tensorxfer as tx
 from tensorxfer.address import redact
-from tensorxfer.weights import _directory, _download, _rank, _runtime, _sources
+from tensorxfer.weights import _directory, _download, _rank, _runtime, _staging
 from tests.support.processes import eventually
 
 SHAPES = {"embed": (101, 48), "up": (64, 130), "norm": (48,), "scale": ()}
@@ -18,7 +18,6 @@ SIZE = 4 * sum(map(math.prod, SHAPES.values()))
 def be_patient(setattr=setattr):
     """On a loaded machine any peer may be silent for seconds, which would change the routes."""
     setattr(_runtime, "SILENCE", 60.0)
-    setattr(_sources.Upstream, "patience", 60.0)
     setattr(_rank, "_ACKNOWLEDGEMENT", 60.0)
     setattr(_download, "_CANCEL_SECONDS", 60.0)
     setattr(_directory, "_SILENT_READER", 600.0)
@@ -83,17 +82,17 @@ def sources(subscriber):
     return subscriber.history[-1]["sources"]
 
 
-def before_fetch(ep, number, action):
-    """Calls `action` once, just before the endpoint starts that fetch. The next one is number 1."""
-    counter = itertools.count(1)
+def after_chunks(ep, count, action):
+    """Calls `action` once, when the subscriber there has this many chunks and asks for more."""
+    counter, number = itertools.count(1), count + _staging.WINDOW if count else 1
 
-    def ifetch(*arguments, **options):
+    def fetch(*arguments):
         if next(counter) == number:
-            del ep.ifetch
+            del ep._ifetch_after
             action()
-        return tx.Endpoint.ifetch(ep, *arguments, **options)
+        return tx.Endpoint._ifetch_after(ep, *arguments)
 
-    ep.ifetch = ifetch
+    ep._ifetch_after = fetch
 
 
 def fail():

@@ -1,5 +1,6 @@
 """A subscriber that has a kept version gets only what has changed, and the result is exact."""
 
+import itertools
 import threading
 
 import ml_dtypes
@@ -10,7 +11,6 @@ import tensorxfer as tx
 from tensorxfer import _core
 from tests.weights.jobs import (
     SIZE,
-    before_fetch,
     differing,
     fail,
     sharded,
@@ -202,13 +202,18 @@ def test_replicas_that_differ_do_not_make_a_delta_inexact(job):
 
 @staged_or_not
 @pytest.mark.parametrize("next_version", [2, 3])
-def test_an_update_that_fails_in_the_middle_of_a_delta_is_made_good(job, next_version, staged):
+def test_an_update_that_fails_in_the_middle_of_a_delta_is_made_good(
+    job, monkeypatch, next_version, staged
+):
     state = weights(1, {"w": (300, 300)})
     job.trainer(2, keep=3, deltas=True)
     worker = job.worker(zeros(state), staged=staged)
     sync(job, worker, 1, state)
     job.publish(2, changed := stepped(state, 2))
-    before_fetch(worker.ep, 12, fail)
+    calls, apply_delta = itertools.count(1), _core.apply_delta
+    monkeypatch.setattr(
+        _core, "apply_delta", lambda *given: fail() if next(calls) == 12 else apply_delta(*given)
+    )
     with pytest.raises(tx.LimitExceeded):
         worker.update(2)
     assert worker.version == (1 if staged else None)

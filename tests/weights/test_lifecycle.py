@@ -20,8 +20,8 @@ from tests.support import remote
 from tests.support.messaging import port_of
 from tests.support.processes import eventually
 from tests.weights.jobs import (
+    after_chunks,
     be_patient,
-    before_fetch,
     differing,
     name_of,
     stepped,
@@ -123,6 +123,8 @@ def test_messages_that_nobody_reads_do_not_make_close_wait_or_raise(job):
     for one in worker, rank:
         one.close()
         one.ep.close(timeout=None)
+        with pytest.raises(tx.Closed):
+            one.ep.publish(1)
 
 
 def test_constructors_and_publish_need_no_leader(job, nobody):
@@ -271,7 +273,7 @@ def test_a_publisher_withdraws_a_version_that_is_being_read(job):
         assert publisher.ep.stats()["publications"] == 0
         job.publisher(publisher.ep).publish(weights(2), 1)
 
-    before_fetch(worker.ep, 6, replace_the_publisher)
+    after_chunks(worker.ep, 2, replace_the_publisher)
     assert worker.update(1) == 1
     assert not differing(worker.into, weights(2))
 
@@ -329,7 +331,7 @@ def in_mid_call(kept):
             return super().items()
 
     kept.publisher.publish(weights(2), 2)
-    before_fetch(kept.ep, 1, hold)
+    after_chunks(kept.ep, 0, hold)
     with ThreadPoolExecutor() as pool:
         pool.submit(kept.publisher.publish, SlowState(weights(3)), 3)
         pool.submit(kept.worker.update, 2)

@@ -237,7 +237,7 @@ def in_staging(staging, read, position):
     return staging[position:][: read.size].reshape(*read.box.extents, read.source.itemsize)
 
 
-@pytest.fixture(params=[16, 200, 2**17])
+@pytest.fixture(params=[24, 2**17])
 def chunk_limit(request, monkeypatch):
     monkeypatch.setattr(_plan, "_SMALLEST_CHUNK", request.param)
     monkeypatch.setattr(_plan, "_LARGEST_CHUNK", request.param)

@@ -12,8 +12,8 @@ from tests.support.hosts import Network, traffic
 from tests.support.messaging import secret_of
 from tests.weights.jobs import (
     SIZE,
+    after_chunks,
     be_patient,
-    before_fetch,
     differing,
     fail,
     name_of,
@@ -25,20 +25,6 @@ from tests.weights.jobs import (
 )
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
-
-
-def before_chunk(worker, number, action):
-    """Calls `action` once, before the worker asks a relay for that chunk. The first is number 1."""
-    chunks = []
-
-    def ifetch(ticket, *, select, **options):
-        if "bytes" in select:
-            chunks.append(select)
-            if len(chunks) == number:
-                action()
-        return tx.Endpoint.ifetch(worker.ep, ticket, select=select, **options)
-
-    worker.ep.ifetch = ifetch
 
 
 def updated(job, version, **options):
@@ -64,7 +50,7 @@ def test_a_relay_passes_chunks_on_while_it_is_still_receiving(job):
     job.trainer()
     job.publish(1)
     relay, reader, has_read = job.worker(), job.worker(), threading.Event()
-    before_chunk(reader, 5, has_read.set)
+    after_chunks(reader.ep, 2, has_read.set)
     with ThreadPoolExecutor() as pool:
 
         def let_the_reader_catch_up():
@@ -72,7 +58,7 @@ def test_a_relay_passes_chunks_on_while_it_is_still_receiving(job):
             assert has_read.wait(60)
             assert reader.version is None
 
-        before_fetch(relay.ep, 12, let_the_reader_catch_up)
+        after_chunks(relay.ep, 4, let_the_reader_catch_up)
         relay.update(1)
     assert sources(reader) == {name_of(relay.ep): SIZE}
     assert not differing(reader.into, weights(1))
@@ -151,7 +137,7 @@ def test_a_reader_goes_on_at_the_trainer_when_its_relay_leaves(job, event, stage
         "closes its endpoint": relay.ep.close,
         "takes the next version": lambda: (job.publish(2), relay.update(2)),
     }
-    before_chunk(reader, 8, events[event])
+    after_chunks(reader.ep, 2, events[event])
     assert reader.update(1) == 1
     assert not differing(reader.into, weights(1))
     assert sources(reader).keys() == {name_of(relay.ep), name_of(publisher.ep)}
@@ -162,7 +148,7 @@ def test_a_reader_goes_on_when_the_update_of_its_relay_fails(job):
     job.trainer()
     job.publish(1)
     relay, reader, has_read = job.worker(), job.worker(), threading.Event()
-    before_chunk(reader, 5, has_read.set)
+    after_chunks(reader.ep, 2, has_read.set)
     with ThreadPoolExecutor() as pool:
 
         def fail_under_the_reader():
@@ -170,7 +156,7 @@ def test_a_reader_goes_on_when_the_update_of_its_relay_fails(job):
             assert has_read.wait(60)
             fail()
 
-        before_fetch(relay.ep, 12, fail_under_the_reader)
+        after_chunks(relay.ep, 4, fail_under_the_reader)
         with pytest.raises(tx.LimitExceeded):
             relay.update(1)
     assert (reader.version, differing(reader.into, weights(1))) == (1, [])

@@ -16,7 +16,7 @@ from tests.support.messaging import port_of, secret_of
 from tests.support.processes import eventually
 from tests.weights.jobs import (
     SIZE,
-    before_fetch,
+    after_chunks,
     differing,
     fail,
     name_of,
@@ -232,7 +232,7 @@ def test_an_older_version_stays_while_it_is_read_and_publish_does_not_wait(job, 
     publisher = job.trainer()
     job.publish(1)
     worker = job.worker(staged=staged)
-    before_fetch(worker.ep, 6, lambda: [job.publish(version) for version in range(2, 7)])
+    after_chunks(worker.ep, 2, lambda: [job.publish(version) for version in range(2, 7)])
     assert worker.update(1) == 1
     assert holds(worker, 1)
     assert snapshots(publisher) == 3
@@ -245,7 +245,7 @@ def test_a_reader_whose_version_goes_moves_on_to_the_newest(job, staged):
     job.trainer(2, keep=1)
     job.publish(1)
     worker = job.worker(staged=staged)
-    before_fetch(worker.ep, 6, lambda: [job.publish(version) for version in range(2, 5)])
+    after_chunks(worker.ep, 2, lambda: [job.publish(version) for version in range(2, 5)])
     assert worker.update(1) == 4
     assert holds(worker, 4)
     assert [snapshots(rank) for rank in job.ranks] == [2, 2]
@@ -258,10 +258,10 @@ def test_only_one_older_version_is_protected(job):
 
     def read_the_next_version():
         job.publish(2)
-        before_fetch(second.ep, 6, lambda: [job.publish(version) for version in range(3, 7)])
+        after_chunks(second.ep, 2, lambda: [job.publish(version) for version in range(3, 7)])
         second.update(2)
 
-    before_fetch(first.ep, 6, read_the_next_version)
+    after_chunks(first.ep, 2, read_the_next_version)
     first.update(1)
     assert sorted([first.version, second.version]) in ([1, 6], [2, 6])
     assert holds(first, first.version)
@@ -394,7 +394,7 @@ def test_a_failure_in_mid_transfer_leaves_the_old_version(job, stop, error):
     job.publish(1)
     worker.update(1)
     job.publish(2)
-    before_fetch(worker.ep, 8, stop)
+    after_chunks(worker.ep, 2, stop)
     with pytest.raises(error):
         worker.update(2)
     assert holds(worker, 1)
@@ -406,16 +406,16 @@ def test_a_failure_in_mid_transfer_leaves_the_old_version(job, stop, error):
 
 
 @pytest.mark.parametrize("next_version", [2, 3])
-@pytest.mark.parametrize(("fetch", "version"), [(1, 1), (8, None)], ids=["before", "in mid-write"])
+@pytest.mark.parametrize(("chunks", "version"), [(0, 1), (2, None)], ids=["before", "in mid-write"])
 def test_an_unstaged_subscriber_has_no_version_once_it_has_written(
-    job, fetch, version, next_version
+    job, chunks, version, next_version
 ):
     publisher = job.trainer(2, keep=3, deltas=False)
     worker = job.worker(staged=False)
     job.publish(1)
     worker.update(1)
     job.publish(2)
-    before_fetch(worker.ep, fetch, fail)
+    after_chunks(worker.ep, chunks, fail)
     with pytest.raises(tx.LimitExceeded):
         worker.update(2)
     assert worker.version == version
