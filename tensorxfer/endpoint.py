@@ -285,7 +285,7 @@ class Endpoint:
         deadline, or PeerLost if a peer dies meanwhile without its message.
 
         Either way the endpoint is closed: pending receives raise Closed, and its tickets stop
-        working.
+        working. The messages of a `Publisher` or a `Subscriber` are not waited for.
         """
         if timeout is not ...:
             _core.check_timeout(timeout)

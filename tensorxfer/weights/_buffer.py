@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
+import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +19,7 @@ from tensorxfer.weights._layout import ALIGNMENT, round_up
 from tensorxfer.weights._libraries import NUMPY, Bytes, Device, GpuLibrary, Library, Viewer
 
 _BYTES_PER_MASK_BYTE = 16  # a mask has one bit for each two bytes
+_MOST_EVENTS = 64
 
 
 class Place(NamedTuple):
@@ -28,15 +33,22 @@ class Buffer:
     """Host memory is NumPy's, which torch can view too. GPU memory is the place's library's."""
 
     def __init__(self, place: Place, size: int) -> None:
+        self._events: deque[Any] = deque()
+        self._waiting = threading.Lock()
+        self._process = os.getpid()
         self.device = place.device
         self.library = NUMPY if place.device is None else place.library
         self.size = round_up(max(size, 1))
         self.flat = self._allocate(self.size)
         self._viewers: dict[tuple[Library, str], Viewer] = {}
         self.bytes = self.viewer(self.library, "uint8")
-        self._event: Any = None
         self._stream: Any = None
         self.record()  # work that is queued for a block which the allocator has reused comes first
+
+    def __del__(self) -> None:
+        """A caching allocator would hand the memory out while queued copies still use it."""
+        if self._events and not sys.is_finalizing() and os.getpid() == self._process:
+            self.wait()
 
     @property
     def _gpu(self) -> GpuLibrary:
@@ -99,12 +111,15 @@ class Buffer:
     def record(self) -> None:
         """Notes that the current stream has work queued on this memory."""
         if self.device is not None:
-            self._event = self._gpu.record(self.device)
+            self._events.append(self._gpu.record(self.device))
+            self.wait(leaving=_MOST_EVENTS)
 
-    def wait(self) -> None:
-        """Waits for the work that `record` has noted."""
-        if self._event is not None:
-            self._event.synchronize()
+    def wait(self, leaving: int = 0) -> None:
+        """Waits for the work that `record` has noted, which may be on several streams."""
+        with self._waiting:
+            while len(self._events) > leaving:
+                self._events[0].synchronize()
+                self._events.popleft()
 
     def own_stream(self) -> contextlib.AbstractContextManager[object]:
         """Makes a stream current on which the application's kernels delay nothing."""

@@ -93,16 +93,20 @@ class Client:
         """Asks once, and yields the answers that begin to arrive within these seconds."""
         send, receive = self.send(question, serial), self.receive()
         end = _runtime.now() + seconds
-        while _runtime.now() < end or receive.progress[0] or not send.done():
-            if deadline.wait([receive]):
-                _, answered, answer = m.unpack(receive.wait())
-                if isinstance(answer, m.Leave):
-                    return
-                if answered == serial:
-                    yield answer
-                receive = self.receive()
-            elif send.done():
-                send.wait()
+        try:
+            while _runtime.now() < end or receive.progress[0] or not send.done():
+                if deadline.wait([receive]):
+                    _, answered, answer = m.unpack(receive.wait())
+                    if isinstance(answer, m.Leave):
+                        return
+                    if answered == serial:
+                        yield answer
+                    receive = self.receive()
+                elif send.done():
+                    send.wait()
+        finally:  # an exception's traceback would keep it posted, to take a later call's answer
+            with contextlib.suppress(Closed):
+                receive.cancel()
 
     def close(self) -> None:
         if self._has_sent:

@@ -56,8 +56,9 @@ class Leader:
                         swept = _runtime.now()
                 except Closed:
                     return
-                except TransferError:  # the sender has died, or memory is short; it asks again
-                    _runtime.log(logging.DEBUG, "The leader lost a message.", exc_info=True)
+                except Exception:  # whoever sent the message asks again
+                    if not self._stopping:
+                        _runtime.log(logging.WARNING, "The leader lost a message.", exc_info=True)
                 self._flush()
             self._directory.outbox += [(one, 0, m.Leave()) for one in self._directory.clients()]
             self._flush()

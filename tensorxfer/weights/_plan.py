@@ -23,7 +23,7 @@ from tensorxfer.weights._layout import Block, Layout
 
 # Each relay delays a section by a chunk or two, so a section has many. The bounds keep the cost of
 # a fetch small beside its bytes, and the memory of an unstaged subscriber small.
-_CHUNKS_PER_SECTION = 128
+_CHUNKS_PER_SECTION = 256
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**17, 2**22
 # Whole tensors get a section of their own if they are this share of the bytes, because workers of
 # every tensor-parallel rank need them.

@@ -15,8 +15,9 @@ constexpr const char* kComparePtx =
     ;
 
 struct CompareKernel {
-  explicit CompareKernel(ContextPtr context)
-      : module(load_module(std::move(context), kComparePtx)) {
+  // It has a Context of its own, or it would keep the shared one's pool of events for good.
+  explicit CompareKernel(int device)
+      : module(load_module(std::make_shared<Context>(device), kComparePtx)) {
     TX_CUDA(cuModuleGetFunction, &function, module.get(), "tx_compare");
   }
 
@@ -25,14 +26,14 @@ struct CompareKernel {
 };
 
 // A kernel stays loaded until the process ends, since unloading it may wait for the whole device.
-Handle compare_kernel(const ContextPtr& context) {
+Handle compare_kernel(int device) {
   struct Loaded {
     std::mutex mutex;
-    std::map<const Context*, CompareKernel> kernels;
+    std::map<int, CompareKernel> kernels;
   };
   Loaded& loaded = process_singleton<Loaded>();
   std::lock_guard lock(loaded.mutex);
-  return loaded.kernels.try_emplace(context.get(), context).first->second.function;
+  return loaded.kernels.try_emplace(device, device).first->second.function;
 }
 
 // A kernel that touches a bad address would leave the application's context unusable.
@@ -62,7 +63,7 @@ void find_changes(int device, uintptr_t before, uintptr_t after, uintptr_t mask,
   const ContextPtr context = Context::of(device);
   const Context::Scope scope(*context);
   const RelaxedCapture capture_mode;
-  const Handle function = compare_kernel(context);
+  const Handle function = compare_kernel(device);
   if (size == 0) return;
   check_on_device(device, before, size);
   check_on_device(device, after, size);
