@@ -113,8 +113,11 @@ bool Engine::wait_any(std::span<const Group> groups, Time deadline, Time& progre
       Progress::Lock lock = engine->progress_.lock();
       const bool sends = std::ranges::count(transfers, TransferKind::kSend, &Transfer::kind);
       std::list<Blocked>& blocked = engine->transfers_.blocked_on_any;
-      entries.push_back(
-          blocked.insert(blocked.end(), sends ? Blocked::kOnSend : Blocked::kOnReceive));
+      // A Publisher's threads wait all the time, which says nothing about the application.
+      const bool is_library = is_best_effort(transfers.front()->tag);
+      entries.push_back(blocked.insert(blocked.end(), is_library ? Blocked::kNo
+                                                      : sends    ? Blocked::kOnSend
+                                                                 : Blocked::kOnReceive));
       engine->transfers_.watch(transfers, watch);
       if (engine != &driven) engine->progress_.after_call(true);
     }
