@@ -4,7 +4,6 @@ A slow kernel delays the work on a stream, so a missing wait gives the wrong ver
 """
 
 import functools
-import gc
 import importlib.util
 
 import numpy as np
@@ -16,7 +15,6 @@ from tensorxfer.weights import _plan
 from tests.gpu import REAL
 from tests.gpu.conftest import on_routes, on_stand_in
 from tests.support import cuda, gpu, remote
-from tests.support.cuda.arrays import runtime
 from tests.support.gpu import CUPY, NUMPY, TORCH, TORCH_HOST, side_stream
 from tests.weights.jobs import (
     SIZE,
@@ -56,22 +54,6 @@ def assign(target, source):
         one[...] = source[name]
 
 
-@functools.cache
-def count_only_the_libraries_events():
-    """The kernel that finds changes keeps its context, and so the core's pool of spare events.
-
-    The check for leaks cannot tell those from leaked ones.
-    """
-    live = cuda.live
-
-    def without_the_pool():
-        if (counts := live())["events"]:
-            counts["events"] = sum(type(one) is runtime.Event for one in gc.get_objects())
-        return counts
-
-    cuda.live = without_the_pool
-
-
 # Between processes
 
 
@@ -97,7 +79,6 @@ def test_a_worker_and_one_that_it_relays_to_get_a_version_and_then_a_delta(peer,
         return record["delta"], list(record["sources"])
 
     publisher = trainer.keep(lambda ep: be_patient() or tx.Publisher(ep, deltas=True))
-    trainer.run(lambda _: count_only_the_libraries_events())
     relay.run(subscribe, True)
     reader.run(subscribe, False)
     for version in 1, 2:
@@ -116,7 +97,6 @@ def in_job(spawn):
 
     def call(_, function):
         be_patient()
-        count_only_the_libraries_events()
         _plan._SMALLEST_CHUNK, smallest = 2**13, _plan._SMALLEST_CHUNK
         endpoints = []
         job = Job(lambda _: endpoints.append(tx.Endpoint(timeout=60)) or endpoints[-1:])
