@@ -183,6 +183,7 @@ inline std::vector<std::string> seeds() {
     add("s", publication, selection);
     add("s", publication, "-", request_of(Input(selection).value()));
     add("f200p", publication, "G011", selection, "F6011", length_prefixed("\1"), "E7010");
+    add("f200p", publication, "G611", selection, "G621", selection, "E9010");  // held fetches
   }
 
   // Scripts for the frames target. `credit` is a Credit frame for 1 MiB, without which the endpoint

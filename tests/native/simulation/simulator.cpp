@@ -1,5 +1,7 @@
 #include "simulation/simulator.h"
 
+#include "protocol/selection.h"
+
 namespace tx::test {
 namespace {
 
