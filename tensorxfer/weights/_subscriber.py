@@ -124,6 +124,7 @@ class Subscriber:
         self._check_open()
         try:
             with self._copying:
+                self._check_open()
                 return self._apply()
         finally:
             self._note()
