@@ -15,7 +15,7 @@ import random
 import pytest
 
 import tensorxfer as tx
-from tensorxfer.weights import _buffer, _leader, _plan, _runtime, _snapshots
+from tensorxfer.weights import _buffer, _deltas, _leader, _plan, _runtime, _snapshots
 from tests.weights.simulation import model
 from tests.weights.simulation.model import Model, Sharding
 from tests.weights.simulation.network import PARTITION_TIMEOUT, Endpoint, Host, Network
@@ -131,6 +131,8 @@ class Worker:
         before, since = subscriber.version, max(len(oracle.complete) - 1, 0)
         at_least = None if before is None or rng.random() < 0.4 else before + 1
         timeout = rng.choice([..., ..., 5, 1, 0.05]) if job.kind == "faulty" else None
+        if job.kind == "calm" and rng.random() < 0.3:
+            at_least, timeout = job.step + 100, 0.1
         if job.ending:
             at_least, timeout = None, ...
         prefetches = self._staged and rng.random() < 0.3
@@ -138,10 +140,11 @@ class Worker:
         job.log(f"{self.ep} calls {method.__name__}({at_least}, timeout={timeout})")
         try:
             number = method(at_least, timeout=timeout)
-        except (tx.TransferTimeout, tx.Closed) as error:
+        except (tx.TransferTimeout, tx.Closed, tx.PeerLost) as error:
             job.log(f"{self.ep} gets {error!r}")
+            self._error = error  # a caller may keep it, and with it the frames of the call
             oracle.seen[type(error).__name__] += 1
-            oracle.check(isinstance(error, tx.TransferTimeout) or not self.running, repr(error))
+            oracle.check(self._has_cause(error), f"{self.ep} gets {error!r}.")
             is_kept = subscriber.version is not None or before is None
             oracle.check(is_kept or not self._staged, f"{self.ep} has lost its version.")
             oracle.check_into(self)
@@ -156,6 +159,11 @@ class Worker:
         oracle.check(at_least is None or number >= at_least, f"{self.ep} has too old a version.")
         oracle.check_into(self, since)
         self.updates, self.since = self.updates + 1, since
+
+    def _has_cause(self, error):
+        if isinstance(error, tx.PeerLost):  # a whole address is not dialled a second time
+            return self._job.kind == "faulty" and not self._job.uses_port
+        return isinstance(error, tx.TransferTimeout) or not self.running
 
     def has_newest(self):
         """Whether an update has returned that began after the last version was complete."""
@@ -193,7 +201,7 @@ class Job:
             for number in range(rng.choice([1, 3, 6]))
         ]
         # A leader that is known by its whole address can restart only on the same endpoint.
-        self._uses_port = self.kind == "faulty" and rng.random() < 0.8
+        self.uses_port = self.kind == "faulty" and rng.random() < 0.8
 
         self.ranks, self.workers, self.paused, self._processes = [], [], [], []
         self.epoch, self.step, self.ending = 0, -1, False
@@ -225,7 +233,7 @@ class Job:
 
     def _main(self):
         endpoints = [self._rank_endpoint(number) for number in range(self.world_size)]
-        self.leader = endpoints[0].place if self._uses_port else endpoints[0].address
+        self.leader = endpoints[0].place if self.uses_port else endpoints[0].address
         self.ranks = [TrainerRank(self, number, ep) for number, ep in enumerate(endpoints)]
         count = self.rng.randint(2, 5)
         self.workers = [Worker(self, self._worker_endpoint()) for _ in range(count)]
@@ -270,6 +278,8 @@ class Job:
                 30,
                 f"Version {self.step} does not reach every worker.",
             )
+            repeats = max(self.oracle.answers.values())
+            self.oracle.check(repeats == 1, "A worker has lost an answer, and asked again.")
             served = self.oracle.served
             self.oracle.check(served <= limit, f"The trainer has sent {served} bytes of {size}.")
 
@@ -387,12 +397,12 @@ class Job:
         self.workers[self.workers.index(old)] = Worker(self, ep)
 
     def _cut(self):
-        ep = self.rng.choice(self.ranks + self.workers).ep
+        ep, silence = self.rng.choice(self.ranks + self.workers).ep, self.rng.choice([0, 0, 1, 12])
         for connection in ep.connections:
             if connection.far is not connection.near and self.rng.random() < 0.7:
                 self.log(f"FAULT: {ep} is cut from {connection.other(ep)}")
-                self._disturb(0)
-                connection.cut()
+                self._disturb(silence)
+                connection.cut(silence)
 
     def _isolate(self):
         """Other workers cannot connect to one: they are refused, or get no answer."""
@@ -433,7 +443,7 @@ class Job:
         endpoints, stopped = {}, []
         for rank in ranks:
             way, rank.running = rng.choice(["kill", "kill", "close", "stop"]), False
-            if way == "close" or (rank.number == 0 and not self._uses_port):
+            if way == "close" or (rank.number == 0 and not self.uses_port):
                 self.log(f"FAULT: {rank.ep} closes its Publisher")
                 endpoints[rank.number] = rank.ep
             elif way == "stop" and rank.number and not rank.ep.process.stopped:
@@ -461,7 +471,7 @@ class Job:
             rank.ep.process.resume()
         self.sleep(_CLOCK_ERROR)
         self.paused, self._restarted_at = [], self.scheduler.time
-        self.disturbed_until = self.scheduler.time + 15  # another fault may have stopped a rank
+        self.disturbed_until = self.scheduler.time + 16  # another fault may not have ended
         self.notify()
 
 
@@ -483,7 +493,14 @@ def _installed(job):
 
         return call
 
+    def checked_patch(*arguments, patch=_deltas.patch):
+        """A full transfer would make up for a wrong delta, and so hide it."""
+        is_right = patch(*arguments)
+        job.oracle.check(is_right or job.kind != "calm", "A delta has failed its checksum.")
+        return is_right
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_deltas, "patch", checked_patch)
         for name in "now", "sleep", "start_thread":
             patch.setattr(_runtime, name, getattr(scheduler, name))
         patch.setattr(_runtime, "Condition", functools.partial(Condition, scheduler))
@@ -512,7 +529,10 @@ def simulate(seed, verbose=False):
     """Returns the job that has run, or raises ViolationError."""
     job = Job(seed, verbose)
     with _installed(job):
-        job.run()
+        try:
+            job.run()
+        except Exception as error:
+            job.scheduler.fail(repr(error), error)
     if failure := job.scheduler.failure:
         again = f"python -m tests.weights.simulation {seed}"
         failure.args = (f"Seed {seed}: {failure} To run it again: {again}",)

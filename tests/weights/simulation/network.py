@@ -5,13 +5,12 @@ piece has what the owner's memory holds when it leaves. Each end of a connection
 a time of its own, and a stopped process neither answers nor notices anything.
 """
 
+import copy
 import itertools
 import pickle
 import weakref
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-
-import numpy as np
 
 import tensorxfer as tx
 from tensorxfer.address import redact
@@ -19,6 +18,7 @@ from tests.weights.simulation.scheduler import wake_all
 
 PARTITION_TIMEOUT = 30.0
 _GARBAGE = 0xA5
+_PIECE_SECONDS = 0.05  # so that a slow link is not a silent one
 
 
 @dataclass(eq=False)
@@ -106,11 +106,13 @@ class Connection:
             lane.append(data)
             self.post(to, lambda: to.on_message(sender, tag, lane.popleft()))
 
-    def cut(self):
+    def cut(self, silence=0.0):
+        """Each end may take up to `silence` seconds longer to notice, and its messages are lost."""
+        network = self._network
         if not self.broken:
             for ep in self.near, self.far:
                 if ep:
-                    self._notice(ep, self._network.delay())
+                    self._notice(ep, network.delay() + network.rng.random() * silence)
         self.broken = True
 
     def _notice(self, ep, delay):
@@ -188,6 +190,20 @@ class Publication:
     held: list = field(default_factory=list)
 
 
+def _select(value, select):
+    if isinstance(select, dict):
+        return {key: _select(value[key], part) for key, part in select.items()}
+    return value if select is ... else value[select]
+
+
+def _leaves(value, path=()):
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from _leaves(child, (*path, key))
+    else:
+        yield path, value
+
+
 class Fetch(Transfer):
     def __init__(self, ep, ticket, watermark, select, into):
         super().__init__(ep)
@@ -220,19 +236,17 @@ class Fetch(Transfer):
         if not self._publication or self._publication.released:
             self._connection.post(self.ep, lambda: self.fail(tx.TicketExpired))
             return
-        value = self._publication.value
-        select = self._select or dict.fromkeys(value, ...)
-        self._sources = {key: value[key][index] for key, index in select.items()}
-        self._targets = self._into or {key: np.empty_like(a) for key, a in self._sources.items()}
+        selected = _select(self._publication.value, self._select or ...)
+        self._result = self._into or copy.deepcopy(selected)
+        self._sources, self._targets = dict(_leaves(selected)), dict(_leaves(self._result))
         for key, source in self._sources.items():
             target = self._targets[key]
             assert (source.shape, source.dtype) == (target.shape, target.dtype), "a Mismatch"
         self._size = sum(source.nbytes for source in self._sources.values())
-        self._pieces = [
-            (key, part)
-            for key, source in self._sources.items()
-            for part in (slice(0, source.size // 2), slice(source.size // 2, source.size))
-        ]
+        self._pieces = []
+        for key, source in self._sources.items():
+            step = max(min(source.size // 2, self.ep.largest_piece // source.itemsize), 1)
+            self._pieces += [(key, slice(n, n + step)) for n in range(0, source.size, step)]
         self._network.rng.shuffle(self._pieces)
         self._read()
 
@@ -240,10 +254,12 @@ class Fetch(Transfer):
         if self._publication.released:
             self._connection.post(self.ep, lambda: self.fail(tx.TicketExpired))
         elif not self.ended:
-            count = self._network.rng.randint(1, len(self._pieces) + 1)
-            pieces, self._pieces = self._pieces[:count], self._pieces[count:]
-            data = [(key, part, self._sources[key].flat[part]) for key, part in pieces]
-            size = sum(values.nbytes for _, _, values in data)
+            data, size = [], 0
+            limit = self._network.rng.random() * min(2 * self._size, self.ep.largest_piece)
+            while self._pieces and size <= limit:
+                key, part = self._pieces.pop()
+                data.append((key, part, values := self._sources[key].flat[part]))
+                size += values.nbytes
             self._is_reading = True
             if self._into:
                 self._network.observer.on_served(self._owner, self._ticket, size)
@@ -260,7 +276,7 @@ class Fetch(Transfer):
         else:
             is_local = self._owner.process.host is self.ep.process.host
             self.routes = {"shm" if is_local else "tcp": self._size}
-            self.succeed(self._targets)
+            self.succeed(self._result)
 
 
 class Endpoint:
@@ -270,6 +286,7 @@ class Endpoint:
     def __init__(self, network, process, *, port=None, loopback=False, rate=1e7):
         """`rate` is how many bytes it receives in a second."""
         self.network, self.process, self._rate, self._busy_until = network, process, rate, 0.0
+        self.largest_piece = int(rate * _PIECE_SECONDS)
         host, number = process.host.number, len(network.endpoints)
         ip = "127.0.0.1" if loopback else f"192.0.2.{host + 1}"
         self.place = f"{ip}:{port or 40000 + number}"

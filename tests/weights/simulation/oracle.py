@@ -21,7 +21,10 @@ class Oracle:
         """The bytes of weights and deltas that trainer ranks have sent."""
         self.ranks = {}
         """By its endpoint, the latest `TrainerRank` there."""
+        self.answers = Counter()
+        """How often each question of each worker has been answered."""
         self.seen = Counter()
+        """The kinds of message and of outcome that the run has had."""
         self._snapshots = {}  # by their tickets, each one's rank and version
         self._leader, self._newest = None, None  # of the last complete version
 
@@ -37,6 +40,8 @@ class Oracle:
             text = repr(message).replace("0" * 12, "")
             print(f"{self._scheduler.time:9.4f}      {ep} to {to}, {serial}: {text:.420}")
         self.seen[type(message).__name__] += 1
+        if isinstance(message, m.Offer | m.Route):
+            self.answers[to, serial] += 1
         match message:
             case m.Status() if message.complete is not None:
                 self._on_complete(self.ranks[ep], message.complete)
