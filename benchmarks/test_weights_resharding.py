@@ -12,7 +12,7 @@ from benchmarks.report import WEIGHTS_RESHARDING, duration
 from benchmarks.weights import megabytes
 
 RANKS = 2
-WARM_UP, ROUNDS, PAUSE_ROUNDS = 3, 5, 15
+WARM_UP, ROUNDS, PAUSE_ROUNDS = 2, 5, 15
 CONFIG = {
     "hidden_size": 1024,
     "intermediate_size": 2816,
