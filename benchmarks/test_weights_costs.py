@@ -1,6 +1,5 @@
 """What weight sync costs on one host: CPU time for many tensors, and a worker's memory."""
 
-import gc
 from pathlib import Path
 
 import numpy as np
@@ -34,9 +33,6 @@ class Small:
             self.parameters = [DTensor.from_local(one, mesh, [Shard(0)]) for one in self.tensors]
         self.state = dict(zip(self.names, self.parameters, strict=True))
 
-    def collect_garbage(self):
-        gc.collect()
-
     def digest(self):
         return weights.digest([torch.cat(self.tensors).bfloat16()])
 
@@ -64,8 +60,6 @@ def test_small_tensors(results, spawn, tmp_path, count, kind):
 
     def cpu_seconds():
         trainer.run("step")
-        # Otherwise the benchmark's own objects could cause a full collection during the sync.
-        run_all([trainer, worker], "collect_garbage")
         before = sum(run_all([trainer, worker], "cpu_seconds"))
         weights.sync([trainer], [worker])
         seconds = sum(run_all([trainer, worker], "cpu_seconds")) - before

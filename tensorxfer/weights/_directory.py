@@ -35,6 +35,7 @@ class _Held(NamedTuple):
     ticket: str
     layout_id: str
     time: float
+    """On the rank's clock."""
 
 
 @dataclass
@@ -46,6 +47,8 @@ class _Rank:
     started: float = math.inf
     offset: float = math.inf
     """From the rank's clock to the leader's. It is too large by the latency of a report."""
+    has_answered: bool = False
+    """Whether a report has followed a Status. A first report may have waited long in a queue."""
     heard: float = 0.0
     serial: int = 0
     held: dict[int, _Held] = field(default_factory=dict)
@@ -156,7 +159,7 @@ class Directory:
         layouts = rank.layouts | report.layouts
         complete = self._newest and self._newest.number
         rank.held = {
-            number: rank.held.get(number) or _Held(ticket, layout_id, time + rank.offset)
+            number: _Held(ticket, layout_id, time)
             for number, ticket, layout_id, time in report.held
             if layout_id in layouts and (number != report.dropping or number == complete)
         }
@@ -191,7 +194,8 @@ class Directory:
         rank.offset = min(offset, rank.offset + _CLOCK_DRIFT * (now - rank.heard))
         rank.started = min(rank.started, report.started + rank.offset)
         rank.heard, rank.serial, rank.alive = now, serial, True
-        self._is_restart |= report.first_leader not in (None, self._run)
+        rank.has_answered |= self._run in report.leaders
+        self._is_restart |= any(run != self._run for run in report.leaders)
         return rank
 
     def _is_complete(self, number: int) -> bool:
@@ -203,8 +207,12 @@ class Directory:
         # Times are compared because reports arrive in any order. What was published before a rank
         # restarted belongs to the run before.
         restarts = [rank.started for rank in ranks if rank.is_restart]
-        restarted = max([*restarts, self._started if self._is_restart else -math.inf])
-        return all(rank.held[number].time >= restarted for rank in ranks)
+        restarts += [self._started] if self._is_restart else []
+        restarted = max(restarts, default=None)
+        return restarted is None or all(
+            rank.has_answered and rank.held[number].time + rank.offset >= restarted
+            for rank in ranks
+        )
 
     def _complete(self, number: int, now: float) -> None:
         ranks = [self._ranks[rank] for rank in range(self._world_size)]

@@ -27,8 +27,8 @@ class Report(NamedTuple):
     world_size: int
     started: float
     sent: float
-    first_leader: str | None
-    """The run of the first leader that has answered this rank."""
+    leaders: list[str]
+    """The runs of the first leader that has answered this rank, and of the last."""
     held: list[tuple[int, str, str, float]]
     """Each snapshot's version, ticket, layout id and time."""
     layouts: dict[str, bytes]

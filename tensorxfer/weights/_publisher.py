@@ -95,7 +95,8 @@ class Publisher:
             storage = self._rank.make_room(deadline)
             if not (storage and storage.format is self._format):
                 del storage  # it is freed first
-                storage = Storage(self._format)
+                with _runtime.garbage_collection_paused():
+                    storage = Storage(self._format)
             storage.fill(flat.tensors)
             self._version = version
             self._rank.add(version, storage, began, deadline)

@@ -37,7 +37,7 @@ class Rank:
         self._maker = DeltaMaker(ep, self._lock, self._answer)
 
         self._status = m.Status("", None, None)
-        self._first_leader: str | None = None
+        self._leaders: list[str] = []
         self._connected = False
         self._silent = False
         self._reported = self._acknowledged = 0  # serial numbers
@@ -119,7 +119,7 @@ class Rank:
                 self._world_size,
                 self._started,
                 _runtime.now(),
-                self._first_leader,
+                self._leaders,
                 [(n, one.ticket, one.storage.format.id, one.time) for n, one in self._held.items()],
                 {
                     key: one.encoded
@@ -182,11 +182,10 @@ class Rank:
     def _handle(self, serial: int, message: m.Message) -> None:
         match message:
             case m.Status(run):
-                is_new = self._status.run not in ("", run)
+                is_new = run != self._status.run
                 self._status, self._silent = message, False
-                self._first_leader = self._first_leader or run
                 if is_new:
-                    self._connected = True
+                    self._connected, self._leaders = True, [*self._leaders[:1], run]
                     self._start_again()
                 elif serial > self._acknowledged:
                     self._acknowledged = serial

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tensorxfer import _core, transfer
 from tensorxfer.endpoint import Endpoint
@@ -39,6 +41,18 @@ def log(level: int, text: str, *arguments: object, exc_info: bool = False) -> No
     """Logs only if the application has set logging up, as the endpoint does."""
     if (logger := logging.getLogger("tensorxfer")).hasHandlers():
         logger.log(level, text, *arguments, exc_info=exc_info)
+
+
+@contextlib.contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """For making a great many objects that have no cycle. Collections would double that time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Deadline:

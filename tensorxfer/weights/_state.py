@@ -201,11 +201,13 @@ class State:
     def _add_dtensor(self, name: str, value: Any) -> None:
         # DTensor's public calls for these two attributes take ten times as long.
         spec, local = value._spec, value._local_tensor
-        if not (known := self._known_specs.get(spec)):
+        if not (
+            known := self._known_specs.get(key := (id(spec.mesh), spec.placements, spec.shape))
+        ):
             if value.device_mesh.get_coordinate() is None:  # this process is not in the mesh
                 return
             shape = tuple(value.shape)
-            known = self._known_specs[spec] = shape, *shard_boxes(shape, _splits(value))
+            known = self._known_specs[key] = shape, *shard_boxes(shape, _splits(value))
         shape, local_shape, boxes = known
         if not library_of(local) and hasattr(local, "wait"):  # a collective may still be running
             local = local.wait()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import signal
 import threading
@@ -208,7 +207,7 @@ class Subscriber:
     def _plan_for(self, offer: m.Offer) -> None:
         if offer.layouts is None:
             return
-        with _garbage_collection_paused():
+        with _runtime.garbage_collection_paused():
             layouts = list(map(_layout.decode, offer.layouts))
             offer.layouts.clear()
             sections = make_plan(layouts, self._target.state.layout, self._target.state.places)
@@ -297,18 +296,6 @@ def _stop_relays(downloads: dict[Staging, Download]) -> None:
 def _leave(client: Client, downloads: dict[Staging, Download]) -> None:
     _stop_relays(downloads)
     client.close()
-
-
-@contextlib.contextmanager
-def _garbage_collection_paused() -> Iterator[None]:
-    """A large plan is a million tuples with no cycle. Collections would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager
