@@ -21,6 +21,7 @@ from tensorxfer.weights import _layout, _runtime
 from tensorxfer.weights import _messages as m
 from tensorxfer.weights._directory import Client, Directory
 from tensorxfer.weights._plan import Section, make_plan
+from tensorxfer.weights._runtime import garbage_collection_paused
 from tensorxfer.weights._staging import WINDOW
 
 RANKS, RANKS_PER_HOST = 256, 8
@@ -73,6 +74,11 @@ class Plans(NamedTuple):
 
 @pytest.fixture(scope="module")
 def plans():
+    with garbage_collection_paused():  # as a Subscriber does
+        return make_plans()
+
+
+def make_plans():
     encoded = [_layout.encode(layout_of(rank, RANKS, True)) for rank in range(RANKS)]
     start = time.process_time()
     layouts = list(map(_layout.decode, encoded))
@@ -84,7 +90,7 @@ def plans():
         times.append(time.process_time() - start)
         sections.append(section)
         reads = sum(len(chunk.reads) for chunk in section.chunks)
-        for chunk in section.chunks:  # or the garbage collector would slow the later plans down
+        for chunk in section.chunks:  # they take much memory, and the model needs none of them
             chunk.reads.clear()
     return Plans(encoded, sections, reads, decoding + median(times))
 
@@ -188,7 +194,7 @@ class Job:
         layout_id, kept = _layout.digest(layout), range(max(version - 1, 1), version + 1)
         held = [(n, ticket_of(self.ranks[number], n), layout_id, now) for n in kept]
         layouts = {} if self._offer else {layout_id: layout}
-        return m.Report(number, RANKS, 0.0, now, self.ranks[0].id, held, layouts, None)
+        return m.Report(number, RANKS, 0.0, now, [self.ranks[0].id], held, layouts, None)
 
     def finish(self, seconds):
         """What the leader does during a transfer of that length, and at its end."""

@@ -464,6 +464,9 @@ class Job:
             ep = endpoints.get(rank.number) or self._rank_endpoint(rank.number)
             self.log(f"{ep} starts in epoch {self.epoch}")
             self.ranks[rank.number] = TrainerRank(self, rank.number, ep)
+            if rng.random() < 0.3:  # reports then wait at the leader, and give wrong clock offsets
+                self.sleep(rng.random() * 3 * self.network.latency)
+                self._stop(self.ranks[0].ep.process, rng.random() * 2)
             self.sleep(rng.choice([0, 0, 0.5]) * rng.random())
         # The surviving ranks go on once the leader has heard of the restart.
         self._require(self._is_settled, _RECOVERY, "A rank does not reach the leader.")
