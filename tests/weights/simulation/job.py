@@ -458,15 +458,17 @@ class Job:
                 rank.thread.join()
         self.sleep(rng.choice([0, 0.5, 3]) * rng.random())
         self.paused = list(self.ranks)
-        self.sleep(_CLOCK_ERROR)
+        # Reports that wait at a stopped leader make its clock offsets wrong by that much more.
+        delay = rng.choice([0, 0, 2]) * rng.random()
+        self.sleep(_CLOCK_ERROR + delay)
         self.epoch, self.step = self.epoch + 1, max(self.step - rng.choice([0, 1, 2, 5]), 0)
         for rank in ranks:
             ep = endpoints.get(rank.number) or self._rank_endpoint(rank.number)
             self.log(f"{ep} starts in epoch {self.epoch}")
             self.ranks[rank.number] = TrainerRank(self, rank.number, ep)
-            if rng.random() < 0.3:  # reports then wait at the leader, and give wrong clock offsets
+            if delay and rank.number == 0:
                 self.sleep(rng.random() * 3 * self.network.latency)
-                self._stop(self.ranks[0].ep.process, rng.random() * 2)
+                self._stop(ep.process, delay)
             self.sleep(rng.choice([0, 0, 0.5]) * rng.random())
         # The surviving ranks go on once the leader has heard of the restart.
         self._require(self._is_settled, _RECOVERY, "A rank does not reach the leader.")
@@ -502,7 +504,14 @@ def _installed(job):
         job.oracle.check(is_right or job.kind != "calm", "A delta has failed its checksum.")
         return is_right
 
+    def allocate_garbage(*arguments, allocate=_buffer.Buffer._allocate):
+        """The padding beside a tensor of odd size can change the size of a delta."""
+        memory = allocate(*arguments)
+        memory[:] = job.rng.randrange(256)
+        return memory
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_buffer.Buffer, "_allocate", allocate_garbage)
         patch.setattr(_deltas, "patch", checked_patch)
         for name in "now", "sleep", "start_thread":
             patch.setattr(_runtime, name, getattr(scheduler, name))
