@@ -194,7 +194,7 @@ class Job:
         layout_id, kept = _layout.digest(layout), range(max(version - 1, 1), version + 1)
         held = [(n, ticket_of(self.ranks[number], n), layout_id, now) for n in kept]
         layouts = {} if self._offer else {layout_id: layout}
-        return m.Report(number, RANKS, 0.0, now, [self.ranks[0].id], held, layouts, None)
+        return m.Report(number, RANKS, 0.0, now, [self.ranks[0].id], 0.0, held, layouts, None)
 
     def finish(self, seconds):
         """What the leader does during a transfer of that length, and at its end."""

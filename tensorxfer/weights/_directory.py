@@ -20,6 +20,7 @@ from tensorxfer.weights import _messages as m
 from tensorxfer.weights._relays import Relays
 
 _SILENT_READER = 10.0  # after this many seconds, a reader no longer protects its version
+_CLOCK_ERROR = 0.05  # by how many seconds a snapshot may seem newer than it is
 _CLOCK_DRIFT = 1e-3  # how fast two hosts' clocks may move apart
 
 
@@ -46,14 +47,18 @@ class _Rank:
     is_restart: bool
     started: float = math.inf
     offset: float = math.inf
-    """From the rank's clock to the leader's. It is too large by the latency of a report."""
-    has_answered: bool = False
-    """Whether a report has followed a Status. A first report may have waited long in a queue."""
+    """From the rank's clock to the leader's. It is too large by the delay of a report."""
+    least_offset: float = -math.inf
+    """The same, but too small by the delay of a Status."""
     heard: float = 0.0
     serial: int = 0
     held: dict[int, _Held] = field(default_factory=dict)
     layouts: dict[str, bytes] = field(default_factory=dict)
     alive: bool = True
+
+    def time_of(self, version: int) -> float:
+        """It errs towards earlier times if messages have been delayed, as by a stopped process."""
+        return self.held[version].time + min(self.offset, self.least_offset + _CLOCK_ERROR)
 
 
 @dataclass
@@ -124,7 +129,7 @@ class Directory:
                     self.outbox.append((subscriber.client, its_serial, message))
             case m.Leave():
                 self._forget(client.id)
-        self._update_status()
+        self._update_status(now)
 
     def sweep(self, connected: Container[str], now: float) -> None:
         """Forgets the clients whose addresses, without the secret, are not among `connected`."""
@@ -134,7 +139,7 @@ class Directory:
         for client_id in {one for version in self._versions.values() for one in version.readers}:
             if now - self._subscribers[client_id].heard > _SILENT_READER:
                 self._set_reading(client_id, None)
-        self._update_status()
+        self._update_status(now)
 
     def clients(self) -> list[Client]:
         ranks = [rank.client for rank in self._ranks.values() if rank.alive]
@@ -168,8 +173,8 @@ class Directory:
         for number in sorted(rank.held):
             if self._is_complete(number):
                 self._complete(number, now)
-        self._update_status()
-        self.outbox.append((client, serial, self._status))
+        self._update_status(now)
+        self.outbox.append((client, serial, self._status._replace(time=now)))
 
     def _admit(self, client: Client, serial: int, report: m.Report, now: float) -> _Rank | None:
         """The sender's entry, with its times brought up to date, unless it is refused."""
@@ -179,7 +184,8 @@ class Directory:
             reason = f"world_size is {report.world_size}, but the leader has {self._world_size}."
             self.outbox.append((client, serial, m.Refusal(reason)))
             return None
-        offset = 0.0 if host_id(client.address) == self._host else now - report.sent
+        is_local = host_id(client.address) == self._host
+        offset = 0.0 if is_local else now - report.sent
         rank = self._ranks.get(report.rank)
         if rank and rank.client.id != client.id:
             is_newer = report.started + offset > rank.started
@@ -191,10 +197,13 @@ class Directory:
             rank = self._ranks[report.rank] = _Rank(client, is_restart=rank is not None)
         if serial < rank.serial:  # it was sent over a connection that has since been replaced
             return None
-        rank.offset = min(offset, rank.offset + _CLOCK_DRIFT * (now - rank.heard))
+        drift = _CLOCK_DRIFT * (now - rank.heard)
+        rank.offset = min(offset, rank.offset + drift)
+        if is_local or self._run in report.leaders[-1:]:
+            least_offset = 0.0 if is_local else report.least_offset
+            rank.least_offset = max(least_offset, rank.least_offset - drift)
         rank.started = min(rank.started, report.started + rank.offset)
         rank.heard, rank.serial, rank.alive = now, serial, True
-        rank.has_answered |= self._run in report.leaders
         self._is_restart |= any(run != self._run for run in report.leaders)
         return rank
 
@@ -207,12 +216,8 @@ class Directory:
         # Times are compared because reports arrive in any order. What was published before a rank
         # restarted belongs to the run before.
         restarts = [rank.started for rank in ranks if rank.is_restart]
-        restarts += [self._started] if self._is_restart else []
-        restarted = max(restarts, default=None)
-        return restarted is None or all(
-            rank.has_answered and rank.held[number].time + rank.offset >= restarted
-            for rank in ranks
-        )
+        restarted = max([*restarts, self._started if self._is_restart else -math.inf])
+        return all(rank.time_of(number) >= restarted for rank in ranks)
 
     def _complete(self, number: int, now: float) -> None:
         ranks = [self._ranks[rank] for rank in range(self._world_size)]
@@ -242,12 +247,12 @@ class Directory:
             if version.lost_by and version is not self._newest:
                 del self._versions[version.id]
 
-    def _update_status(self) -> None:
+    def _update_status(self, now: float) -> None:
         read = (one for one in self._versions.values() if one.readers and one is not self._newest)
         protected = next((version.number for version in read), None)
         status = m.Status(self._run, self._newest.number if self._newest else None, protected)
         if status != self._status:
-            self._status = status
+            self._status, status = status, status._replace(time=now)
             self.outbox += [(rank.client, 0, status) for rank in self._ranks.values() if rank.alive]
 
     # Subscribers

@@ -29,6 +29,8 @@ class Report(NamedTuple):
     sent: float
     leaders: list[str]
     """The runs of the first leader that has answered this rank, and of the last."""
+    least_offset: float
+    """The last Status's time, less the rank's own time when that arrived."""
     held: list[tuple[int, str, str, float]]
     """Each snapshot's version, ticket, layout id and time."""
     layouts: dict[str, bytes]
@@ -43,6 +45,8 @@ class Status(NamedTuple):
     run: str
     complete: int | None
     protected: int | None
+    time: float = 0.0
+    """When it was sent, on the leader's clock."""
 
 
 class Refusal(NamedTuple):

@@ -38,6 +38,7 @@ class Rank:
 
         self._status = m.Status("", None, None)
         self._leaders: list[str] = []
+        self._least_offset = 0.0
         self._connected = False
         self._silent = False
         self._reported = self._acknowledged = 0  # serial numbers
@@ -86,7 +87,7 @@ class Rank:
             return snapshot.storage
 
     def _victim(self) -> int | None:
-        _, complete, protected = self._status
+        complete, protected = self._status.complete, self._status.protected
         return choose_victim(list(self._held), self._keep, complete, protected)
 
     def _may_drop(self, version: int) -> bool:
@@ -120,6 +121,7 @@ class Rank:
                 self._started,
                 _runtime.now(),
                 self._leaders,
+                self._least_offset,
                 [(n, one.ticket, one.storage.format.id, one.time) for n, one in self._held.items()],
                 {
                     key: one.encoded
@@ -184,6 +186,7 @@ class Rank:
             case m.Status(run):
                 is_new = run != self._status.run
                 self._status, self._silent = message, False
+                self._least_offset = message.time - _runtime.now()
                 if is_new:
                     self._connected, self._leaders = True, [*self._leaders[:1], run]
                     self._start_again()
