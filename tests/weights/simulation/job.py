@@ -458,9 +458,9 @@ class Job:
                 rank.thread.join()
         self.sleep(rng.choice([0, 0.5, 3]) * rng.random())
         self.paused = list(self.ranks)
-        # Reports that wait at a stopped leader make its clock offsets wrong by that much more.
+        # A new leader may be stopped for this long, while the ranks' first reports wait for it.
         delay = rng.choice([0, 0, 2]) * rng.random()
-        self.sleep(_CLOCK_ERROR + delay)
+        self.sleep(_CLOCK_ERROR)
         self.epoch, self.step = self.epoch + 1, max(self.step - rng.choice([0, 1, 2, 5]), 0)
         for rank in ranks:
             ep = endpoints.get(rank.number) or self._rank_endpoint(rank.number)
