@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import tensorxfer as tx
-from tests.support.messaging import await_stats, port_of, recv, secret_of, send
+from tests.support.messaging import await_stats, greeting, port_of, recv, secret_of, send
 from tests.support.processes import eventually
 from tests.support.tensors import LARGE, SMALL, numbered
 
@@ -27,7 +27,7 @@ def send_raw(endpoint, data):
 
 
 def refusal(text):
-    return b"TXFR\6\0" + (1 + len(text)).to_bytes(2, "little") + b"\1" + text.encode()
+    return greeting(b"\1" + text.encode())
 
 
 @pytest.fixture

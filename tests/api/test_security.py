@@ -12,7 +12,7 @@ import traceback
 import pytest
 
 import tensorxfer as tx
-from tests.support.messaging import port_of, recv, secret_of, send
+from tests.support.messaging import PROTOCOL, greeting, port_of, recv, secret_of, send
 from tests.support.processes import eventually, mapped_bytes
 from tests.support.relay import Relay
 from tests.support.tensors import LARGE, number_of, numbered
@@ -91,10 +91,6 @@ def answer_to(endpoint, greeting):
     return answer
 
 
-def greeting(body, *, version=6, size=None):
-    return struct.pack("<4sHH", b"TXFR", version, len(body) if size is None else size) + body
-
-
 def test_a_malformed_handshake_is_refused(spawn):
     a, b = spawn().open("tcp"), spawn().open("tcp")
     rng = random.Random(4)
@@ -140,8 +136,9 @@ def test_silent_connections_block_nobody_and_are_closed(spawn):
 
 def test_another_protocol_version_is_named_as_the_cause():
     with tx.Endpoint("tcp") as a, tx.Endpoint("tcp") as b, Relay(b.address) as relay:
-        assert b"versions 2 and 6" in answer_to(b, greeting(b"", version=2))
-        relay.tamper = lambda chunk: chunk.replace(b"TXFR\6\0", b"TXFR\2\0")
+        assert b"versions 2 and %d" % PROTOCOL in answer_to(b, greeting(b"", version=2))
+        ours, other = (greeting(b"", version=version)[:6] for version in (PROTOCOL, 2))
+        relay.tamper = lambda chunk: chunk.replace(ours, other)
         with pytest.raises(tx.TransferError, match="install the same tensorxfer"):
             a.send("hello", relay.address)
 

@@ -1,11 +1,19 @@
 """Sending numbered tensors between Remote processes, and running those processes in turns."""
 
 import contextlib
+import struct
 from urllib.parse import urlsplit
 
 import tensorxfer as tx
 from tests.support.processes import await_idle, eventually
 from tests.support.tensors import LARGE, SMALL, number_of, numbered
+
+PROTOCOL = 7
+
+
+def greeting(body, *, version=PROTOCOL, size=None):
+    """A message of the handshake."""
+    return struct.pack("<4sHH", b"TXFR", version, len(body) if size is None else size) + body
 
 
 def send(sender, receiver, number, size=SMALL, **options):
