@@ -129,8 +129,9 @@ def cross(endpoints):
     sender, receiver = endpoints(2)
 
     def cross(value, **options):
-        sent = sender.isend(value, receiver.address, share=True)
+        # The sender of a message that arrives before its receive does not learn of `into`.
         receive = receiver.irecv(**options)
+        sent = sender.isend(value, receiver.address, share=True)
         result = receive.wait()
         sent.wait()
         assert sent.routes == receive.routes
