@@ -43,6 +43,11 @@ class Format:
         self.id = _layout.digest(self.encoded)
         *self.positions, self.size = _layout.positions(self.layout)
         self.slots = list({block.slot: block for block in self.layout}.values())
+        self.byte_shapes = [(*block.extents, block.itemsize) for block in self.slots]
+        self.groups: dict[tuple[Library, str], list[int]] = defaultdict(list)
+        """The slots of each library and dtype."""
+        for block, (library, _) in zip(self.slots, self.places, strict=True):
+            self.groups[library, block.dtype].append(block.slot)
 
     def fits(self, state: State) -> bool:
         if state.outline != self._outline:  # perhaps only the strides have changed
@@ -64,24 +69,22 @@ class Storage:
     def __init__(self, format: Format) -> None:
         self.format = format
         self.buffer = buffer = Buffer(format.place, format.size)
-        self.published: list[Any] = []
+        self.published = list(map(buffer.bytes, format.positions, format.byte_shapes))
         """Each slot as bytes, with one more axis for those of an element."""
-        self._views: dict[Library, dict[int, Any]] = defaultdict(dict)
+        self._views: list[tuple[Library, list[int], list[Any]]] = []
         self._foreign: list[int] = []  # slots of a library that cannot view the buffer
-        for block, position, (library, _) in zip(
-            format.slots, format.positions, format.places, strict=True
-        ):
-            self.published.append(buffer.bytes(position, (*block.extents, block.itemsize)))
+        for (library, dtype), slots in format.groups.items():
             if buffer.has_views_for(library):
-                view = buffer.viewer(library, block.dtype)(position, block.extents)
-                self._views[library][block.slot] = view
+                view = buffer.viewer(library, dtype)
+                views = [view(format.positions[n], format.slots[n].extents) for n in slots]
+                self._views.append((library, slots, views))
             else:
-                self._foreign.append(block.slot)
+                self._foreign += slots
 
     def fill(self, tensors: Sequence[Any]) -> None:
         self.buffer.wait()
-        for library, views in self._views.items():
-            library.copy(list(views.values()), [tensors[slot] for slot in views])
+        for library, slots, views in self._views:
+            library.copy(views, [tensors[slot] for slot in slots])
         for slot in self._foreign:
             library, dtype = self.format.places[slot].library, self.format.slots[slot].dtype
             values = np.ascontiguousarray(library.to_numpy(tensors[slot]), library.dtype(dtype))
