@@ -56,12 +56,12 @@ class BuildExtension(build_ext):
 
     An in-place or editable build compiles each file by itself, so a change recompiles only the
     files that it affects. Any other build is a unity build, with one translation unit for each top
-    folder of csrc, which takes half the time.
+    folder of csrc, which takes half the time. CI compiles only once, so it has unity builds alone.
     """
 
     def finalize_options(self):
         super().finalize_options()
-        self.unity = not self.inplace
+        self.unity = not self.inplace or "CI" in os.environ
         if self.inplace:
             # pip would delete its own folders, and other builds share the default ones.
             self.build_temp, self.build_lib = "build/objects", "build/inplace"
