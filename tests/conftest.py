@@ -27,7 +27,7 @@ def pytest_addoption(parser):
         "--sample",
         choices=SAMPLES,
         help="quick: one case of each test that is not slow; "
-        "routes: each test on every route, and each of its cases on at least one",
+        "routes: each test on several routes, and each of its cases on at least one",
     )
 
 
@@ -58,17 +58,21 @@ def quick_sample(test, cases):
 
 
 def routes_sample(test, cases):
-    """Divides the test's cases among its routes."""
+    """Divides the test's cases among its routes, which for most files are shm, tcp and one more."""
     by_route = defaultdict(list)
     for case in cases:
         by_route[parameter(case, "route")].append(case)
     yield from by_route.pop(None, [])
+    if set(by_route) == set(ROUTES.values()) and not test.startswith(ON_EVERY_ROUTE):
+        for name in random.Random(cases[0].path.name).sample(["shm-ring", *BACKENDS], 2):
+            del by_route[ROUTES[name]]
     for offset, on_route in enumerate(by_route.values()):
         random.Random(test).shuffle(on_route)
         stride = min(len(on_route), len(by_route))
         yield from (case for n, case in enumerate(on_route, offset) if n % stride == 0)
 
 
+ON_EVERY_ROUTE = ("tests/faults/", "tests/transports/")
 SAMPLES = {"quick": quick_sample, "routes": routes_sample}
 
 

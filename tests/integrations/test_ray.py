@@ -663,7 +663,9 @@ def test_a_missing_attribute_of_rays_gets_a_warning_and_the_call_goes_ahead(acto
 
 def output_of(actors, *arguments):
     command = [sys.executable, *arguments]
-    script = actors.run(lambda _: subprocess.run(command, capture_output=True, text=True))
+    actors.start(lambda _: subprocess.run(command, capture_output=True, text=True))
+    actors.finished(within=HANG_TIMEOUT)  # Starting a script's actors may take as long again.
+    script = actors.result()
     assert script.returncode == 0, script.stderr
     return script.stdout
 
