@@ -199,7 +199,8 @@ def test_fresh_small_tensors_arrive_where_nixl_alone_fails(
 @under_each_rule
 @on_either_backend
 def test_fresh_tensors_that_share_pages_arrive(pair, backend, overlap):
-    a, b = pair(backend, overlap)
+    # With a budget, a message whose receive is late would be read into the pool instead.
+    a, b = pair(backend, overlap, recv_budget=0)
     with cache_counts(a) as sent, cache_counts(b) as received:
         train(a, b, 300, HEAP_LENGTHS, into=True)
     reasons = {"bytes": set(), "pages": {"refused"}, "rounded pages": {"partly_pinned"}}[overlap]
