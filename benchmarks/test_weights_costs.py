@@ -48,14 +48,10 @@ class SmallWorker(Small, weights.Worker):
     pass
 
 
-@pytest.mark.parametrize(
-    ("count", "kind"),
-    [(3_700, "tensors"), (37_000, "tensors"), (370_000, "tensors"), (37_000, "DTensors")],
-)
-def test_small_tensors(results, spawn, tmp_path, count, kind):
-    stores = [kind == "DTensors" and str(tmp_path / name) for name in ("trainer", "worker")]
-    trainer = spawn(SmallTrainer, count, torch.float32, stores[0])
-    worker = spawn(SmallWorker, count, torch.bfloat16, stores[1])
+def three_syncs(spawn, count, store):
+    """The CPU time of the first syncs of two new processes. With a `store`, they use DTensors."""
+    trainer = spawn(SmallTrainer, count, torch.float32, store and f"{store}-trainer")
+    worker = spawn(SmallWorker, count, torch.bfloat16, store and f"{store}-worker")
     weights.connect([trainer], [worker], dtype=torch.bfloat16)
 
     def cpu_seconds():
@@ -66,7 +62,21 @@ def test_small_tensors(results, spawn, tmp_path, count, kind):
         weights.check([trainer], [worker])
         return seconds
 
-    first, second, third = cpu_seconds(), cpu_seconds(), cpu_seconds()
+    return cpu_seconds(), cpu_seconds(), cpu_seconds()
+
+
+@pytest.mark.parametrize(
+    ("count", "kind", "runs"),
+    [
+        (3_700, "tensors", 5),
+        (37_000, "tensors", 5),
+        (370_000, "tensors", 1),
+        (37_000, "DTensors", 5),
+    ],
+)
+def test_small_tensors(results, spawn, tmp_path, count, kind, runs):
+    stores = [kind == "DTensors" and tmp_path / str(run) for run in range(runs)]
+    first, second, third = np.median([three_syncs(spawn, count, one) for one in stores], axis=0)
     figures = {
         "the first sync": duration(first),
         "the second": duration(second),
