@@ -10,7 +10,7 @@ NATIVE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install -q --no-compile
 
-.PHONY: bench test test-all test-gpu test-rdma compare lint format stubs ptx build wheel clean
+.PHONY: bench test test-all test-gpu test-rdma compare lint format stubs ptx build wheel frameworks clean
 
 bench: build  ## A size sweep between two processes; ARGS goes to tensorxfer-bench
 	$(BIN)/tensorxfer-bench $(ARGS)
@@ -19,7 +19,7 @@ PYTEST = $(BIN)/python -m pytest -n 3 --dist loadfile
 test: build .venv/dev  ## One case of each test that is not slow; ARGS goes to pytest
 	$(PYTEST) --sample=quick $(ARGS)
 
-test-all: build .venv/dev  ## Every test on every route; ARGS goes to pytest
+test-all: build frameworks  ## Every test on every route; ARGS goes to pytest
 	$(PYTEST) $(ARGS)
 
 # It installs nothing, and uses the packages of $(PYTHON): a GPU machine has its own, and may be offline.
@@ -41,7 +41,7 @@ test-rdma: build .venv/dev  ## ucx, nixl and auto over Soft-RoCE, in QEMU; ARGS 
 	tests/rdma/vm $(BIN)/python -m pytest tests/rdma/over_verbs.py -v \
 	    --noconftest --disable-plugin-autoload -p pytest_timeout $(ARGS)
 
-compare: build .venv/dev .venv/peers  ## Against MPI, NIXL and others; ARGS=--write-docs updates the docs
+compare: build frameworks .venv/peers  ## Against MPI, NIXL and others; ARGS=--write-docs updates the docs
 	$(BIN)/python -m pytest benchmarks $(ARGS)
 
 lint: build .venv/dev
@@ -96,6 +96,16 @@ clean:
 
 .venv/dev: requirements/dev.txt .venv/base
 	$(INSTALL) -r $<
+	touch $@
+
+# A framework's environment has only the packages that differ, and sees those of .venv behind them.
+SITE_PACKAGES = $(shell $(BIN)/python -c "import site; print(site.getsitepackages()[0])")
+frameworks: .venv/verl/ready .venv/torchrl/ready
+.venv/%/ready: requirements/%.txt .venv/dev
+	$(PYTHON) -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$(SITE_PACKAGES)')" \
+	    >$$(echo $(@D)/lib/*/site-packages)/dev.pth
+	$(@D)/bin/python -m pip install -q --no-compile --no-warn-conflicts -r $<
 	touch $@
 
 .venv/peers: benchmarks/requirements.txt .venv/dev

@@ -37,7 +37,7 @@ SETTINGS = {
 
 
 @contextlib.contextmanager
-def driver(store_bytes=SMALLEST_STORE, env=None):
+def driver(store_bytes=SMALLEST_STORE, env=None, python=sys.executable):
     """Gives a Remote that has started a cluster of one node, and is connected to it."""
     try:
         subprocess.run([*ISOLATED, *VETH_PAIR.split()], check=True, capture_output=True)
@@ -52,7 +52,7 @@ def driver(store_bytes=SMALLEST_STORE, env=None):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(),  # or Ray would leave one in the home directory
         }
-        process = Remote(prefix=ISOLATED, env=SETTINGS | own | (env or {}))
+        process = Remote(prefix=ISOLATED, env=SETTINGS | own | (env or {}), python=python)
         try:
             process.run(_start, store_bytes)
             yield process

@@ -40,12 +40,12 @@ _endpoint = None
 
 
 class Remote:
-    def __init__(self, *, direct_copy=True, prefix=(), env=None):
+    def __init__(self, *, direct_copy=True, prefix=(), env=None, python=sys.executable):
         """`prefix` is a command that runs the interpreter, such as `nsenter ...`."""
         parent_end, child_end = socket.socketpair()
         with child_end:
             self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-c", f"import {__name__} as r; r._serve()"],
+                [*prefix, python, "-c", f"import {__name__} as r; r._serve()"],
                 stdin=child_end,
                 cwd=ROOT,
                 env={**os.environ, "PYTHONFAULTHANDLER": "1", **(env or {})},
