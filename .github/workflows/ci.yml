@@ -18,5 +18,7 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # tests/tools/test_compatibility.py takes files from an earlier release
       - run: git config --global --add safe.directory '*'
       - run: .ci/run

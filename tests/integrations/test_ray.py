@@ -27,6 +27,7 @@ from tests.support.processes import eventually
 from tests.support.remote import HANG_TIMEOUT, ROOT
 from tests.support.sandbox import SandboxUnavailable
 from tests.support.tensors import MiB
+from tests.tools.test_docs import code_in
 
 try:
     import ray
@@ -661,19 +662,10 @@ def test_a_missing_attribute_of_rays_gets_a_warning_and_the_call_goes_ahead(acto
 # Scripts, which join the cluster rather than take seconds to start their own
 
 
-def output_of(actors, *arguments):
-    command = [sys.executable, *arguments]
-    actors.start(lambda _: subprocess.run(command, capture_output=True, text=True))
-    actors.finished(within=HANG_TIMEOUT)  # Starting a script's actors may take as long again.
-    script = actors.result()
-    assert script.returncode == 0, script.stderr
-    return script.stdout
-
-
 @pytest.mark.slow
 @on_auto_alone
 def test_the_reward_rises_in_the_grpo_example(actors):
-    output = output_of(actors, "examples/grpo.py")
+    output = cluster.output_of(actors, "examples/grpo.py")
     early, late = (
         list(map(float, re.findall(rf"generator {number}: reward (\S+)", output)))
         for number in range(2)
@@ -687,5 +679,4 @@ def test_the_reward_rises_in_the_grpo_example(actors):
 @on_auto_alone
 def test_the_code_in_docs_ray_md_runs(actors):
     # Its fences say "py", so that test_docs.py does not start a cluster of its own for them.
-    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/ray.md").read_text(), re.M | re.S)
-    assert "loaded" in output_of(actors, "-c", "\n".join(blocks))
+    assert "loaded" in cluster.output_of(actors, "-c", code_in(ROOT / "docs/ray.md", "py"))

@@ -60,6 +60,16 @@ def driver(store_bytes=SMALLEST_STORE, env=None, python=sys.executable):
             process.kill()
 
 
+def output_of(driver, *arguments):
+    """Runs Python with these arguments as a child of the driver, so that it joins the cluster."""
+    command = [sys.executable, *arguments]
+    driver.start(lambda _: subprocess.run(command, capture_output=True, text=True))
+    driver.finished(within=HANG_TIMEOUT)  # Starting a script's actors may take as long again.
+    script = driver.result()
+    assert script.returncode == 0, script.stderr
+    return script.stdout
+
+
 def _start(_, store_bytes):
     import ray
 

@@ -13,8 +13,8 @@ from tests.support.remote import ROOT
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-def python_in(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+def code_in(page, language="python"):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
 def output_of(script):
@@ -23,15 +23,19 @@ def output_of(script):
     return run.stdout
 
 
-@pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
-def test_a_page_runs_and_prints_what_it_shows(page, tmp_path):
-    source = python_in(page)
+def check_page(page, tmp_path):
+    source = code_in(page)
     (tmp_path / "page.py").write_text(source)
     output = output_of(tmp_path / "page.py")
     assert output
     for shown in re.findall(r"print\(.*\)\n *# (.*)", source):
         # Which copy is in use depends on the kernel's settings.
         assert shown.partition(", with")[0] in output
+
+
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
+def test_a_page_runs_and_prints_what_it_shows(page, tmp_path):
+    check_page(page, tmp_path)
 
 
 @pytest.mark.slow
@@ -56,9 +60,8 @@ def anchors_of(page):
 
 
 def test_the_example_transport_compiles():
-    [source] = re.findall(
-        r"^```cpp\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text(), re.M | re.S
-    )
+    source = code_in(ROOT / "CONTRIBUTING.md", "cpp")
+    assert source
     command = ["g++", "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'csrc'}", "-xc++", "-"]
     run = subprocess.run(command, input=source, text=True, capture_output=True)
     assert run.returncode == 0, run.stderr

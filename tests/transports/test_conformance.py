@@ -27,10 +27,10 @@ def python(*args, **options):
     return run.stdout
 
 
-@pytest.mark.slow
-def test_the_example_installs_and_passes(tmp_path):
+def check_example(folder, tmp_path):
+    """Installs the example backend, and runs its tests."""
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "examples/backend", source)
+    shutil.copytree(folder, source)
     offline = ["--no-index", "--no-build-isolation", "--no-deps"]
     python("-m", "pip", "install", *offline, "--target", site, source)
     (source / "tensorxfer_sockets.py").unlink()  # only the installed one is to be found
@@ -38,6 +38,11 @@ def test_the_example_installs_and_passes(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     count = sum(name.startswith("test_") for name in vars(BackendConformance))
     assert f" {count} passed in" in python("-m", "pytest", cwd=source, env=env)
+
+
+@pytest.mark.slow
+def test_the_example_installs_and_passes(tmp_path):
+    check_example(ROOT / "examples/backend", tmp_path)
 
 
 def test_the_suite_imports_nothing_but_numpy():
