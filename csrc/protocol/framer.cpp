@@ -122,12 +122,8 @@ bool Framer::flush() {
 }
 
 size_t Framer::undelivered() const {
-  const size_t in_channel = channel_->undelivered();
-  if (!has_best_effort_) {
-    const size_t all = unwritten() + in_channel;
-    return all > sizeof(Frame) ? all : 0;  // a Bye alone does not count
-  }
-  const uint64_t delivered = bytes_written_ - std::min<uint64_t>(in_channel, bytes_written_);
+  const uint64_t in_channel = channel_->undelivered();
+  const uint64_t delivered = bytes_written_ - std::min(in_channel, bytes_written_);
   return required_up_to_ - std::min(delivered, required_up_to_);
 }
 

@@ -60,10 +60,9 @@ class Framer {
   size_t unwritten() const {
     return control_.size() - control_done_ + (source_ ? sizeof out_ + out_.size - out_done_ : 0);
   }
-  // These serve closing, which waits for undelivered(). That is all the bytes that would be lost if
-  // this process ended now. Once the link has carried a best-effort message, it is only those of
-  // them that were ahead of the last call of require_delivery().
-  void note_best_effort() { has_best_effort_ = true; }
+  // Closing waits for undelivered(): the bytes ahead of the last require_delivery() that would be
+  // lost if this process ended now. Only a message, or its Ack, requires delivery. Other frames may
+  // be posted at any moment of closing, and mean nothing to a peer whose link has ended.
   void require_delivery() { required_up_to_ = bytes_written_ + unwritten(); }
   size_t undelivered() const;
   uint64_t bytes_written() const { return bytes_written_; }
@@ -89,7 +88,6 @@ class Framer {
   size_t control_done_ = 0;
   uint64_t bytes_written_ = 0;
   uint64_t required_up_to_ = 0;
-  bool has_best_effort_ = false;
 };
 
 }  // namespace tx

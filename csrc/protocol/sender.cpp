@@ -19,8 +19,6 @@ constexpr int64_t kMaxCredit = int64_t(1) << 40;
 }  // namespace
 
 void Sender::send(const TransferPtr& transfer) {
-  const bool must_be_delivered = transfer->must_be_delivered();
-  if (!must_be_delivered) framer_.note_best_effort();
   // The fast path for small messages: with nothing ahead of it, the head is written at once.
   const std::string& head = transfer->message.head;
   const Frame frame{FrameType::kHead, 0, uint32_t(head.size()), transfer->id, epoch};
@@ -31,7 +29,7 @@ void Sender::send(const TransferPtr& transfer) {
   }
   if (written == sizeof frame + head.size()) {
     use_credit(transfer->tag, head.size());
-    if (must_be_delivered) framer_.require_delivery();
+    if (transfer->must_be_delivered()) framer_.require_delivery();
     return transfers_.succeed(*transfer, {route_, transfer->message.size});
   }
   enqueue({.id = transfer->id, .transfer = transfer, .message = std::move(transfer->message)});

@@ -149,6 +149,17 @@ def test_close_waits_for_other_bytes_in_a_socket_that_weights_messages_share(spa
         a.ep.close(timeout=0.05)
 
 
+def test_close_does_not_wait_for_the_bytes_of_a_cancelled_send(spawn):
+    a, b = spawn().open("tcp"), spawn().open("tcp")
+    connect(a, b)
+    b.pause()
+    sent = isend(a, b, 1, LARGE)
+    sent.cancel()
+    with pytest.raises(tx.Cancelled):
+        sent.wait()
+    a.ep.close(timeout=0.05)
+
+
 def test_close_ends_pending_receives_and_fetches(a, b):
     ticket = b.ep.publish("value")
     b.pause()
