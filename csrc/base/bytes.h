@@ -18,6 +18,8 @@ static_assert(std::endian::native == std::endian::little, "the wire format is li
 constexpr size_t KiB = 1 << 10;
 constexpr size_t MiB = 1 << 20;
 
+constexpr size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
 // A type that can go on the wire as it is. It has no padding, so no uninitialised bytes are sent.
 template <class T>
 concept Plain = std::has_unique_object_representations_v<T>;

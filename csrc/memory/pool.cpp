@@ -178,7 +178,7 @@ Header* new_header(size_t extra, size_t capacity) {
 }
 
 Block allocate_small(size_t size) {
-  size_t capacity = (size + kAlignment - 1) / kAlignment * kAlignment;
+  size_t capacity = round_up(size, kAlignment);
   if (Header* spare = capacity <= TinyBlocks::kLargest ? tiny_blocks.take(capacity) : nullptr) {
     spare->references.store(1, std::memory_order_relaxed);
     return Block(spare);
@@ -200,7 +200,7 @@ struct Adopted : Header {
 // There are eight size classes for each power of two.
 size_t size_class(size_t size) {
   size_t step = std::bit_floor(size) / 8;
-  return (size + step - 1) / step * step;
+  return round_up(size, step);
 }
 
 Block adopt(std::byte* data, std::shared_ptr<void> owner) {

@@ -18,8 +18,6 @@ constexpr size_t kSmallestSegment = 256 * MiB, kSegmentGrowth = 3;
 constexpr size_t kFewestTests = 8;
 constexpr size_t kMostTestsInTrim = 1024;  // for each size class
 
-size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
-
 // A block of a page or more consists of whole pages, so that it can free them.
 size_t unit_of(size_t size) {
   static const size_t page_size = getpagesize();

@@ -151,13 +151,6 @@ void copy_axes(std::byte* strided, std::byte* packed, std::span<const Axis> axes
   }
 }
 
-// Returns the lowest and the highest multiple of its stride that an axis reaches.
-std::pair<int64_t, int64_t> reach_of(const Axis& axis) {
-  if (!axis.indices) return {0, axis.extent - 1};
-  const auto [lowest, highest] = std::ranges::minmax(std::span(axis.indices, axis.extent));
-  return {lowest, highest};
-}
-
 // Cuts a range of the packed form into boxes, each as large as it can be: some steps along one
 // axis, with all of the axes inside that one. `slab` is the packed size of a step.
 template <bool kPack>
@@ -221,6 +214,12 @@ Run View::run_at(size_t position, size_t limit) const {
     run.size += run_size();
   }
   return {run.offset, std::min(run.size, limit)};
+}
+
+std::pair<int64_t, int64_t> reach_of(const Axis& axis) {
+  if (!axis.indices) return {0, axis.extent - 1};
+  const auto [lowest, highest] = std::ranges::minmax(std::span(axis.indices, axis.extent));
+  return {lowest, highest};
 }
 
 std::pair<int64_t, int64_t> View::bounds() const {

@@ -19,6 +19,9 @@ constexpr size_t kMaxRank = 64;  // NumPy's limit
 // Runs of this many bytes are copied one at a time. Shorter ones are packed first.
 constexpr size_t kShortestCopiedRun = 256;
 
+// Returns the lowest and the highest multiple of its stride that an axis reaches.
+std::pair<int64_t, int64_t> reach_of(const Axis& axis);
+
 // A contiguous range of memory, at an offset from View::data.
 struct Run {
   int64_t offset;

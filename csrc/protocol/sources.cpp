@@ -49,9 +49,8 @@ std::byte* map_into(const shared::Segment& segment, const SourceRecord& record, 
   bool fits =
       record.offset < segment.size() && offset < segment.size() && size <= segment.size() - offset;
   for (const Axis& axis : view.axes) {
-    std::ranges::minmax_result<int64_t> reach{0, axis.extent - 1};
-    if (axis.indices) reach = std::ranges::minmax(std::span(axis.indices, axis.extent));
-    const __int128 a = __int128(reach.min) * axis.stride, b = __int128(reach.max) * axis.stride;
+    const auto [lowest, highest] = reach_of(axis);
+    const __int128 a = __int128(lowest) * axis.stride, b = __int128(highest) * axis.stride;
     fits &= std::max({a, b, -a, -b}) <= __int128(segment.size());
     if (!fits) break;
     low += std::min(a, b);
