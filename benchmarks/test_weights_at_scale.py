@@ -7,7 +7,6 @@ measured. The links are a model, which advances all the workers in small steps o
 import math
 import random
 import time
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ import pytest
 
 import tensorxfer as tx
 from benchmarks.report import WEIGHTS_AT_SCALE, duration
+from benchmarks.rounds import loopback_bytes
 from tensorxfer.address import host_id, redact
 from tensorxfer.weights import _layout, _runtime
 from tensorxfer.weights import _messages as m
@@ -139,10 +139,6 @@ class Work(NamedTuple):
     directory_seconds: float
     messaging_seconds: float
     size: int
-
-
-def loopback_bytes():
-    return int(Path("/proc/net/dev").read_text().partition("lo:")[2].split()[0])
 
 
 def send_over_tcp(messages):

@@ -8,9 +8,7 @@ import pytest
 
 import tensorxfer as tx
 from tensorxfer._system import settings
-from tests.support.tensors import LARGE, MiB, numbered
-
-GiB = 2**30
+from tests.support.tensors import LARGE, GiB, MiB, numbered
 
 
 @pytest.mark.parametrize(

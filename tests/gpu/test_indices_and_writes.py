@@ -14,9 +14,6 @@ from tests.support.tensors import LARGE, MARK, SMALL, KiB, MiB
 
 RUNS = [1, 6, 16, 255, 4 * KiB, 8 * KiB + 4, 100 * KiB]
 PLACES = [(CUPY, CUPY), (CUPY, NUMPY), (NUMPY, CUPY)]
-between_places = pytest.mark.parametrize(
-    ("there", "here"), PLACES, ids=["gpu to gpu", "gpu to host", "host to gpu"]
-)
 
 
 def launches(process):

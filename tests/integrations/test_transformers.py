@@ -7,8 +7,8 @@ import torch
 
 import tensorxfer as tx
 from tests.support.remote import ROOT
+from tests.support.scripts import lines_of
 from tests.support.values import assert_equal, assert_same
-from tests.tools.test_examples import lines_of
 
 pytestmark = pytest.mark.slow
 

@@ -8,9 +8,9 @@ import torch
 
 from tests.support.processes import eventually
 from tests.support.storages import SMALL
+from tests.support.tensors import MiB
 from tests.support.values import (
     WAYS,
-    MiB,
     address_of,
     assert_equal,
     assert_same,

@@ -16,19 +16,16 @@ import pytest
 import torch
 
 import tensorxfer as tx
-from tests.conftest import BACKENDS, ROUTES
+from tests.conftest import BACKENDS
 from tests.support import remote
 from tests.support.limits import DESCRIPTORS, MEMORY
 from tests.support.messaging import await_stats, connect
 from tests.support.processes import descriptors, eventually
+from tests.support.stepping import on_routes
 from tests.support.tensors import LARGE, SMALL, KiB, MiB, marked, number_of, numbered
 
 # The other processes then do not import this module, and so do not import torch.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
-
-
-def on_routes(*names):
-    return pytest.mark.parametrize("route", [ROUTES[name] for name in names], ids=names)
 
 
 on_one_host = on_routes("shm", "shm-ring", *BACKENDS)

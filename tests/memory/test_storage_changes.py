@@ -12,7 +12,8 @@ from tests.support import remote
 from tests.support.messaging import await_stats
 from tests.support.processes import eventually
 from tests.support.storages import CHANGES, LARGE, LOSSES, MOVES, disturb, each, each_size
-from tests.support.values import MiB, allocated, assert_equal, assert_same, counting
+from tests.support.tensors import MiB
+from tests.support.values import allocated, assert_equal, assert_same, counting
 
 
 @each_size

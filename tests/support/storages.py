@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import remote
-from tests.support.values import MiB
+from tests.support.tensors import MiB
 
 SMALL, LARGE = 6, MiB  # in elements
 each_size = pytest.mark.parametrize("count", [SMALL, LARGE], ids=["inline", "offered"])

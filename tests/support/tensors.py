@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-KiB, MiB = 2**10, 2**20
+KiB, MiB, GiB = 2**10, 2**20, 2**30
 SMALL = 80  # travels inline
 LARGE = 3 * MiB  # is offered, and takes several frames
 HUGE = 64 * MiB  # fits in no ring or socket buffer

@@ -18,8 +18,8 @@ import torch
 
 import tensorxfer as tx
 from tests.support import remote
+from tests.support.tensors import KiB
 
-KiB, MiB, GiB = 2**10, 2**20, 2**30
 MAX_DEPTH = 256  # of nested containers
 
 torch.set_num_threads(1)  # or each process's idle threads would spin on the others' cores

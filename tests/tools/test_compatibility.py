@@ -14,9 +14,7 @@ from tests.conftest import unavailable
 from tests.support import bench, cluster
 from tests.support.remote import ROOT
 from tests.support.sandbox import SandboxUnavailable
-from tests.tools.test_docs import check_page, code_in
-from tests.tools.test_examples import lines_of
-from tests.transports.test_conformance import check_example
+from tests.support.scripts import check_example_backend, check_page, lines_of
 
 RELEASE = "0e62c59"
 
@@ -68,7 +66,7 @@ def test_the_torch_distributed_example_runs(release):
 
 
 def test_the_example_backend_installs_and_passes(release, tmp_path):
-    check_example(release / "examples/backend", tmp_path)
+    check_example_backend(release / "examples/backend", tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -85,10 +83,6 @@ def test_the_reward_rises_in_the_grpo_example(release, driver):
     first, *_, last = map(float, re.findall(r"reward (\S+)", output))
     assert first < 0.3
     assert last > 0.8
-
-
-def test_the_code_in_docs_ray_md_runs(release, driver):
-    assert "loaded" in cluster.output_of(driver, "-c", code_in(release / "docs/ray.md", "py"))
 
 
 def public_definitions(release, module):

@@ -1,47 +1,21 @@
-"""The examples run, and the reference is complete."""
+"""The code in the docs runs, and the reference is complete."""
 
 import re
 import subprocess
-import sys
 
 import pytest
 
 import tensorxfer as tx
 from tensorxfer import system
 from tests.support.remote import ROOT
+from tests.support.scripts import check_page, code_in
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-
-
-def code_in(page, language="python"):
-    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
-
-
-def output_of(script):
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
-    assert run.returncode == 0, run.stderr
-    return run.stdout
-
-
-def check_page(page, tmp_path):
-    source = code_in(page)
-    (tmp_path / "page.py").write_text(source)
-    output = output_of(tmp_path / "page.py")
-    assert output
-    for shown in re.findall(r"print\(.*\)\n *# (.*)", source):
-        # Which copy is in use depends on the kernel's settings.
-        assert shown.partition(", with")[0] in output
 
 
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 def test_a_page_runs_and_prints_what_it_shows(page, tmp_path):
     check_page(page, tmp_path)
-
-
-@pytest.mark.slow
-def test_a_second_model_gives_the_same_output():
-    lines = output_of(ROOT / "examples/state_dict.py").splitlines()
-    assert (lines[0], lines[-1]) == ("same output before: False", "same output after: True")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

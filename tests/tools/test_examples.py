@@ -1,25 +1,8 @@
 """The examples run, and print what they should. test_ray.py runs the one that needs a cluster."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
-from tests.support.remote import ROOT
-
-
-def lines_of(*arguments, **env):
-    run = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=ROOT / "examples",
-        env=os.environ | env,
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert run.returncode == 0, run.stderr
-    return run.stdout.splitlines()
+from tests.support.scripts import lines_of
 
 
 def test_workers_in_processes_find_the_weights():
@@ -45,3 +28,9 @@ def test_column_shards_are_filled_from_row_shards_and_each_byte_moves_once():
         "every generator has its columns: True",
         "bytes moved, in models: 1.0",
     ]
+
+
+@pytest.mark.slow
+def test_a_second_model_gives_the_same_output():
+    lines = lines_of("state_dict.py")
+    assert (lines[0], lines[-1]) == ("same output before: False", "same output after: True")

@@ -1,16 +1,12 @@
 """The built-in backends and the example pass the conformance suite, and broken ones do not."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 
 from tensorxfer.testing import BackendConformance
 from tensorxfer.testing import _conformance as conformance
 from tests.support.backends import SITE
 from tests.support.remote import ROOT
+from tests.support.scripts import check_example_backend, lines_of
 
 
 class TestUcx(BackendConformance):
@@ -21,28 +17,9 @@ class TestNixl(BackendConformance):
     backend = "nixl"
 
 
-def python(*args, **options):
-    run = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
-    assert run.returncode == 0, run.stdout + run.stderr
-    return run.stdout
-
-
-def check_example(folder, tmp_path):
-    """Installs the example backend, and runs its tests."""
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(folder, source)
-    offline = ["--no-index", "--no-build-isolation", "--no-deps"]
-    python("-m", "pip", "install", *offline, "--target", site, source)
-    (source / "tensorxfer_sockets.py").unlink()  # only the installed one is to be found
-
-    env = {**os.environ, "PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    count = sum(name.startswith("test_") for name in vars(BackendConformance))
-    assert f" {count} passed in" in python("-m", "pytest", cwd=source, env=env)
-
-
 @pytest.mark.slow
 def test_the_example_installs_and_passes(tmp_path):
-    check_example(ROOT / "examples/backend", tmp_path)
+    check_example_backend(ROOT / "examples/backend", tmp_path)
 
 
 def test_the_suite_imports_nothing_but_numpy():
@@ -53,7 +30,7 @@ import tensorxfer.testing
 names = {name.partition(".")[0] for name in set(sys.modules) - before if name[0] != "_"}
 print(*sorted(names - sys.stdlib_module_names))
 """
-    assert python("-c", script).split() == ["numpy", "tensorxfer"]
+    assert lines_of("-c", script) == ["numpy tensorxfer"]
 
 
 @pytest.fixture(scope="module")

@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.tensors import GiB, KiB, MiB
 from tests.support.values import (
     LAYOUTS,
     NUMBERS,
     Array,
-    GiB,
-    KiB,
     Layout,
-    MiB,
     assert_equal,
     assert_same,
     bytes_received,
@@ -27,8 +25,8 @@ from tests.support.values import (
 TRANSPOSED = Layout(order=(1, 0))
 
 
-def deliver_all(a, b, recipes, way="posted"):
-    deliver(a, b, lambda: {repr(recipe): recipe() for recipe in recipes}, way=way)
+def deliver_all(a, b, recipes):
+    deliver(a, b, lambda: {repr(recipe): recipe() for recipe in recipes})
 
 
 # Dtypes

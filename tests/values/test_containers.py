@@ -9,11 +9,10 @@ import torch
 
 import tensorxfer as tx
 from tests.support import remote
+from tests.support.tensors import KiB, MiB
 from tests.support.values import (
     MAX_DEPTH,
     NUMBERS,
-    KiB,
-    MiB,
     Rollout,
     Scaled,
     Step,

@@ -13,13 +13,13 @@ import tensorxfer as tx
 from tests.conftest import ROUTES
 from tests.support import remote
 from tests.support.processes import eventually
+from tests.support.tensors import MiB
 from tests.support.values import (
     LAYOUTS,
     WAYS,
     WRITABLE_LAYOUTS,
     Array,
     Layout,
-    MiB,
     Rollout,
     Step,
     assert_equal,

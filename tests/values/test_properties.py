@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import remote
+from tests.support.tensors import MiB
 from tests.support.values import (
     WAYS,
     Array,
     Layout,
-    MiB,
     Rollout,
     Step,
     Target,

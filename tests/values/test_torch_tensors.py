@@ -128,7 +128,7 @@ def test_a_tensor_with_no_memory_is_refused(spawn, name):
     spawn().open().run(refuse_tensor_without_memory, name)
 
 
-def receive_into_lazy_clones(a, b, count, way="posted"):
+def receive_into_lazy_clones(a, b, count):
     def into():
         remote.kept.originals = [torch.zeros(count), torch.zeros(count)]
         clones = [original._lazy_clone() for original in remote.kept.originals]
@@ -142,7 +142,7 @@ def receive_into_lazy_clones(a, b, count, way="posted"):
         assert_same(got, make())
         assert_same(remote.kept.bystanders, [torch.zeros(count)] * 2)
 
-    deliver(a, b, make, check, into=into, way=way)
+    deliver(a, b, make, check, into=into)
 
 
 @each_size

@@ -32,10 +32,6 @@ def any_shape(rng, extents=(0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 11)):
     return tuple(rng.choice(extents) for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3, 4])))
 
 
-def whole_box(shape):
-    return Box((0,) * len(shape), shape)
-
-
 def any_box(rng, shape, least=0):
     extents = [rng.choice([n, rng.randint(min(max(least, n // 4), n), n)]) for n in shape]
     start = (rng.randint(0, n - extent) for n, extent in zip(shape, extents, strict=True))

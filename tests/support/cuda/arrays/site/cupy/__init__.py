@@ -105,10 +105,6 @@ def asarray(a, dtype=None):
     return array
 
 
-def asnumpy(a):
-    return a.get() if isinstance(a, ndarray) else np.asarray(a)
-
-
 def copyto(dst, src, casting="same_kind"):
     """Queues the copy on the current stream. As in CuPy, the source cannot be a NumPy array."""
     if not isinstance(src, ndarray):

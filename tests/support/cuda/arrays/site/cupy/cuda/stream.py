@@ -11,7 +11,6 @@ class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.device_id = -1 if null else runtime.get_device()
         self.ptr = 0 if null else runtime.create_stream(self.device_id, non_blocking)
-        self.is_non_blocking = non_blocking
         if not null:
             weakref.finalize(self, runtime.destroy_stream, self.device_id, self.ptr).atexit = False
 
