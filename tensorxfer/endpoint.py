@@ -224,7 +224,7 @@ class Endpoint:
     def describe(self, ticket: Ticket | str, *, timeout: Timeout = ...) -> Any:
         """A published value, with a `TensorInfo` in place of each tensor. No tensor's bytes move.
 
-        Containers other than lists and tuples come as dicts.
+        Containers other than lists and tuples come as dicts or lists.
         """
         try:
             return self._core.describe(text_of(ticket), timeout)
