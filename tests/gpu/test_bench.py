@@ -8,8 +8,7 @@ import pytest
 
 from tests.gpu.conftest import on_stand_in
 from tests.support import bench
-from tests.support.bench import ONCE, SMALL, connect_flags, finish, results
-from tests.tools.test_bench import TWO_LAYERS
+from tests.support.bench import ONCE, SMALL, TWO_LAYERS, connect_flags, finish, results
 
 start_on_host = bench.start
 

@@ -21,6 +21,12 @@ SMALL = f"-b 80 -e 80 {ONCE}"
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 NUMPY_ALONE_SITE = "import sys; sys.modules.update(torch=None, jax=None, ml_dtypes=None)"
+# The sender describes each case to the receiver, so this shrinks both pools.
+TWO_LAYERS = """
+import dataclasses
+from tensorxfer.bench.workloads import ALL_WORKLOADS, PAGED
+ALL_WORKLOADS["paged"] = dataclasses.replace(PAGED, shapes=PAGED.shapes[:2])
+"""
 
 
 @pytest.fixture

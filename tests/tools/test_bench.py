@@ -20,6 +20,7 @@ from tests.support.bench import (
     NO_GPU,
     ONCE,
     SMALL,
+    TWO_LAYERS,
     children_of,
     connect_flags,
     entering,
@@ -56,12 +57,6 @@ def faulty(self, value, *args, **options):
         sent.append(value)
     send(self, value, *args, **options)
 tx.Endpoint.send = faulty
-"""
-# The sender describes each case to the receiver, so this shrinks both pools.
-TWO_LAYERS = """
-import dataclasses
-from tensorxfer.bench.workloads import ALL_WORKLOADS, PAGED
-ALL_WORKLOADS["paged"] = dataclasses.replace(PAGED, shapes=PAGED.shapes[:2])
 """
 # Replaces the sender's array of `pages` with an expression.
 OTHER_PAGES = """
