@@ -1,5 +1,6 @@
 #include "base/fd.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -10,6 +11,8 @@
 
 namespace tx {
 namespace {
+
+constexpr int kSizeSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
 struct Registry {
   std::mutex mutex;
@@ -44,6 +47,13 @@ Fd::~Fd() {
   std::lock_guard lock(registry.mutex);
   if (registry.open.erase(fd_)) ::close(fd_);
   errno = saved;
+}
+
+bool seal_size(int memfd) { return fcntl(memfd, F_ADD_SEALS, kSizeSeals) == 0; }
+
+bool is_size_sealed(const Fd& memfd) {
+  const int seals = fcntl(memfd.get(), F_GET_SEALS);
+  return seals >= 0 && (seals & kSizeSeals) == kSizeSeals;
 }
 
 unsigned fork_generation() { return registry.generation; }

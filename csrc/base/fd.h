@@ -36,6 +36,11 @@ class Fd {
   int fd_ = -1;
 };
 
+// These fix the size of a memfd, and check that a peer has. If it could shrink, reading a mapping
+// of it could raise SIGBUS.
+bool seal_size(int memfd);
+bool is_size_sealed(const Fd& memfd);
+
 // A number that increases in the child at each fork. An object made under another generation has
 // lost its descriptors and threads, and must be neither used nor destroyed.
 unsigned fork_generation();

@@ -31,8 +31,6 @@ struct Segment::Entry {
 
 namespace {
 
-constexpr int kSegmentSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
-
 // The table is cut into tiles of a few columns, each as large as the mapped part. Most segments
 // have only a few holders, and so use only the first tile.
 constexpr size_t kColumnsPerTile = 8, kColumns = 4096, kTiles = kColumns / kColumnsPerTile;
@@ -91,7 +89,7 @@ SegmentPtr Segment::create(size_t size) {
   std::lock_guard lock(segments.mutex);
   const int file = segment->passed_file_ =
       memfd_create("tensorxfer", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  if (file < 0 || ftruncate(file, size * (1 + kTiles)) || fcntl(file, F_ADD_SEALS, kSegmentSeals) ||
+  if (file < 0 || ftruncate(file, size * (1 + kTiles)) || !seal_size(file) ||
       pwrite(file, &segment->id_, sizeof segment->id_, 0) < 0 ||
       (segment->file_ = reopen(file)) < 0) {
     throw exhausted("create shared memory");
@@ -104,8 +102,7 @@ SegmentPtr Segment::create(size_t size) {
 SegmentPtr Segment::open(const Fd& file) {
   auto segment = std::make_shared<Segment>();
   struct stat status;
-  const int seals = fcntl(file.get(), F_GET_SEALS);
-  require(seals >= 0 && (seals & kSegmentSeals) == kSegmentSeals && !fstat(file.get(), &status) &&
+  require(is_size_sealed(file) && !fstat(file.get(), &status) &&
               size_t(status.st_size) >= kUnit * (1 + kTiles) &&
               pread(file.get(), &segment->id_, sizeof segment->id_, 0) == sizeof segment->id_,
           "its shared memory is not a sealed segment");

@@ -1,6 +1,5 @@
 #include "transport/shm/transport.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -24,8 +23,7 @@ constexpr size_t kCapacity = 1 * MiB;
 constexpr size_t kPublishInterval = 64 * KiB;
 constexpr size_t kControlSize = 64 * KiB;  // a whole page on every architecture
 constexpr size_t kMappedSize = kControlSize + 2 * kCapacity;
-constexpr size_t kMostDescriptors = 64;                            // that wait to be taken
-constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;  // shrinking would mean SIGBUS
+constexpr size_t kMostDescriptors = 64;  // that wait to be taken
 
 // One ring's shared state. Positions count all bytes since the ring was created. A side that is
 // about to sleep sets its flag and then loads the other side's position. The other side stores its
@@ -181,7 +179,7 @@ class RingChannel final : public Channel {
 Fd create_shm_memory() {
   require_memory("map shared memory", kMappedSize);  // while the dialer can still be refused
   Fd memory([] { return memfd_create("tensorxfer-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
-  if (!memory || ftruncate(memory.get(), kMappedSize) || fcntl(memory.get(), F_ADD_SEALS, kSeals)) {
+  if (!memory || ftruncate(memory.get(), kMappedSize) || !seal_size(memory.get())) {
     throw os_error("create shared memory");
   }
   return memory;
@@ -190,8 +188,7 @@ Fd create_shm_memory() {
 std::unique_ptr<Channel> open_shm(Fd socket, const Fd& memory, bool dialer,
                                   std::unique_ptr<const Secret> probe_word) {
   struct stat status;
-  int seals = fcntl(memory.get(), F_GET_SEALS);
-  require(seals >= 0 && (seals & kSeals) == kSeals && fstat(memory.get(), &status) == 0 &&
+  require(is_size_sealed(memory) && fstat(memory.get(), &status) == 0 &&
               size_t(status.st_size) == kMappedSize,
           "its shared memory is not a sealed ring");
   void* data = mmap(nullptr, kMappedSize, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
