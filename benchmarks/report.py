@@ -41,8 +41,10 @@ WEIGHTS_SMALL = "Many small tensors: CPU time at both ends"
 WEIGHTS_MEMORY = "A worker's extra peak memory"
 WEIGHTS_PRETRAINED = "SmolLM2-135M under AdamW, on links of 200 Mbit/s"
 WEIGHTS_AT_SCALE = "A simulation of 256 trainer ranks and 1,024 workers"
+VERL = "verl's checkpoint engines, on one host"
+TORCHRL = "TorchRL's weight sync schemes, on one host"
 WEIGHTS_TABLES = [WEIGHTS_FAN_OUT, WEIGHTS_DELTAS, WEIGHTS_RESHARDING, WEIGHTS_SMALL]
-WEIGHTS_TABLES += [WEIGHTS_MEMORY, WEIGHTS_PRETRAINED, WEIGHTS_AT_SCALE]
+WEIGHTS_TABLES += [WEIGHTS_MEMORY, WEIGHTS_PRETRAINED, VERL, TORCHRL, WEIGHTS_AT_SCALE]
 
 LABELS = LIBRARIES | {"memcpy": "memcpy"}
 # Packed MPI has a row of ratios to itself, because its user packs the tensors by hand.

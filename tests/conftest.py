@@ -61,7 +61,8 @@ def routes_sample(test, cases):
     """Divides the test's cases among its routes, which for most files are shm, tcp and one more."""
     by_route = defaultdict(list)
     for case in cases:
-        by_route[parameter(case, "route")].append(case)
+        if parameter(case, "actors") != "ucx":  # Ray needs a new cluster for each backend
+            by_route[parameter(case, "route")].append(case)
     yield from by_route.pop(None, [])
     if set(by_route) == set(ROUTES.values()) and not test.startswith(ON_EVERY_ROUTE):
         for name in random.Random(cases[0].path.name).sample(["shm-ring", *BACKENDS], 2):

@@ -33,9 +33,7 @@ class Settings:
         old one closes once no publication or fetch refers to it.
         """
         # Ray has a deadline of its own, at which it aborts.
-        options: Options = {"timeout": None} | self.options
-        if options.get("host") is None and not os.environ.get("TENSORXFER_HOST", "").strip():
-            options["host"] = _node_address()
+        options = with_node_host({"timeout": None} | self.options)
         wanted = os.getpid(), options
         with self._opening:
             if self._opened is None or self._opened[0] != wanted:
@@ -56,8 +54,10 @@ def inherit_if_first(options: Options) -> Settings:
     return settings
 
 
-def _node_address() -> str | None:
-    # Before `ray.init`, Ray would find out by opening a socket to a public address.
-    if not ray.is_initialized():
-        return None
-    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+def with_node_host(options: Options) -> Options:
+    """Makes an endpoint listen on the Ray node's address, unless the user has chosen a host."""
+    has_host = options.get("host") is not None or os.environ.get("TENSORXFER_HOST", "").strip()
+    # Before `ray.init`, Ray would find the address by opening a socket to a public one.
+    if has_host or not ray.is_initialized():
+        return options
+    return options | {"host": ray.util.get_node_ip_address()}  # type: ignore[no-untyped-call]

@@ -26,8 +26,8 @@ from tests.support.messaging import secret_of
 from tests.support.processes import eventually
 from tests.support.remote import HANG_TIMEOUT, ROOT
 from tests.support.sandbox import SandboxUnavailable
+from tests.support.scripts import code_in
 from tests.support.tensors import MiB
-from tests.tools.test_docs import code_in
 
 try:
     import ray
