@@ -15,18 +15,19 @@ LABELS = {
     "atomic": "`SharedMemWeightSyncScheme(atomic=True)`",
     "in_place": "`SharedMemWeightSyncScheme(atomic=False)`, which copies nothing",
     "gloo": "`RayWeightSyncScheme`",
+    "store": "`RayWeightUpdater`, through the object store",
 }
 SCHEMES = {
     "multi-process": ["tensorxfer", "staged", "queues", "atomic", "in_place"],
-    "Ray": ["tensorxfer", "staged", "gloo"],
+    "Ray": ["tensorxfer", "staged", "gloo", "store"],
 }
-PEERS_THAT_COPY = {"queues", "atomic", "gloo"}
+PEERS_THAT_COPY = {"queues", "atomic", "gloo", "store"}
 SIZES = {"10 MB": (9, 512), "100 MB": (24, 1024)}  # the hidden layers of an MLP, and their width
 
 
 @pytest.fixture(scope="module")
 def driver():
-    with cluster.driver(2**30, {"GLOO_SOCKET_IFNAME": "lo"}, python_with("torchrl")) as driver:
+    with cluster.driver(2**31, {"GLOO_SOCKET_IFNAME": "lo"}, python_with("torchrl")) as driver:
         yield driver
 
 

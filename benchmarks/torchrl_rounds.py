@@ -1,7 +1,8 @@
 """How a weight sync of a TorchRL collector is timed and checked. This runs in the Ray driver.
 
 A round is one call of `update_policy_weights_()`. With every scheme here, that call returns once
-the workers have applied the weights.
+the workers have applied the weights. `RayWeightUpdater` does not wait, so its round ends with the
+reply to a trivial call, which each actor runs after the update.
 """
 
 import contextlib
@@ -11,8 +12,9 @@ from statistics import median
 from unittest import mock
 
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
-from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.collectors import Collector, MultiSyncCollector, RayWeightUpdater
 from torchrl.collectors.distributed import RayCollector
 from torchrl.weight_update import (
     MultiProcessWeightSyncScheme,
@@ -56,16 +58,27 @@ def _policy(layers, width):
 
 
 def _collector(uses_ray, scheme, size):
-    make = MultiSyncCollector
-    if uses_ray:
-        make = functools.partial(RayCollector, remote_configs={"num_cpus": 1}, sync=True)
-    return make(
+    policy = _policy(*size)
+    on_ray = functools.partial(RayCollector, remote_configs={"num_cpus": 1}, sync=True)
+    make = functools.partial(
+        on_ray if uses_ray else MultiSyncCollector,
         [ConstantEnv] * WORKERS,
-        _policy(*size),
+        policy,
         frames_per_batch=WORKERS,
         collector_class=CheckingCollector,
-        weight_sync_schemes={"policy": SCHEMES[scheme]()},
     )
+    if scheme != "store":
+        return make(weight_sync_schemes={"policy": SCHEMES[scheme]()})
+    updater = RayWeightUpdater(TensorDict.from_module(policy), [None] * WORKERS)
+    collector = make(weight_updater=updater)
+    updater.remote_collectors = collector.remote_collectors
+    return collector
+
+
+def _run_round(collector):
+    collector.update_policy_weights_()
+    if collector.weight_updater:
+        collector.get_distant_attr("worker_idx")
 
 
 def measure(uses_ray, schemes, size):
@@ -80,7 +93,7 @@ def measure(uses_ray, schemes, size):
             collector = collectors[scheme] = _collector(uses_ray, scheme, size)
             stack.callback(collector.shutdown)
             for _ in range(WARM_UP_ROUNDS):
-                collector.update_policy_weights_()
+                _run_round(collector)
             fill(_weights_of(collector.policy))  # so the warm-up's values cannot pass the check
 
         times = {scheme: [] for scheme in schemes}
@@ -90,7 +103,7 @@ def measure(uses_ray, schemes, size):
             for scheme, collector in collectors.items():
                 for _ in range(ROUNDS_PER_TURN):
                     start = time.perf_counter()
-                    collector.update_policy_weights_()
+                    _run_round(collector)
                     times[scheme].append(time.perf_counter() - start)
         for collector in collectors.values():
             collector.map_fn("check_weights")
