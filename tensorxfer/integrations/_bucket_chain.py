@@ -54,21 +54,17 @@ class Chain:
         """Whether a stream has ended with the endpoint open, and no message left in it."""
 
     async def send(self, weights: AsyncIterator[Weight]) -> None:
-        """Takes all the tensors, even if a send fails, since other ranks may be gathering them.
+        """Takes all the tensors, even after an error, since other ranks may be gathering them.
 
         A tensor may change as soon as the next one has been asked for.
         """
-        failure = None
         try:
             with self._stream():
                 if self._successor:
                     await self._send_buckets(weights)
-        except tx.TransferError as error:
-            failure = error
-        async for _ in weights:
-            pass
-        if failure:
-            raise failure
+        finally:
+            async for _ in weights:
+                pass
 
     async def receive(self) -> AsyncIterator[Weight]:
         """Each tensor stays unchanged until the next one is asked for.

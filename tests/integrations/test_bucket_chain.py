@@ -180,6 +180,16 @@ def test_the_trainer_takes_all_of_the_weights_and_raises_if_its_successor_is_sil
         trainer.run(send_and_check_drained)
 
 
+def test_the_trainer_takes_all_of_the_weights_and_raises_if_it_cannot_pack_one(ranks):
+    def send_after_a_meta_tensor(_):
+        weights = numbered(SIZES)
+        with pytest.raises(NotImplementedError, match="meta"):
+            send(itertools.chain([("unloaded", torch.empty(3, device="meta"))], weights))
+        assert not list(weights)
+
+    ranks[0].run(send_after_a_meta_tensor)
+
+
 @pytest.mark.parametrize("count", [0, 10])
 def test_if_the_trainer_s_generator_fails_every_rank_raises(ranks, count):
     def weights():
