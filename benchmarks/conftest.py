@@ -1,5 +1,6 @@
 """Isolates the run from the network, gathers its results, and reports them at the end."""
 
+import ctypes.util
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -46,6 +47,9 @@ def _why_not_write():
     for begin, end in report.MARKERS:
         if not report.block_between(begin, end):
             return f"{report.PAGE} must hold the lines {begin} and {end}"
+    # A run in which any benchmark fails writes nothing, so this is checked before it starts.
+    if not ctypes.util.find_library("ibverbs"):
+        return "Mooncake needs libibverbs even for TCP; on Debian, install libibverbs1"
     return None
 
 
