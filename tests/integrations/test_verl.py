@@ -5,6 +5,7 @@ driver, where `verl_job` can be imported.
 """
 
 import functools
+import gc
 import os
 import signal
 
@@ -141,6 +142,7 @@ def test_if_a_server_fails_no_rank_hangs_and_the_next_sync_works(job):
         raise MemoryError
 
     first, last, second = replicas = remote.kept.replicas
+    ask(second, lambda _: gc.disable())  # the others must not depend on a collection there
     fail_one_sync(job, second, run_out_of_memory)
     assert list(map(outcome_of, [first, second, last])) == ["done", "MemoryError", "PeerLost"]
     ask(second, lambda worker: setattr(worker.server_adapter, "on_tensor", lambda: None))
