@@ -159,6 +159,9 @@ def prepare(library: Path, host: str, rdma_only: bool) -> Setup:
         "MM_ERROR_HANDLING": "y",
         "RNDV_THRESH": "inf",  # or, with error handling, reads on one host are emulated by copies
         "CMA_SEG_SIZE": "2m",
+        # If a peer closes during a blocking connect, UCX frees the TCP endpoint while it is still
+        # in use, and aborts. A non-blocking one reports the failure to the error handler.
+        "TCP_CONN_NB": "y",
         "TCP_TX_SEG_SIZE": "256k",
         "TCP_RX_SEG_SIZE": "256k",
     }
@@ -178,7 +181,7 @@ def prepare(library: Path, host: str, rdma_only: bool) -> Setup:
     settings["NET_DEVICES"] = ",".join(devices)
     settings = {name: value for name, value in settings.items() if f"UCX_{name}" not in os.environ}
     # Older versions know these only without their prefix. Each ignores the other spelling.
-    for name in settings.keys() & {"IB_REG_METHODS", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"}:
+    for name in [name for name in settings if name.startswith(("IB_REG_", "TCP_"))]:
         settings[name.partition("_")[2]] = settings[name]
     read_methods = _rule_out_emulation(library, not obstacle, settings)
     return Setup(settings, workers if read_methods & ReadMethod.CMA else 1, read_methods, obstacle)
